@@ -1,0 +1,21 @@
+"""Where an engine runs. A backend carries requests to it and replies back."""
+
+from stepwell._backends.base import Backend, BackendOptions
+from stepwell._backends.inline import InlineBackend
+from stepwell._backends.process import ProcessBackend
+from stepwell._backends.thread import ThreadBackend
+from stepwell._errors import UsageError
+
+_BACKENDS: dict[str, type[Backend]] = {
+    "process": ProcessBackend,
+    "thread": ThreadBackend,
+    "inline": InlineBackend,
+}
+
+__all__ = ["Backend", "BackendOptions", "backend_class"]
+
+
+def backend_class(name: str) -> type[Backend]:
+    if name not in _BACKENDS:
+        raise UsageError(f"there is no backend {name!r}. Choose from {', '.join(_BACKENDS)}.")
+    return _BACKENDS[name]

@@ -1,0 +1,98 @@
+"""The program that a worker process runs."""
+
+import faulthandler
+import io
+import os
+import pickle
+import signal
+import sys
+from typing import NamedTuple
+
+from stepwell._backends.worker import Worker
+from stepwell._engines.base import Desk
+from stepwell._engines.global_rng import seed_globals
+from stepwell._platform import yield_to_the_caller
+from stepwell._seeding import derive_seed
+from stepwell._sources.registry import import_registrations
+from stepwell._transport.channel import Channel
+from stepwell._transport.memory import SharedMemory
+from stepwell._transport.messages import Hire, Request, Reset
+from stepwell._transport.pulse import PULSE_BYTES, Pulse
+
+# Ignored by default, so asking for the stack is harmless if an env has put the default back.
+STACK_SIGNAL = signal.SIGURG
+
+
+class Inheritance(NamedTuple):
+    """What a worker takes over from the caller's process."""
+
+    path: list[str]
+    directory: str
+    argv: list[str]
+    registrations: list[bytes]
+
+    def write(self, descriptor: int) -> None:
+        with open(descriptor, "wb", closefd=False) as file:
+            pickle.dump(self, file)
+
+    @staticmethod
+    def read(descriptor: int) -> "Inheritance":
+        with open(descriptor, "rb") as file:
+            file.seek(0)
+            inheritance: Inheritance = pickle.load(file)
+        return inheritance
+
+
+def main() -> None:
+    descriptors = [int(number) for number in sys.argv[1].split(",")]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    requests, replies, memory, pulse_memory, stack_file, start_file = descriptors
+
+    # faulthandler writes from the signal handler itself, so it needs no help from a held GIL.
+    faulthandler.enable(stack_file)
+    faulthandler.register(STACK_SIGNAL, stack_file)
+    # Not SIG_IGN, which the env's children would inherit.
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # A killed worker's prints are not lost.
+    yield_to_the_caller()
+
+    inheritance = Inheritance.read(start_file)
+    sys.argv = inheritance.argv
+    import_registrations(inheritance.registrations)
+
+    channel = Channel(requests, replies)
+    desk = Desk(Pulse(SharedMemory(pulse_memory).map(PULSE_BYTES)), channel.send, channel.ring)
+    _serve(channel, Worker(desk, SharedMemory(memory).map, remote=True))
+
+
+def _serve(channel: Channel, worker: Worker) -> None:
+    seeder = _GlobalSeeder()
+    try:
+        while not worker.closed:
+            for request in channel.receive() or ():
+                seeder.notice(request)
+                worker.handle(request)
+                channel.ring()
+    except (EOFError, BrokenPipeError):
+        pass  # The caller is gone, and the warden is on its way.
+
+
+class _GlobalSeeder:
+    """Makes `random` and `numpy.random` follow the pool's seed, and differ between workers."""
+
+    def __init__(self) -> None:
+        self._purpose = ""
+        self._seeded_by_a_reset = False
+
+    def notice(self, request: Request) -> None:
+        if type(request) is Hire:
+            self._purpose = f"worker at {request.rows.start}"
+            if request.seed is not None:
+                seed_globals(derive_seed(request.seed, f"start of {self._purpose}"))
+        # Seeding takes as long as several small steps, so only the first env's seed renews it.
+        elif type(request) is Reset and request.seeds:
+            if 0 in request.seeds or not self._seeded_by_a_reset:
+                seed_globals(derive_seed(request.seeds[min(request.seeds)], self._purpose))
+                self._seeded_by_a_reset = True

@@ -1,0 +1,128 @@
+"""A worker's handling of requests, the same on every backend."""
+
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+from stepwell._engines.base import Abandoned, Desk, Engine
+from stepwell._transport.board import Board
+from stepwell._transport.messages import (
+    Call,
+    Called,
+    Close,
+    Describe,
+    Described,
+    Failed,
+    Failure,
+    Farewell,
+    Hire,
+    Open,
+    Opened,
+    Request,
+    Reset,
+    Step,
+    Unsendable,
+)
+from stepwell._transport.pickling import Sealed
+from stepwell._transport.pulse import ROW, Doing
+from stepwell._transport.spaces import Layout
+
+
+class Worker:
+    def __init__(self, desk: Desk, get_memory: Callable[[int], mmap.mmap], *, remote: bool) -> None:
+        self.desk = desk
+        self.closed = False
+        self._get_memory, self._remote = get_memory, remote
+        self._engine: Engine | None = None
+
+    def handle(self, request: Request) -> None:
+        """Carry out one request. The backend rings afterwards."""
+        try:
+            _HANDLERS[type(request)](self, request)
+        except Abandoned:
+            pass
+        finally:
+            self.desk.rest()
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            self.desk.begin(Doing.BUILDING, 0)
+            self._engine = self._hire.make_engine(self.desk, self._hire.setters)
+        return self._engine
+
+    def _on_hire(self, request: Hire) -> None:
+        self._hire = request
+        self.all_rows = range(len(request.rows))
+
+    def _on_describe(self, request: Describe) -> None:
+        try:
+            description = Sealed(self.engine.describe(), remote=self._remote)
+        except BaseException as error:
+            self._fail_to_start(error)
+        else:
+            self.desk.send(Described(description))
+
+    def _on_open(self, request: Open) -> None:
+        description, hire = request.description.open(), self._hire
+        layouts = Layout(description.observation_space), Layout(description.action_space)
+        self.desk.attach(Board(*layouts, hire.num_envs, hire.rows, self._get_memory))
+        if not request.build:  # A successor. If it cannot even open, it ends, which is reported.
+            self.engine.open(hire.num_envs, build=False)
+            return
+        try:
+            self.engine.open(hire.num_envs, build=True)
+        except BaseException as error:
+            self._fail_to_start(error)
+        else:
+            self.desk.send(Opened())
+
+    def _fail_to_start(self, error: BaseException) -> None:
+        row = max(int(self.desk.pulse[ROW]), 0)
+        self.desk.send(Failed(0, [row], self.desk.failure(error)))
+
+    def _on_reset(self, request: Reset) -> None:
+        self.desk.take_up(request.ticket, request.eager)
+        self.engine.reset(request.rows or self.all_rows, request)
+
+    def _on_step(self, request: Step) -> None:
+        self.desk.take_up(request.ticket, request.eager)
+        self.engine.step(request.rows or self.all_rows, request)
+
+    def _on_call(self, request: Call) -> None:
+        self.desk.take_up(request.ticket, eager=False)
+        results = {row: self._call(row, request) for row in request.functions}
+        self.desk.send(Called(request.ticket, results))
+
+    def _call(self, row: int, request: Call) -> Sealed[Any] | Failure | Unsendable:
+        try:
+            env = self.engine.env(row)
+            self.desk.begin(Doing.CALLING, row)
+            result = request.functions[row].open()(env)
+        except BaseException as error:
+            return self.desk.failure(error)
+        if request.sets is not None:
+            self._hire.setters.setdefault(row, {})[request.sets] = request.functions[row]
+        try:
+            return Sealed(result, remote=self._remote)
+        except Exception as error:
+            return Unsendable(f"{type(error).__name__}: {error}")
+
+    def _on_close(self, request: Close) -> None:
+        self.closed = True
+        failures = {} if self._engine is None else self._engine.close()
+        # The engine and the desk point into the shared memory, which is about to be unmapped.
+        self._engine = None
+        self.desk.detach()
+        self.desk.send(Farewell(failures))
+
+
+_HANDLERS: dict[type, Callable[[Worker, Any], None]] = {
+    Hire: Worker._on_hire,
+    Describe: Worker._on_describe,
+    Open: Worker._on_open,
+    Reset: Worker._on_reset,
+    Step: Worker._on_step,
+    Call: Worker._on_call,
+    Close: Worker._on_close,
+}

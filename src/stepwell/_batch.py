@@ -1,0 +1,164 @@
+"""The rows that a call returns."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwell._errors import UsageError
+from stepwell._transport.infos import Info, Infos
+from stepwell._transport.spaces import Array, Layout
+
+
+class Finals(NamedTuple):
+    """What the step returned in the rows whose env was then reset."""
+
+    positions: Array
+    columns: list[Array]
+    infos: Infos
+
+
+class Batch:
+    """One row per reply. The arrays belong to the caller: no later call changes them.
+
+    Attributes:
+        ids: Which env each row is.
+        obs: What to act on now, batched as Gymnasium batches it.
+        rewards: Of the step, as float64; 0 in the reply to a reset.
+        terminated: The step reached a terminal state.
+        truncated: The step ended the episode in some other way.
+        done: Either of those.
+        first: `obs` begins an episode.
+        episode_returns: Of the episode so far, this step included.
+        episode_lengths: Likewise.
+        interrupted: The episode was cut from outside, and the action had no effect.
+    """
+
+    __slots__ = (
+        "_columns",
+        "_finals",
+        "_infos",
+        "_layout",
+        "_step_infos",
+        "_step_obs",
+        "done",
+        "episode_lengths",
+        "episode_returns",
+        "first",
+        "ids",
+        "interrupted",
+        "obs",
+        "rewards",
+        "terminated",
+        "truncated",
+    )
+
+    def __init__(
+        self,
+        ids: NDArray[np.int64],
+        layout: Layout,
+        columns: list[Array],
+        infos: Infos,
+        finals: Finals | None,
+        rewards: NDArray[np.float64],
+        terminated: NDArray[np.bool_],
+        truncated: NDArray[np.bool_],
+        done: NDArray[np.bool_],
+        first: NDArray[np.bool_],
+        interrupted: NDArray[np.bool_],
+        episode_returns: NDArray[np.float64],
+        episode_lengths: NDArray[np.int64],
+    ) -> None:
+        self.ids = ids
+        self.obs: Any = layout.batch(columns)
+        self.rewards = rewards
+        self.terminated = terminated
+        self.truncated = truncated
+        self.done = done
+        self.first = first
+        self.interrupted = interrupted
+        self.episode_returns = episode_returns
+        self.episode_lengths = episode_lengths
+        self._layout = layout
+        self._columns = columns
+        self._infos = infos
+        self._finals = finals
+        self._step_obs = self.obs if finals is None else None
+        self._step_infos = infos if finals is None else None
+
+    @property
+    def infos(self) -> Sequence[Info]:
+        """One dict per row, to go with `obs`."""
+        return self._infos
+
+    @property
+    def step_obs(self) -> Any:
+        """What the step itself returned: `obs`, but for rows that ended and were reset."""
+        if self._step_obs is None:
+            self._step_obs = self._layout.batch(self._step_columns())
+        return self._step_obs
+
+    @property
+    def step_infos(self) -> Sequence[Info]:
+        """One dict per row, to go with `step_obs`."""
+        if self._step_infos is None:
+            assert self._finals is not None
+            self._step_infos = self._infos.replace(self._finals.positions, self._finals.infos)
+        return self._step_infos
+
+    def _step_columns(self) -> list[Array]:
+        if self._finals is None:
+            return self._columns
+        columns = [column.copy() for column in self._columns]
+        for column, final in zip(columns, self._finals.columns, strict=True):
+            column[self._finals.positions] = final
+        return columns
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    __iter__ = None  # Python would otherwise iterate by `batch[0]`, `batch[1]`, ...
+
+    def __getitem__(self, rows: slice | Sequence[int] | Array) -> "Batch":
+        """Select rows by a mask, a slice or a list of positions."""
+        positions = np.arange(len(self))[rows if isinstance(rows, slice) else _selector(rows)]
+        return Batch(
+            self.ids[positions],
+            self._layout,
+            [column[positions] for column in self._columns],
+            self._infos.select(positions),
+            self._select_finals(positions),
+            self.rewards[positions],
+            self.terminated[positions],
+            self.truncated[positions],
+            self.done[positions],
+            self.first[positions],
+            self.interrupted[positions],
+            self.episode_returns[positions],
+            self.episode_lengths[positions],
+        )
+
+    def _select_finals(self, positions: Array) -> Finals | None:
+        if self._finals is None:
+            return None
+        places = np.full(len(self), -1)
+        places[self._finals.positions] = np.arange(len(self._finals.positions))
+        kept = np.flatnonzero(places[positions] >= 0)
+        chosen = places[positions[kept]]
+        columns = [column[chosen] for column in self._finals.columns]
+        return Finals(kept, columns, self._finals.infos.select(chosen))
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={getattr(self, name)}" for name in ("ids", "rewards", "done", "first"))
+        return f"Batch({', '.join(fields)})"
+
+
+def _selector(rows: Sequence[int] | Array) -> Array:
+    selector = np.asarray(rows)
+    if selector.ndim != 1:
+        raise UsageError(
+            f"a Batch is indexed by a mask, a slice or a list of positions, not by {rows!r}. "
+            "For one value, index the field: batch.obs[0]."
+        )
+    return selector if selector.size else selector.astype(np.intp)

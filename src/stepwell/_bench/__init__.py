@@ -1,0 +1,1 @@
+"""Measures steps per second, for `stepwell bench` and the benchmarks."""

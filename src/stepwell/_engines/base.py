@@ -1,0 +1,173 @@
+"""The interface of an engine, and of the desk through which it answers requests."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from stepwell._seeding import derive_seed
+from stepwell._transport.board import Board, Parcels, cells
+from stepwell._transport.messages import (
+    Answered,
+    Description,
+    Failed,
+    Failure,
+    Reply,
+    Reset,
+    Setter,
+    Spilled,
+    Step,
+)
+from stepwell._transport.pulse import DOING, ROW, SINCE, STOP, TICKET, Doing, Pulse
+
+# In async use the caller is woken this often during a long request, so that it can feed the worker.
+_TIME_SLICE = 1e-3
+_NEVER = float("inf")
+
+
+class Abandoned(BaseException):
+    """The pool is closing, so the rest of the request is skipped."""
+
+
+class Desk:
+    """An engine's side of the bargain: say what is running, and answer each row exactly once."""
+
+    board: Board
+
+    def __init__(
+        self,
+        pulse: Pulse,
+        send: Callable[[Reply], None],
+        ring: Callable[[], None],
+        *,
+        hears_ctrl_c: bool = False,
+    ) -> None:
+        self.pulse = pulse.cells
+        self.ticket = 0
+        self._send, self._ring = send, ring
+        self._hears_ctrl_c = hears_ctrl_c
+        self._pid = os.getpid()
+        self._next_ring = _NEVER
+        self._answer_by_message: set[int] = set()
+
+    def attach(self, board: Board) -> None:
+        self.board = board
+        self._answered, self._answered_at = cells(board.answered), cells(board.answered_at)
+
+    def detach(self) -> None:
+        if hasattr(self, "board"):
+            self.board.release()
+            del self._answered, self._answered_at
+
+    def take_up(self, ticket: int, eager: bool) -> None:
+        self.ticket = ticket
+        self.pulse[TICKET] = ticket
+        self._next_ring = monotonic() + _TIME_SLICE if eager else _NEVER
+
+    def begin(self, doing: Doing, row: int) -> float:
+        """Start the clock of one env's call, and return the time."""
+        pulse = self.pulse
+        pulse[SINCE] = now = monotonic()
+        pulse[ROW] = row
+        pulse[DOING] = doing
+        if pulse[STOP] and doing is not Doing.CLOSING:
+            raise Abandoned
+        return now
+
+    def rest(self) -> None:
+        self.pulse[DOING] = Doing.WAITING
+
+    def send(self, message: Reply) -> None:
+        # A full pipe is the caller's doing, and must not count against an env's time limit.
+        doing = self.pulse[DOING]
+        self.rest()
+        self._send(message)
+        self.pulse[SINCE] = monotonic()
+        self.pulse[DOING] = doing
+
+    def put(self, parcels: Parcels, row: int, blob: bytes) -> None:
+        if not parcels.put(row, blob):
+            self.send(Spilled(row, parcels.name, blob))
+            self._answer_by_message.add(row)
+
+    def answer(self, row: int, now: float) -> None:
+        """Hand a finished row to the caller."""
+        self._answered_at[row] = now
+        if row in self._answer_by_message:
+            self._answer_by_message.remove(row)
+            self.send(Answered(self.ticket, row))
+        else:
+            self._answered[row] = self.ticket
+        if now > self._next_ring:
+            self._next_ring = now + _TIME_SLICE
+            self.rest()
+            self._ring()
+
+    def answer_block(self, rows: Sequence[int], index: Any, now: float) -> None:
+        """Hand over many rows, which `index` selects from an array."""
+        if self._answer_by_message:
+            for row in rows:
+                self.answer(row, now)
+        else:
+            self.board.answered_at[index] = now
+            self.board.answered[index] = self.ticket
+
+    def failure(self, error: BaseException) -> Failure:
+        """Describe an env's exception. One that is not the env's to answer for is raised again."""
+        if os.getpid() != self._pid:  # A child that the env forked has fallen through to here.
+            code = error.code if isinstance(error, SystemExit) else 1
+            os._exit(code if isinstance(code, int) else int(code is not None))
+        if isinstance(error, Abandoned) or (
+            self._hears_ctrl_c and isinstance(error, KeyboardInterrupt)
+        ):
+            raise error
+        return Failure.of(error, Doing(int(self.pulse[DOING])))
+
+    def fail(self, rows: Sequence[int], error: BaseException) -> None:
+        """Answer rows with an env's exception."""
+        self.send(Failed(self.ticket, list(rows), self.failure(error)))
+        # If a reset has replaced this request, the caller must hear of the failure before its row.
+        self._answer_by_message.update(rows)
+
+    def seed_for(self, row: int, asked: int | None, *, newly_built: bool) -> int | None:
+        """The seed of a reset. A rebuilt env gets a new one: the old would repeat its episodes."""
+        seeds = self.board.seeds
+        if asked is None and newly_built and seeds[row]:
+            asked = derive_seed(int(seeds[row]) - 1, "restart")
+        if asked is not None:
+            seeds[row] = asked % 2**62 + 1
+        return asked
+
+
+class Engine(ABC):
+    """Steps the rows of one block. All methods of one engine are called by one thread at a time.
+
+    `reset` and `step` answer every row through the desk. The other methods just raise.
+    """
+
+    def __init__(self, desk: Desk, setters: Mapping[int, Mapping[str, Setter]]) -> None:
+        self.desk = desk
+        self.setters = setters  # To apply to an env that is built again.
+
+    @abstractmethod
+    def describe(self) -> Description:
+        """Build no more than is needed to know the spaces."""
+
+    @abstractmethod
+    def open(self, num_envs: int, *, build: bool) -> None:
+        """`desk.board` is there now. Without `build`, an env may be built when it is first used."""
+
+    @abstractmethod
+    def reset(self, rows: Sequence[int], request: Reset) -> None: ...
+
+    @abstractmethod
+    def step(self, rows: Sequence[int], request: Step) -> None: ...
+
+    @abstractmethod
+    def env(self, row: int) -> Any:
+        """What `call`, `get_attr`, `set_attr` and `render` act on."""
+
+    @abstractmethod
+    def close(self) -> dict[int, Failure]:
+        """Close every env, and return what went wrong."""

@@ -1,0 +1,182 @@
+"""The engine for simulators that step many envs in one call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from stepwell._engines.base import Desk, Engine
+from stepwell._errors import UsageError
+from stepwell._transport.board import SLOT_BYTES, Board, Frame, Index
+from stepwell._transport.messages import Description, Failure, Reset, Setter, Step
+from stepwell._transport.pickling import Sealed, encode_info_columns
+from stepwell._transport.pulse import WHOLE_BLOCK, Doing
+from stepwell._transport.spaces import Array
+
+InfoColumns = Mapping[str, Array] | None
+
+
+class Simulator(ABC):
+    """Many envs that are stepped together. `rows` are ascending int64 arrays.
+
+    `reset` and `step` write observations to `board.now.arrays`, and return the infos as one
+    array per key with a row for each of `rows`. If either raises, all of its rows fail.
+    """
+
+    board: Board
+
+    @abstractmethod
+    def describe(self) -> Description: ...
+
+    def open(self, board: Board) -> None:
+        self.board = board
+
+    @abstractmethod
+    def reset(
+        self, rows: Array, seeds: Mapping[int, int], options: dict[str, Any] | None
+    ) -> InfoColumns:
+        """`seeds` has the rows that get a new seed. The others go on with their generators."""
+
+    @abstractmethod
+    def step(self, rows: Array) -> InfoColumns:
+        """Read `board.actions`; write `rewards`, `terminated` and `truncated` too."""
+
+    def env(self, row: int) -> Any:
+        """What `call`, `get_attr`, `set_attr` and `render` act on."""
+        return BlockMember(self.describe())
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the garbage collector would not."""
+
+
+class BlockMember:
+    """One env of a simulator, as far as `call` and its kin can reach it."""
+
+    def __init__(self, description: Description) -> None:
+        vars(self).update(vars(description))
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def set_wrapper_attr(self, name: str, value: Any) -> None:
+        raise UsageError(f"{name!r} cannot be set on a compiled env. Pass it in env_kwargs.")
+
+    def render(self) -> None:
+        """Compiled envs have no render mode."""
+
+
+class BlockEngine(Engine):
+    """Runs a simulator, and does what they all share: autoreset, infos, failures and timing."""
+
+    def __init__(
+        self,
+        desk: Desk,
+        setters: Mapping[int, Mapping[str, Setter]],
+        *,
+        make_simulator: Sealed[Callable[[int], Simulator]],
+        count: int,
+    ) -> None:
+        super().__init__(desk, setters)
+        self._simulator = make_simulator.open()(count)
+        self._all_rows = np.arange(count)
+        self._needs_new_seed = set(range(count))
+        self._has_infos = False
+
+    def describe(self) -> Description:
+        return self._simulator.describe()
+
+    def open(self, num_envs: int, *, build: bool) -> None:
+        self.desk.begin(Doing.BUILDING, WHOLE_BLOCK)
+        self._has_infos = not build  # A predecessor may have left some on the board.
+        self._simulator.open(self.desk.board)
+        for row, setters in self.setters.items():
+            for setter in setters.values():
+                setter.open()(self.env(row))
+
+    def env(self, row: int) -> Any:
+        return self._simulator.env(row)
+
+    def close(self) -> dict[int, Failure]:
+        self.desk.begin(Doing.CLOSING, WHOLE_BLOCK)
+        try:
+            self._simulator.close()
+        except BaseException as error:
+            return {0: self.desk.failure(error)}
+        return {}
+
+    def reset(self, rows: Sequence[int], request: Reset) -> None:
+        numbers, index = self._select(request.rows)
+        try:
+            started = self.desk.begin(Doing.RESETTING, WHOLE_BLOCK)
+            options = request.options.open() if request.options else None
+            infos = self._simulator.reset(numbers, self._seeds(rows, request), options)
+            self._write_infos(self.desk.board.now, numbers, infos)
+        except BaseException as error:
+            self._fail(rows, error)
+        else:
+            self._answer(rows, index, self.desk.board.reset_seconds, started)
+
+    def step(self, rows: Sequence[int], request: Step) -> None:
+        numbers, index = self._select(request.rows)
+        board = self.desk.board
+        try:
+            started = self.desk.begin(Doing.STEPPING, WHOLE_BLOCK)
+            infos = self._simulator.step(numbers)
+            self._write_infos(board.now, numbers, infos)
+            if request.autoreset:
+                ended = (board.terminated | board.truncated)[index].nonzero()[0]
+                if len(ended):
+                    self._autoreset(numbers, ended, infos)
+        except BaseException as error:
+            self._fail(rows, error)
+        else:
+            self._answer(rows, index, board.step_seconds, started)
+
+    def _autoreset(self, rows: Array, positions: Array, infos: InfoColumns) -> None:
+        board, ended = self.desk.board, rows[positions]
+        board.final.copy_observations_from(board.now, ended)
+        final_infos = infos and {key: column[positions] for key, column in infos.items()}
+        self._write_infos(board.final, ended, final_infos)
+        self._write_infos(board.now, ended, self._simulator.reset(ended, {}, None))
+
+    def _select(self, rows: Sequence[int] | None) -> tuple[Array, Index]:
+        if rows is None:
+            return self._all_rows, slice(None)
+        numbers = np.array(rows, np.int64)
+        return numbers, numbers
+
+    def _seeds(self, rows: Sequence[int], request: Reset) -> dict[int, int]:
+        renewed = self._needs_new_seed.intersection(rows) if self._needs_new_seed else set()
+        self._needs_new_seed -= renewed
+        seeds = {
+            row: self.desk.seed_for(row, request.seeds.get(row), newly_built=True)
+            for row in {*request.seeds, *renewed}
+        }
+        return {row: seed for row, seed in seeds.items() if seed is not None}
+
+    def _write_infos(self, frame: Frame, rows: Array, infos: InfoColumns) -> None:
+        parcels = frame.infos
+        if not infos:
+            if self._has_infos:
+                parcels.sizes[rows] = 0
+            return
+        self._has_infos = True
+        encoded = encode_info_columns(infos, len(rows))
+        size = encoded.shape[1]
+        if size <= SLOT_BYTES:
+            parcels.data[rows, :size] = encoded
+            parcels.sizes[rows] = size
+        else:
+            for row, blob in zip(rows.tolist(), encoded, strict=True):
+                self.desk.put(parcels, row, blob.tobytes())
+
+    def _answer(self, rows: Sequence[int], index: Index, seconds: Array, started: float) -> None:
+        now = monotonic()
+        seconds[index] += (now - started) / len(rows)
+        self.desk.answer_block(rows, index, now)
+
+    def _fail(self, rows: Sequence[int], error: BaseException) -> None:
+        self._needs_new_seed.update(rows)
+        self.desk.fail(rows, error)

@@ -1,0 +1,45 @@
+"""Gives an env its own state of `random` and `numpy.random`, for envs that draw from those."""
+
+import random
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+from numpy.random import mtrand
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def seed_globals(seed: int | None) -> None:
+    random.seed(seed)
+    np.random.seed(None if seed is None else seed % 2**32)
+
+
+class IsolatedGlobals:
+    """One env's global generators. They are in place only while a call of that env runs."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._python_state = random.Random().getstate()
+        self._numpy_generator: Any = np.random.MT19937()
+        self.seed(seed)
+
+    def seed(self, seed: int | None) -> None:
+        self.around(seed_globals)(seed)
+
+    def around(self, function: Callable[P, T]) -> Callable[P, T]:
+        def isolated(*args: P.args, **kwargs: P.kwargs) -> T:
+            self._swap()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._swap()
+
+        return isolated
+
+    def _swap(self) -> None:
+        # Exchanging NumPy's bit generator is a hundred times cheaper than copying its state.
+        python_state, numpy_generator = random.getstate(), mtrand.get_bit_generator()
+        random.setstate(self._python_state)
+        mtrand.set_bit_generator(self._numpy_generator)
+        self._python_state, self._numpy_generator = python_state, numpy_generator

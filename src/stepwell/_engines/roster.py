@@ -1,0 +1,144 @@
+"""Builds, rebuilds and closes the Python envs of one worker."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import gymnasium
+
+from stepwell._engines.base import Desk
+from stepwell._engines.global_rng import IsolatedGlobals
+from stepwell._errors import UsageError
+from stepwell._platform import resident_memory, usable_memory
+from stepwell._seeding import derive_seed
+from stepwell._transport.messages import Description, Failure, Setter
+from stepwell._transport.pickling import Sealed
+from stepwell._transport.pulse import Doing
+from stepwell._transport.spaces import Layout
+
+Env = gymnasium.Env[Any, Any]
+
+_ENVS_TO_WEIGH = 4
+
+
+@dataclass
+class Member:
+    """A built env. Its `reset` and `step` run under its own global generators, if it has any."""
+
+    env: Env
+    reset: Callable[..., Any]
+    step: Callable[[Any], Any]
+    isolated: IsolatedGlobals | None
+    newly_built: bool = True
+    failed: bool = False
+
+
+class Roster:
+    def __init__(
+        self,
+        desk: Desk,
+        setters: Mapping[int, Mapping[str, Setter]],
+        factories: Sequence[Sealed[Callable[[], Env]]],
+        isolate_rng: bool | None,
+        seeds: Sequence[int | None],
+    ) -> None:
+        self.members: dict[int, Member] = {}
+        self._desk, self._setters, self._factories = desk, setters, factories
+        self._isolate_rng, self._seeds = isolate_rng, seeds
+        self._instances: set[int] = set()
+
+    def describe(self) -> Description:
+        env = self.member(0).env
+        return Description(
+            env.observation_space, env.action_space, env.render_mode, dict(env.metadata)
+        )
+
+    def build_all(self, num_envs: int) -> None:
+        sizes = []
+        for row in range(len(self._factories)):
+            self._check_spaces(self.member(row).env)
+            if row < _ENVS_TO_WEIGH:
+                sizes.append(resident_memory())
+            if row == _ENVS_TO_WEIGH - 1:
+                _check_memory(min(b - a for a, b in pairwise(sizes)), num_envs)
+
+    def member(self, row: int) -> Member:
+        if row not in self.members:
+            self._build(row)
+        return self.members[row]
+
+    def sound_member(self, row: int) -> Member:
+        """The env for a reset: one that has failed is built again."""
+        member = self.members.get(row)
+        if member is None or member.failed:
+            if member is not None:
+                self._desk.begin(Doing.BUILDING, row)
+                self._close(row)
+            member = self.member(row)
+            self._check_spaces(member.env)
+        return member
+
+    def mark_failed(self, row: int) -> None:
+        # It stays open until its next reset, so that the caller can look into it.
+        if row in self.members:
+            self.members[row].failed = True
+
+    def close(self) -> dict[int, Failure]:
+        failures = {}
+        for row in sorted(self.members):
+            self._desk.begin(Doing.CLOSING, row)
+            if failure := self._close(row):
+                failures[row] = failure
+        return failures
+
+    def _close(self, row: int) -> Failure | None:
+        env = self.members.pop(row).env
+        self._instances.discard(id(env.unwrapped))
+        try:
+            env.close()
+        except BaseException as error:
+            return self._desk.failure(error)
+        return None
+
+    def _build(self, row: int) -> None:
+        self._desk.begin(Doing.BUILDING, row)
+        # Opened anew for each env, so that neighbours share nothing that a factory captured.
+        factory = self._factories[row].open()
+        isolated = self._isolation(row) if self._isolate_rng else None
+        env = isolated.around(factory)() if isolated else factory()
+        if id(env.unwrapped) in self._instances:
+            raise UsageError("the factory returned the same env twice. Make a new one per call.")
+        self._instances.add(id(env.unwrapped))
+        if self._isolate_rng is None and getattr(env.unwrapped, "uses_global_rng", False):
+            isolated = self._isolation(row)
+        calls: list[Any] = [env.reset, env.step]
+        reset, step = map(isolated.around, calls) if isolated else calls
+        self.members[row] = Member(env, reset, step, isolated)
+        for setter in self._setters.get(row, {}).values():
+            setter.open()(env)
+
+    def _isolation(self, row: int) -> IsolatedGlobals:
+        seed = self._seeds[row]
+        return IsolatedGlobals(None if seed is None else derive_seed(seed, "constructor"))
+
+    def _check_spaces(self, env: Env) -> None:
+        board = self._desk.board
+        for kind, space, layout in (
+            ("observation", env.observation_space, board.observation_layout),
+            ("action", env.action_space, board.action_layout),
+        ):
+            if not layout.matches(Layout(space)):
+                raise UsageError(
+                    f"its {kind} space is {space}, but env 0's is {layout.space}. "
+                    "The envs of one pool need equal shapes and dtypes."
+                )
+
+
+def _check_memory(bytes_per_env: int, num_envs: int) -> None:
+    if bytes_per_env * num_envs > usable_memory() and bytes_per_env > 2**20:
+        raise UsageError(
+            f"each env takes {bytes_per_env / 1e6:,.0f} MB, so {num_envs:,} envs need "
+            f"{bytes_per_env * num_envs / 1e6:,.0f} MB, and there are {usable_memory() / 1e6:,.0f} "
+            "MB of memory. Use fewer envs."
+        )

@@ -1,0 +1,74 @@
+"""The errors and warnings that stepwell raises."""
+
+import sys
+import warnings
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every stepwell error."""
+
+
+class UsageError(Error):
+    """The caller's mistake. The refused call changed nothing."""
+
+
+class Closed(UsageError):
+    """The pool is closed, or was closed during the wait."""
+
+
+class EnvError(Error):
+    """An env failed. `ids` lists the envs that now need a reset.
+
+    The message holds the worker's traceback. The original exception is the `__cause__`,
+    where it could be unpickled.
+    """
+
+    def __init__(self, message: str, ids: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ids = list(ids)
+
+
+class WorkerDied(EnvError):
+    """A worker ended, and its envs with it."""
+
+
+class EnvTimeout(EnvError):
+    """An env ran past its time limit, so its worker was killed."""
+
+
+class SeatError(Error):
+    """The seat of `role` was given up, or did not act in time."""
+
+    def __init__(self, message: str, role: str = "") -> None:
+        super().__init__(message)
+        self.role = role
+
+
+class StallWarning(RuntimeWarning):
+    """A wait has lasted longer than `stall_after`. It goes on."""
+
+
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warn at the line of the user's code that called into stepwell."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("stepwell."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def name_envs(ids: Iterable[int], most: int = 12) -> str:
+    """Spell ids for a message: `env 3`, or `envs [0, 1, 2]`."""
+    numbers = [str(number) for number in ids]
+    if len(numbers) == 1:
+        return f"env {numbers[0]}"
+    rest = f" and {len(numbers) - most} more" if len(numbers) > most else ""
+    return f"envs [{', '.join(numbers[:most])}]{rest}"
+
+
+def missing_extra(what: str, extra: str, cause: ImportError) -> UsageError:
+    """The error for a feature whose optional dependency is not installed."""
+    return UsageError(
+        f"{what} needs the '{extra}' extra ({cause}). "
+        f"Install it with: pip install 'stepwell[{extra}]'"
+    )

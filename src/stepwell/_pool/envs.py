@@ -1,0 +1,138 @@
+"""The interface that a pool, a view and a seat share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import gymnasium
+from gymnasium import Space
+
+from stepwell._batch import Batch
+from stepwell._errors import UsageError
+from stepwell._pool.calls import call_function, call_method, get_attribute, set_attribute
+from stepwell._pool.origin import Origin
+from stepwell._pool.rows import Ids, check_ids
+from stepwell._pool.single import SingleEnv
+from stepwell._seeding import Seed
+
+
+class Envs(ABC):
+    """Environments numbered from 0: a pool, a view or a seat. Only stepwell implements it.
+
+    Every request to an env, a reset or an action, gets exactly one reply: a row, or an error.
+    A call that is refused with `UsageError` changes nothing. All calls are thread-safe.
+
+    Attributes:
+        num_envs: How many envs there are.
+        observation_space: Of one env.
+        action_space: Of one env.
+        autoreset: Whether an env whose episode ends is reset in the same step.
+        render_mode: The first env's.
+        metadata: The first env's.
+    """
+
+    num_envs: int
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    autoreset: bool
+    render_mode: str | None
+    metadata: dict[str, Any]
+    _origin: Origin
+
+    @abstractmethod
+    def async_reset(
+        self, ids: Ids | None = None, *, seed: Seed = None, options: dict[str, Any] | None = None
+    ) -> None:
+        """Ask for resets, of all envs by default, and return. This is legal at any time.
+
+        A request in flight still runs, but its row is dropped and its error becomes a warning.
+        An integer `seed` is spread over the envs; a list has one entry per id.
+        """
+
+    @abstractmethod
+    def send(self, actions: Any, ids: Ids | None = None) -> None:
+        """Ask for steps and return. The actions, one per id, are copied."""
+
+    @abstractmethod
+    def recv(self, n: int | None = None, *, timeout: float | None = None) -> Batch:
+        """Return the `n` oldest replies, or all that are in flight, in id order.
+
+        When `timeout` runs out the batch is short, perhaps empty, and nothing is lost.
+        """
+
+    @abstractmethod
+    def reset(
+        self, ids: Ids | None = None, *, seed: Seed = None, options: dict[str, Any] | None = None
+    ) -> Batch:
+        """Reset envs and wait for exactly those. The rows are in the order of `ids`."""
+
+    @abstractmethod
+    def step(self, actions: Any, ids: Ids | None = None) -> Batch:
+        """Step envs and wait for exactly those. The rows are in the order of `ids`.
+
+        If the wait is left by an exception, `recv` has the rows of the healthy envs.
+        """
+
+    @abstractmethod
+    def view(self, ids: Ids | None = None, *, autoreset: bool | None = None) -> "Envs":
+        """Some of these envs, numbered from 0, with replies of their own."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close a pool's envs and workers. Closing a view leaves its pool open."""
+
+    @abstractmethod
+    def _apply(
+        self,
+        functions: Callable[[Any], Any] | Sequence[Callable[[Any], Any]],
+        ids: Ids | None,
+        what: str,
+        sets: str | None = None,
+    ) -> list[Any]:
+        """Run one function, or one each, on envs in their workers. `what` is for messages."""
+
+    def call(
+        self, method: str | Callable[..., Any], /, *args: Any, ids: Ids | None = None, **kwargs: Any
+    ) -> list[Any]:
+        """Call a method by its name, or a function of the env, and return a result per id.
+
+        It runs after any step in flight. A failure fails this call alone, with the env's own
+        exception.
+        """
+        if callable(method):
+            what = f"call({getattr(method, '__name__', 'function')})"
+            return self._apply(partial(call_function, method, args, kwargs), ids, what)
+        if method in ("step", "reset", "close"):
+            raise UsageError(f"call({method!r}) would bypass the pool. Use its own {method}().")
+        return self._apply(partial(call_method, method, args, kwargs), ids, f"call({method!r})")
+
+    def get_attr(self, name: str, ids: Ids | None = None) -> list[Any]:
+        """An attribute of each env, from the outermost wrapper that has it."""
+        return self._apply(partial(get_attribute, name), ids, f"get_attr({name!r})")
+
+    def set_attr(self, name: str, values: Any, ids: Ids | None = None) -> None:
+        """Set an attribute where it is, to one of `values` per id. It survives a rebuild."""
+        count = self.num_envs if ids is None else len(check_ids(ids, self.num_envs))
+        listed = hasattr(values, "__len__") and not isinstance(values, str | bytes | dict)
+        if not listed or len(values) != count:
+            raise UsageError(
+                f"set_attr needs a list with one value for each of {count} envs, "
+                f"but got {values!r:.80}. For one value, pass [value] * {count}."
+            )
+        setters = [partial(set_attribute, name, value) for value in values]
+        self._apply(setters, ids, f"set_attr({name!r})", sets=name)
+
+    def render(self, ids: Ids | None = None) -> list[Any]:
+        """What each env's `render` returns."""
+        return self._apply(partial(call_method, "render", (), {}), ids, "render()")
+
+    def env(self, i: int) -> gymnasium.Env[Any, Any]:
+        """One env as a plain `gymnasium.Env`, with no autoreset."""
+        return SingleEnv(self.view([i], autoreset=False))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

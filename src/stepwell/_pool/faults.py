@@ -1,0 +1,97 @@
+"""What went wrong with an env or a worker, and the error that tells the caller."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from stepwell._errors import EnvError, EnvTimeout, WorkerDied, name_envs
+from stepwell._transport.messages import Failure
+from stepwell._transport.pulse import WHOLE_BLOCK, Activity, Doing
+
+_MOST_DETAILS = 3
+_MOST_HEADLINES = 20
+
+
+@dataclass(eq=False)
+class Fault:
+    """One event, shared by all the envs that it took down. `{env}` in `headline` is the culprit."""
+
+    kind: type[EnvError]
+    headline: str
+    culprit: int | None
+    detail: str
+    failure: Failure | None = None
+    reported: bool = False  # Somebody has had the error, or a warning in its place.
+
+    @classmethod
+    def raised(cls, row: int, failure: Failure) -> "Fault":
+        headline = f"{{env}} failed in {failure.doing.label}: {failure.summary}"
+        return cls(EnvError, headline, row, f"In the worker:\n{failure.traceback}", failure)
+
+    def tell(self, name: Callable[[int], str] = "env {}".format) -> str:
+        if self.culprit is None:
+            return self.headline
+        return self.headline.replace("{env}", name(self.culprit), 1)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A worker is gone. `limit` is set if it was killed for being late."""
+
+    worker: int
+    rows: range
+    activity: Activity
+    ending: str
+    stack: str
+    limit: str | None
+
+    @property
+    def was_working(self) -> bool:
+        return self.activity.doing not in (Doing.STARTING, Doing.WAITING)
+
+    @property
+    def culprit(self) -> int | None:
+        if self.was_working and self.activity.row != WHOLE_BLOCK:
+            return self.rows[self.activity.row]
+        return None
+
+    def fault(self) -> Fault:
+        doing = self.activity.doing
+        who = "its block of envs" if self.culprit is None else "{env}"
+        if self.was_working:
+            moment = f"while {who} was in {doing.label}"
+        else:
+            moment = "during start-up" if doing is Doing.STARTING else "while no env was running"
+        detail = f"Where the worker stood:\n{self.stack}" if self.stack else ""
+        if self.limit is None:
+            headline = f"worker {self.worker} {self.ending} {moment}"
+            return Fault(WorkerDied, headline, self.culprit, detail)
+        headline = f"worker {self.worker} timed out {moment} ({self.limit}), and was killed"
+        return Fault(EnvTimeout, headline, self.culprit, detail)
+
+
+def compose_error(
+    faults: Mapping[int, Fault],
+    ids_of: Callable[[Sequence[int]], list[int]],
+    name: Callable[[int], str],
+    advice: str,
+) -> EnvError:
+    """One error for the faults of several rows. `{ids}` in `advice` becomes their ids."""
+    victims: dict[Fault, list[int]] = {}
+    for row in sorted(faults):
+        victims.setdefault(faults[row], []).append(row)
+    headlines = []
+    for fault, rows in list(victims.items())[:_MOST_HEADLINES]:
+        others = "" if rows == [fault.culprit] else f"; lost: {name_envs(ids_of(rows))}"
+        headlines.append(fault.tell(name) + others)
+    if len(victims) > _MOST_HEADLINES:
+        headlines.append(f"and {len(victims) - _MOST_HEADLINES} more failures")
+    for fault in victims:
+        fault.reported = True
+    details = list(dict.fromkeys(fault.detail for fault in victims if fault.detail))
+    ids = ids_of(list(faults))
+    lines = [*headlines, advice.format(ids=name_envs(ids))]
+    message = "\n\n".join(["\n".join(lines).rstrip(), *details[:_MOST_DETAILS]])
+    kind = next((fault.kind for fault in victims if fault.kind is not EnvError), EnvError)
+    error = kind(message, ids)
+    error.__cause__ = next((f.failure.exception() for f in victims if f.failure), None)
+    return error

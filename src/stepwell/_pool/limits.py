@@ -1,0 +1,50 @@
+"""Refuses a pool that cannot fit, at once and with the numbers."""
+
+import math
+import resource
+
+from stepwell._backends import Backend
+from stepwell._errors import UsageError
+from stepwell._platform import open_descriptors, usable_memory
+from stepwell._transport.spaces import Layout
+
+MAX_ENVS = 2**20
+MAX_WORKERS = 4096
+_DESCRIPTORS_PER_POOL = 16  # Its own, and those that starting a worker needs for a moment.
+
+
+def check_workers_fit(backend: type[Backend], num_envs: int, workers: int) -> None:
+    if num_envs > MAX_ENVS:
+        raise UsageError(f"num_envs={num_envs:,} is more than the limit of {MAX_ENVS:,}.")
+    if workers > MAX_WORKERS:
+        raise UsageError(
+            f"workers={workers:,} is more than the limit of {MAX_WORKERS:,}. "
+            "A worker can host many envs."
+        )
+    needed = workers * backend.descriptors_per_worker + _DESCRIPTORS_PER_POOL
+    limit, in_use = resource.getrlimit(resource.RLIMIT_NOFILE)[0], open_descriptors()
+    if limit != resource.RLIM_INFINITY and in_use + needed > limit:
+        raise UsageError(
+            f"{workers} workers need {needed} file descriptors, but {in_use} of this process's "
+            f"limit of {limit} are open. Use fewer workers, or raise the limit with `ulimit -n`."
+        )
+    _check_memory(workers * backend.bytes_per_worker, f"{workers:,} workers", "fewer workers")
+
+
+def check_board_fits(observations: Layout, actions: Layout, num_envs: int) -> None:
+    # An observation exists three times: current, final, and in the caller's batch.
+    row = 3 * _bytes(observations) + _bytes(actions)
+    what = f"the observations and actions of {num_envs:,} envs"
+    _check_memory(row * num_envs, what, "fewer envs or smaller observations")
+
+
+def _bytes(layout: Layout) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in layout.leaves)
+
+
+def _check_memory(needed: int, what: str, remedy: str) -> None:
+    if needed > (usable := usable_memory()):
+        raise UsageError(
+            f"{what} need {needed / 1e9:,.1f} GB of memory, and there are {usable / 1e9:,.1f} GB. "
+            f"Use {remedy}."
+        )

@@ -1,0 +1,185 @@
+"""The pool itself: from its arguments to running workers, and back to nothing."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import Space
+
+from stepwell._backends import Backend, BackendOptions, backend_class
+from stepwell._errors import UsageError
+from stepwell._pool.arguments import (
+    WorkerEnv,
+    check_count,
+    check_seconds,
+    check_type,
+    variables_by_worker,
+)
+from stepwell._pool.crew import Crew
+from stepwell._pool.deadlines import Deadlines
+from stepwell._pool.exchange import Exchange
+from stepwell._pool.limits import check_workers_fit
+from stepwell._pool.origin import Origin
+from stepwell._pool.rows import Blocks
+from stepwell._pool.startup import Startup
+from stepwell._pool.stats import Stats, read_stats
+from stepwell._pool.view import View
+from stepwell._seeding import Seed, seeds_for
+from stepwell._sources import resolve
+from stepwell._sources.base import Recipe, Source
+from stepwell._transport.messages import Hire
+
+EnvSource = str | Callable[..., Any]
+
+
+class Pool(View):
+    """Many environments, stepped together or as they become ready.
+
+    Args:
+        env: An id, a factory that is called with `env_kwargs`, or a list with one per env.
+        num_envs: Required unless `env` is a list.
+        env_kwargs: For `gymnasium.make` or the factory.
+        wrappers: Applied to each env, in order.
+        observation_space: In place of the env's own.
+        action_space: In place of the env's own.
+        seed: For each env's first reset. An integer is spread over the envs; a list is passed on.
+        workers: By default the usable cores, and never more than `num_envs`.
+        backend: "process", "thread", "inline" or "ray". By default the best for the env.
+        autoreset: Whether an env whose episode ends is reset in the same step.
+        on_error: "raise", or "restart" to build a failed env again and cut its episode.
+        step_timeout: Seconds that one env's own step may take before its worker is killed.
+        reset_timeout: The same for its construction or reset.
+        stall_after: Seconds of waiting before a `StallWarning`. None is silent.
+        isolate_rng: Whether each env gets its own state of `random` and `numpy.random`.
+        worker_env: Environment variables for workers, or a function from a worker's index to them.
+        ray_options: Options of each Ray actor.
+    """
+
+    def __init__(
+        self,
+        env: EnvSource | Sequence[EnvSource],
+        num_envs: int | None = None,
+        *,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Callable[[Any], Any]] = (),
+        observation_space: Space[Any] | None = None,
+        action_space: Space[Any] | None = None,
+        seed: Seed = None,
+        workers: int | None = None,
+        backend: str | None = None,
+        autoreset: bool = True,
+        on_error: Literal["raise", "restart"] = "raise",
+        step_timeout: float | None = None,
+        reset_timeout: float | None = None,
+        stall_after: float | None = 60,
+        isolate_rng: bool | None = None,
+        worker_env: WorkerEnv | None = None,
+        ray_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        check_type(env_kwargs, "env_kwargs", Mapping, "a dict")
+        check_type(wrappers, "wrappers", Sequence, "a list of callables")
+        check_type(observation_space, "observation_space", Space, "a Gymnasium space")
+        check_type(action_space, "action_space", Space, "a Gymnasium space")
+        if on_error not in ("raise", "restart"):
+            raise UsageError(f"on_error must be 'raise' or 'restart', not {on_error!r}.")
+        deadlines = Deadlines(
+            check_seconds(step_timeout, "step_timeout"),
+            check_seconds(reset_timeout, "reset_timeout"),
+        )
+        stall_after = check_seconds(stall_after, "stall_after")
+        is_list = isinstance(env, Sequence) and not isinstance(env, str)
+        recipe = Recipe(
+            dict(env_kwargs or {}),
+            tuple(wrappers or ()),
+            observation_space,
+            action_space,
+            isolate_rng,
+        )
+        source = resolve(env, recipe)
+        count = _count_envs(len(env) if is_list else None, num_envs)  # type: ignore[arg-type]
+
+        name = source.default_backend if backend is None else backend
+        kind = backend_class(name)
+        _check_backend(name, kind, source, deadlines, recipe, worker_env, ray_options)
+        if workers is None:
+            workers = kind.default_workers(count, source.step_seconds)
+        workers = min(check_count(workers, "workers"), count)
+        check_workers_fit(kind, count, workers)
+
+        blocks, seeds = Blocks(count, workers), seeds_for(seed, range(count))
+        hires = []
+        for rows in blocks.ranges:
+            own_seeds = seeds[rows.start : rows.stop]
+            maker = source.engine_maker(rows, recipe, own_seeds, remote=kind.remote)
+            hires.append(Hire(maker, rows, count, own_seeds[0], {}))
+        options = BackendOptions(
+            variables_by_worker(worker_env, workers), ray_options, source.step_seconds
+        )
+        origin = Origin(env, recipe.env_kwargs, source, is_list, name, workers, seeds[0])
+
+        crew = Crew(kind(options), blocks, deadlines, stall_after)
+        startup = Startup(crew, hires)
+        weakref.finalize(self, crew.close)  # When the pool is dropped, or at exit.
+        try:
+            with crew.turn() as turn:
+                description, board = startup.run(turn, seeds)
+                first_seeds = seeds if source.takes_seeds else ()
+                exchange = Exchange(
+                    crew, board, hires, description, first_seeds, restart=on_error == "restart"
+                )
+                crew.seconds_waited = 0.0
+        except BaseException:
+            crew.close()
+            raise
+        super().__init__(exchange, np.arange(count), description.open(), origin, autoreset, None)
+        self._started = monotonic()
+
+    def stats(self) -> Stats:
+        """Each env's steps, episodes, time and restarts; each worker's load; the time waited."""
+        with self._crew.turn():
+            self._crew.check_open()
+            return read_stats(self._exchange, monotonic() - self._started)
+
+    def close(self) -> None:
+        """Close every env and end the workers. A second call does nothing.
+
+        A step in progress gets 2 s and the envs' own `close` 10 s; then the workers are killed.
+        """
+        self._crew.close()
+
+
+def _count_envs(listed: int | None, num_envs: int | None) -> int:
+    if listed is None:
+        if num_envs is None:
+            raise UsageError("num_envs is required unless env is a list: Pool(env, num_envs=8).")
+        return check_count(num_envs, "num_envs")
+    if num_envs is not None and num_envs != listed:
+        raise UsageError(f"num_envs is {num_envs}, but the list has {listed} envs. Leave it out.")
+    return check_count(listed, "the length of the list of envs")
+
+
+def _check_backend(
+    name: str,
+    kind: type[Backend],
+    source: Source,
+    deadlines: Deadlines,
+    recipe: Recipe,
+    worker_env: WorkerEnv | None,
+    ray_options: Mapping[str, Any] | None,
+) -> None:
+    """Refuse what a backend cannot do, rather than ignore it."""
+    if ray_options is not None and name != "ray":
+        raise UsageError(f"ray_options needs backend='ray', not {name!r}.")
+    reason = None
+    if deadlines.any and not kind.remote:
+        reason = "step_timeout and reset_timeout need a worker that can be killed"
+    elif worker_env is not None and not kind.remote:
+        reason = "worker_env needs workers that are processes"
+    elif name == "thread" and recipe.isolate_rng:
+        reason = "isolate_rng swaps generators that all threads share"
+    elif name == "thread":
+        reason = source.unsafe_in_threads
+    if reason:
+        raise UsageError(f"backend={name!r} cannot be used: {reason}. Use backend='process'.")

@@ -1,0 +1,64 @@
+"""Asks workers to close their envs and end, and waits for that within bounds."""
+
+import select
+from collections.abc import Mapping
+from time import monotonic
+
+from stepwell._backends.base import Link
+from stepwell._pool.rows import Blocks
+from stepwell._transport.messages import Close, Farewell
+from stepwell._transport.pulse import STOP, Doing
+
+STEP_GRACE = 2.0
+CLOSE_GRACE = 10.0
+_EXIT_GRACE = 1.0  # For the interpreter's own exit, which a thread of an env's can hold up.
+
+
+class _Leaving:
+    def __init__(self, link: Link, rows: range) -> None:
+        self.link, self._rows = link, rows
+        self.complaints: list[str] = []
+        self._closing = self._said_farewell = False
+        link.pulse.cells[STOP] = 1
+        link.post(Close())
+        self._deadline = monotonic() + STEP_GRACE
+
+    def is_over(self) -> bool:
+        """Whether the worker has ended or its time is up."""
+        self.link.flush()
+        alive = self.link.is_alive()
+        try:
+            self._read_farewell()
+        except EOFError:
+            return True
+        activity = self.link.pulse.read()
+        if activity.doing is Doing.CLOSING and not self._closing:
+            self._closing, self._deadline = True, monotonic() + CLOSE_GRACE
+        late = monotonic() > self._deadline
+        if late and self._closing and not self._said_farewell:
+            row = self._rows[max(activity.row, 0)]
+            self.complaints.append(f"gave up on env {row}'s close() after {CLOSE_GRACE:g} s.")
+        return late or not alive
+
+    def _read_farewell(self) -> None:
+        while (replies := self.link.receive()) is not None:
+            for reply in replies:
+                if type(reply) is Farewell:
+                    self._said_farewell, self._deadline = True, monotonic() + _EXIT_GRACE
+                    self.complaints += [
+                        f"env {self._rows[row]} failed in close():\n{failure.traceback}"
+                        for row, failure in reply.failures.items()
+                    ]
+
+
+def dismiss(links: Mapping[int, Link], blocks: Blocks) -> list[str]:
+    """Return what went wrong. Whoever is left is for the caller to kill."""
+    everyone = [_Leaving(link, blocks.ranges[worker]) for worker, link in links.items()]
+    remaining = everyone
+    while remaining := [leaving for leaving in remaining if not leaving.is_over()]:
+        poll = select.poll()
+        for leaving in remaining:
+            if leaving.link.read_descriptor is not None:
+                poll.register(leaving.link.read_descriptor, select.POLLIN)
+        poll.poll(10)
+    return [complaint for leaving in everyone for complaint in leaving.complaints]

@@ -1,0 +1,165 @@
+"""The public calls on some of a pool's envs: check the arguments, take a turn, ask the exchange."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from stepwell._batch import Batch
+from stepwell._errors import UsageError
+from stepwell._pool.arguments import check_count, check_seconds
+from stepwell._pool.calls import open_result
+from stepwell._pool.envs import Envs
+from stepwell._pool.exchange import Exchange
+from stepwell._pool.origin import Origin
+from stepwell._pool.rows import Ids, Rows, Scope
+from stepwell._seeding import Seed, seeds_for
+from stepwell._transport.actions import ActionChecker
+from stepwell._transport.messages import Description
+from stepwell._transport.pickling import Sealed, seal
+from stepwell._transport.spaces import Array, Layout
+
+
+class View(Envs):
+    def __init__(
+        self,
+        exchange: Exchange,
+        numbers: Array,
+        description: Description,
+        origin: Origin,
+        autoreset: bool,
+        parent: "View | None",
+    ) -> None:
+        self.num_envs = len(numbers)
+        self.observation_space = description.observation_space
+        self.action_space = description.action_space
+        self.render_mode, self.metadata = description.render_mode, description.metadata
+        self.autoreset = autoreset
+        self._exchange, self._crew = exchange, exchange.crew
+        self._description, self._origin = description, origin
+        self._parent = parent  # A pool that nobody refers to is closed.
+        self._remote = exchange.crew.backend.remote
+        self._action_layout = Layout(description.action_space)
+        self._checker = ActionChecker(self._action_layout)
+        with self._crew.turn():
+            self._crew.check_open()
+            self._scope = Scope(numbers, self._crew.blocks, exchange.ledger.new_number())
+
+    def async_reset(
+        self, ids: Ids | None = None, *, seed: Seed = None, options: dict[str, Any] | None = None
+    ) -> None:
+        rows = self._select(ids)
+        seeds, sealed = self._reset_arguments(rows, seed, options)
+        with self._crew.turn() as turn:
+            self._crew.check_open()
+            self._exchange.post_reset(rows, self._scope.owner, seeds, sealed, True)
+            self._exchange.flush(turn, self._scope, rows)
+
+    def send(self, actions: Any, ids: Ids | None = None) -> None:
+        rows = self._select(ids)
+        arrays, objects = self._step_arguments(rows, actions)
+        with self._crew.turn() as turn:
+            self._crew.check_open()
+            self._exchange.post_step(rows, self._scope.owner, arrays, objects, self.autoreset, True)
+            self._exchange.flush(turn, self._scope, rows)
+
+    def recv(self, n: int | None = None, *, timeout: float | None = None) -> Batch:
+        self._scope.check_open()
+        most = None if n is None else check_count(n, "n")
+        seconds = check_seconds(timeout, "timeout", zero_allowed=True)
+        with self._crew.turn() as turn:
+            self._crew.check_open()
+            return self._exchange.receive(turn, self._scope, most, seconds)
+
+    def reset(
+        self, ids: Ids | None = None, *, seed: Seed = None, options: dict[str, Any] | None = None
+    ) -> Batch:
+        rows, exchange = self._select(ids), self._exchange
+        seeds, sealed = self._reset_arguments(rows, seed, options)
+        with self._crew.turn() as turn:
+            self._crew.check_open()
+            owner = exchange.ledger.new_number()
+            exchange.post_reset(rows, owner, seeds, sealed, False)
+            return exchange.await_rows(turn, self._scope, rows, owner)
+
+    def step(self, actions: Any, ids: Ids | None = None) -> Batch:
+        rows, exchange = self._select(ids), self._exchange
+        arrays, objects = self._step_arguments(rows, actions)
+        with self._crew.turn() as turn:
+            self._crew.check_open()
+            owner = exchange.ledger.new_number()
+            exchange.post_step(rows, owner, arrays, objects, self.autoreset, False)
+            return exchange.await_rows(turn, self._scope, rows, owner)
+
+    def view(self, ids: Ids | None = None, *, autoreset: bool | None = None) -> Envs:
+        numbers = self._select(ids).numbers
+        if not len(numbers):
+            raise UsageError("a view needs at least one env, but ids is empty.")
+        autoreset = self.autoreset if autoreset is None else bool(autoreset)
+        return View(self._exchange, numbers, self._description, self._origin, autoreset, self)
+
+    def close(self) -> None:
+        with self._crew.turn():
+            self._scope.closed = True
+            self._crew.switchboard.wake_all()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.num_envs} x {self._origin.env!r:.80}>"
+
+    def __reduce__(self) -> Any:
+        raise UsageError(
+            "a pool cannot be pickled or copied: its workers belong to this process. "
+            "Make the pool where it is used."
+        )
+
+    def _apply(
+        self,
+        functions: Callable[[Any], Any] | Sequence[Callable[[Any], Any]],
+        ids: Ids | None,
+        what: str,
+        sets: str | None = None,
+    ) -> list[Any]:
+        rows, exchange = self._select(ids), self._exchange
+        if callable(functions):
+            sealed = [seal(functions, what, remote=self._remote)] * len(rows.ids)
+        else:
+            sealed = [seal(function, what, remote=self._remote) for function in functions]
+        with self._crew.turn() as turn:
+            self._crew.check_open()
+            ticket = exchange.ledger.new_number()
+            results = exchange.calls.run(turn, self._scope, rows, sealed, ticket, sets)
+        return [
+            open_result(result, env_id, what)
+            for result, env_id in zip(results, rows.ids.tolist(), strict=True)
+        ]
+
+    def _select(self, ids: Ids | None) -> Rows:
+        self._scope.check_open()
+        return self._scope.select(ids)
+
+    def _reset_arguments(
+        self, rows: Rows, seed: Seed, options: dict[str, Any] | None
+    ) -> tuple[Sequence[int | None], Sealed[dict[str, Any]] | None]:
+        seeds = seeds_for(seed, rows.numbers.tolist())
+        if not self._origin.source.takes_seeds and any(each is not None for each in seeds):
+            raise UsageError(
+                f"{self._origin.env!r} takes no seed at a reset. "
+                "Pass the seed to the pool, and seed=None here."
+            )
+        if options is None:
+            return seeds, None
+        if not isinstance(options, Mapping):
+            raise UsageError(f"options must be a dict, not {options!r:.80}.")
+        return seeds, seal(dict(options), "options", remote=self._remote)
+
+    def _step_arguments(
+        self, rows: Rows, actions: Any
+    ) -> tuple[list[Array], list[Sealed[list[Any]]] | None]:
+        columns = self._checker.columns(actions, rows.ids)
+        if not self._action_layout.has_pickled:
+            return columns, None
+        by_row = zip(*(column for column in columns if column.dtype.kind == "O"), strict=True)
+        objects = [list(row) if self._remote else copy.deepcopy(list(row)) for row in by_row]
+        return (
+            [column for column in columns if column.dtype.kind != "O"],
+            [seal(row, "an action", remote=self._remote) for row in objects],
+        )

@@ -1,0 +1,50 @@
+"""From one seed to a seed per env or per episode. These formulas are fixed for good."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwell._errors import UsageError
+
+Seed: TypeAlias = int | np.integer[Any] | Sequence[int | None] | NDArray[np.integer[Any]] | None
+
+_MODULUS = 2**31 - 1  # Seeds stay positive int32 values, which every simulator accepts.
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
+
+
+def spread_seed(seed: int, indices: Iterable[int]) -> list[int]:
+    """The seeds of the envs, or episodes, with these indices."""
+    start = _hash(str(seed))
+    return [1 + (start + index) % _MODULUS for index in indices]
+
+
+def derive_seed(seed: int, purpose: str) -> int:
+    """A seed that follows from `seed` and is unrelated to those of `spread_seed`."""
+    return 1 + _hash(f"{seed}/{purpose}") % _MODULUS
+
+
+def check_seed(seed: object) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
+        raise UsageError(f"a seed must be an integer of 0 or more, not {seed!r}.")
+    return int(seed)
+
+
+def seeds_for(seed: Seed, indices: Sequence[int]) -> Sequence[int | None]:
+    """Turn a public `seed` argument into one seed, or None, per index."""
+    if seed is None:
+        return [None] * len(indices)
+    if isinstance(seed, np.ndarray):
+        seed = seed.tolist()
+    if not isinstance(seed, Sequence) or isinstance(seed, str):
+        return spread_seed(check_seed(seed), indices)
+    if len(seed) != len(indices):
+        raise UsageError(
+            f"got {len(seed)} seeds for {len(indices)} envs. Pass one per env, or one integer."
+        )
+    return [None if entry is None else check_seed(entry) for entry in seed]

@@ -1,0 +1,58 @@
+"""From an id or a factory to an engine."""
+
+import importlib
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium
+
+from stepwell._errors import UsageError
+from stepwell._sources.base import PythonSource, Recipe, Source
+
+# The module whose `resolve(env_id, recipe)` handles the ids that start with each prefix.
+_MODULES_BY_PREFIX: dict[str, str] = {}
+
+
+def resolve(env: Any, recipe: Recipe) -> Source:
+    """The source of a pool's `env` argument: an id, a factory, or a list of either."""
+    if isinstance(env, Sequence) and not isinstance(env, str):
+        return _resolve_list(env, recipe)
+    source = _resolve_one(env, recipe)
+    if not isinstance(source, PythonSource):
+        for name in ("wrappers", "observation_space", "action_space", "isolate_rng"):
+            if getattr(recipe, name) not in (None, (), False):
+                raise UsageError(
+                    f"{name} cannot be used with {env!r}, whose envs are stepped as one block. "
+                    "Leave it out, or use the Gymnasium env."
+                )
+    return source
+
+
+def _resolve_one(env: Any, recipe: Recipe) -> Source:
+    if isinstance(env, str):
+        module = _MODULES_BY_PREFIX.get(env[: env.find("/") + 1], "registry")
+        source: Source = importlib.import_module(f"{__name__}.{module}").resolve(env, recipe)
+        return source
+    if callable(env):
+        return PythonSource([partial(env, **recipe.env_kwargs)])
+    if isinstance(env, gymnasium.Env):
+        raise UsageError(
+            "got an env that is already built, but a pool builds its own. "
+            "Pass its id or a factory, such as `lambda: MyEnv()`."
+        )
+    raise UsageError(f"env must be an id, a factory or a list of them, not {env!r:.80}.")
+
+
+def _resolve_list(envs: Sequence[Any], recipe: Recipe) -> PythonSource:
+    factories, unsafe = [], None
+    for env in envs:
+        source = _resolve_one(env, recipe)
+        if not isinstance(source, PythonSource):
+            raise UsageError(
+                f"{env!r} is stepped as one block and cannot be part of a list. "
+                "Pass it alone, with num_envs."
+            )
+        factories.append(source.factories[0])
+        unsafe = unsafe or source.unsafe_in_threads
+    return PythonSource(factories, unsafe_in_threads=unsafe)

@@ -1,0 +1,81 @@
+"""A source says how to make the engine for each worker's envs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from gymnasium import Space
+
+from stepwell._engines.base import Engine
+from stepwell._engines.block import BlockEngine, Simulator
+from stepwell._engines.loop import EnvLoop
+from stepwell._engines.roster import Env
+from stepwell._sources.foreign import as_gymnasium, with_spaces
+from stepwell._transport.pickling import Sealed, seal
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The pool's arguments that shape each env."""
+
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: Sequence[Callable[[Any], Any]] = ()
+    observation_space: Space[Any] | None = None
+    action_space: Space[Any] | None = None
+    isolate_rng: bool | None = None
+
+    def build(self, factory: Callable[[], Any]) -> Env:
+        env = as_gymnasium(factory())
+        for wrapper in self.wrappers:
+            env = as_gymnasium(wrapper(env))
+        return with_spaces(env, self.observation_space, self.action_space)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(ABC):
+    default_backend: str = "process"
+    # Roughly what one env's step costs. Known for compiled envs, so that small jobs skip threads.
+    step_seconds: float | None = None
+    # Whether a seed can be given with each reset.
+    takes_seeds: bool = True
+    # Why the envs cannot share a process with the caller's threads, if they cannot.
+    unsafe_in_threads: str | None = None
+
+    @abstractmethod
+    def engine_maker(
+        self, rows: range, recipe: Recipe, seeds: Sequence[int | None], *, remote: bool
+    ) -> Callable[..., Engine]:
+        """What makes the engine of `rows` from a desk and setters. `seeds` are those rows'."""
+
+
+@dataclass(frozen=True)
+class PythonSource(Source):
+    """One factory for all envs, or one for each. They take no arguments."""
+
+    factories: Sequence[Callable[[], Any]]
+
+    def engine_maker(
+        self, rows: range, recipe: Recipe, seeds: Sequence[int | None], *, remote: bool
+    ) -> Callable[..., Engine]:
+        def sealed(index: int) -> Sealed[Callable[[], Env]]:
+            what = f"the factory of env {index}, with its env_kwargs and wrappers,"
+            return seal(partial(recipe.build, self.factories[index]), what, remote=remote)
+
+        shared = len(self.factories) == 1
+        factories = [sealed(0)] * len(rows) if shared else [sealed(row) for row in rows]
+        return partial(EnvLoop, factories=factories, isolate_rng=recipe.isolate_rng, seeds=seeds)
+
+
+@dataclass(frozen=True)
+class SimulatorSource(Source):
+    """`make_simulator(count)` gives a block of envs."""
+
+    make_simulator: Callable[[int], Simulator]
+
+    def engine_maker(
+        self, rows: range, recipe: Recipe, seeds: Sequence[int | None], *, remote: bool
+    ) -> Callable[..., Engine]:
+        sealed = seal(self.make_simulator, "the compiled env, with its env_kwargs,", remote=remote)
+        return partial(BlockEngine, make_simulator=sealed, count=len(rows))

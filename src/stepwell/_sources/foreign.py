@@ -1,0 +1,39 @@
+"""Recognises what a factory returned, and gives it Gymnasium's interface."""
+
+from typing import Any
+
+import gymnasium
+from gymnasium import Space
+
+from stepwell._engines.roster import Env
+from stepwell._errors import UsageError
+from stepwell._transport.spaces import ObjectSpace
+
+
+def as_gymnasium(made: Any) -> Env:
+    """An env whose `uses_global_rng` attribute is true gets `isolate_rng` by default."""
+    if isinstance(made, gymnasium.Env):
+        return made
+    raise UsageError(
+        f"the factory returned {made!r:.80}, which is not an env. It must return a Gymnasium env."
+    )
+
+
+def with_spaces(
+    env: Env, observation_space: Space[Any] | None, action_space: Space[Any] | None
+) -> Env:
+    """Put the given spaces in place of the env's own, and `ObjectSpace` where it has none."""
+    spaces = {"observation_space": observation_space, "action_space": action_space}
+    if any(space is not None for space in spaces.values()):
+        env = gymnasium.Wrapper(env)  # The env itself may rely on the spaces that it declared.
+    for name, space in spaces.items():
+        if space is not None:
+            setattr(env, name, space)
+        elif getattr(env, name, None) is None:
+            setattr(env, name, ObjectSpace())
+        elif not isinstance(getattr(env, name), Space):
+            raise UsageError(
+                f"its {name} is {getattr(env, name)!r:.80}, which is not a Gymnasium space. "
+                f"Pass {name}= to the pool."
+            )
+    return env

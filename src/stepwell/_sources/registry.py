@@ -1,0 +1,96 @@
+"""Ids in Gymnasium's registry, and the caller's registrations made again in a worker."""
+
+import copy
+import difflib
+import importlib
+import pickle
+import warnings
+from functools import cached_property, partial
+from typing import Any
+
+import cloudpickle
+import gymnasium
+
+from stepwell._errors import UsageError, missing_extra
+from stepwell._sources.base import PythonSource, Recipe
+
+
+def resolve(env_id: str, recipe: Recipe) -> PythonSource:
+    module, _, name = env_id.rpartition(":")
+    _import_provider(module, name)
+    known = [*gymnasium.registry]
+    if name not in known and name not in {each.rpartition("-v")[0] for each in known}:
+        by_lower_case = {each.lower(): each for each in known}
+        close = difflib.get_close_matches(name.lower(), by_lower_case, n=3)
+        advice = (
+            f"Did you mean {' or '.join(repr(by_lower_case[each]) for each in close)}?"
+            if close
+            else "Register it, write 'module:Name-v0' to import its module, or pass a factory."
+        )
+        raise UsageError(f"there is no env with the id {name!r}. {advice}")
+    return PythonSource([partial(_make, env_id, dict(recipe.env_kwargs))])
+
+
+def _import_provider(module: str, name: str) -> None:
+    try:
+        if module:
+            importlib.import_module(module)
+        elif name.startswith("ALE/") or "NoFrameskip-v" in name:
+            importlib.import_module("ale_py")
+    except ImportError as error:
+        if not module:
+            raise missing_extra(repr(name), "atari", error) from None
+        raise UsageError(
+            f"cannot import {module!r} for the id {name!r} ({error}). "
+            "Install it, or put its folder on sys.path."
+        ) from None
+
+
+def _make(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env[Any, Any]:
+    return gymnasium.make(env_id, **kwargs)
+
+
+class _LazyEntryPoint:
+    """Unpickled when it is used: loading it imports its module, which may bring in torch."""
+
+    def __init__(self, entry_point: Any) -> None:
+        self._blob = cloudpickle.dumps(entry_point)
+
+    @cached_property
+    def _target(self) -> Any:
+        return pickle.loads(self._blob)
+
+    @property
+    def metadata(self) -> Any:
+        return self._target.metadata
+
+    def __call__(self, **kwargs: Any) -> Any:
+        return self._target(**kwargs)
+
+    def __getstate__(self) -> dict[str, bytes]:
+        return {"_blob": self._blob}
+
+
+def export_registrations() -> list[bytes]:
+    exported = []
+    for spec in list(gymnasium.registry.values()):
+        try:
+            portable = copy.copy(spec)
+            for name in ("entry_point", "vector_entry_point"):
+                if callable(entry_point := getattr(spec, name)):
+                    setattr(portable, name, _LazyEntryPoint(entry_point))
+            exported.append(cloudpickle.dumps(portable))
+        except Exception:  # Only an env that makes this id needs it, and will then say so.
+            continue
+    return exported
+
+
+def import_registrations(exported: list[bytes]) -> None:
+    # Importing an env's module registers its ids a second time.
+    warnings.filterwarnings("ignore", message=".*Overriding environment")
+    for blob in exported:
+        try:
+            spec = pickle.loads(blob)
+        except Exception:  # As above.
+            continue
+        gymnasium.registry[spec.id] = spec

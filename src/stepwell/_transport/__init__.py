@@ -1,0 +1,1 @@
+"""How values travel between the caller and its workers."""

@@ -1,0 +1,163 @@
+"""The board: one array per field, one row per env, in memory that both sides can reach.
+
+A row belongs to its worker from a request until `answered` shows that request's ticket, and to
+the caller from then until the next request. So a finished row needs no message to be read: it can
+be had while a slow env holds the worker, and after the worker has died.
+"""
+
+import math
+import mmap
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stepwell._transport.infos import Blobs, Infos
+from stepwell._transport.spaces import Array, Layout, object_column
+
+Index: TypeAlias = slice | Array
+Allocate: TypeAlias = Callable[[tuple[int, ...], Any], Array]
+
+SLOT_BYTES = 1984  # Not a power of two, which would put every row in the same cache sets.
+_SPILLED = -1
+_CACHE_LINE = 64
+
+
+def copy_rows(array: Array, index: Index) -> Array:
+    return array[index].copy() if type(index) is slice else array.take(index, 0)
+
+
+def cells(array: Array) -> Any:
+    """A view that stores one number in a third of the time that the array takes."""
+    return array.data
+
+
+class Parcels:
+    """A byte string per row. One that is too long for its slot is "spilled" into a message."""
+
+    def __init__(self, allocate: Allocate, name: str) -> None:
+        self.name = name
+        self.sizes = allocate((), np.int32)
+        self.data = allocate((SLOT_BYTES,), np.uint8)
+        self.spilled: dict[int, bytes] = {}  # Filled on the caller's side only.
+        self._bytes = self.data.reshape(-1).data
+
+    def put(self, row: int, blob: bytes) -> bool:
+        """Return whether `blob` fitted."""
+        size = len(blob)
+        if size > SLOT_BYTES:
+            self.sizes[row] = _SPILLED
+            return False
+        start = row * SLOT_BYTES
+        self._bytes[start : start + size] = blob
+        self.sizes[row] = size
+        return True
+
+    def read(self, index: Index) -> Blobs | None:
+        """Copy rows out. None stands for rows that are all empty."""
+        sizes = self.sizes[index]
+        if not np.count_nonzero(sizes):
+            return None
+        data = self.data[index, : max(sizes.item(sizes.argmax()), 0)]
+        spilled = {}
+        if self.spilled:
+            rows = np.arange(len(self.sizes))[index]
+            for position in np.flatnonzero(sizes == _SPILLED).tolist():
+                spilled[position] = self.spilled[rows[position]]
+        return Blobs(sizes.copy(), data.copy(), spilled)
+
+    def copy_from(self, other: "Parcels", index: Index) -> None:
+        self.sizes[index] = sizes = other.sizes[index]
+        width = sizes.max(initial=0)
+        self.data[index, :width] = other.data[index, :width]
+        for row in np.arange(len(self.sizes))[index][sizes == _SPILLED].tolist():
+            self.spilled[row] = other.spilled[row]
+
+
+class Frame:
+    """An observation and an info per row."""
+
+    def __init__(self, allocate: Allocate, layout: Layout, name: str) -> None:
+        self._layout = layout
+        self.arrays = [
+            allocate(leaf.shape, leaf.dtype) for leaf in layout.leaves if not leaf.pickled
+        ]
+        self.infos = Parcels(allocate, f"{name} infos")
+        # A row's pickled leaves, as one list.
+        self.objects = Parcels(allocate, f"{name} objects") if layout.has_pickled else None
+
+    def read(self, index: Index, count: int) -> tuple[list[Array], Infos]:
+        """Copy rows out, as one column per leaf and the infos."""
+        columns = [copy_rows(array, index) for array in self.arrays]
+        if self.objects is not None:
+            blobs = self.objects.read(index)
+            rows = [] if blobs is None else [pickle.loads(blobs[row]) for row in range(count)]
+            pickled = (place for place, leaf in enumerate(self._layout.leaves) if leaf.pickled)
+            for part, place in enumerate(pickled):
+                columns.insert(place, object_column([row[part] for row in rows]))
+        return columns, Infos(count, self.infos.read(index))
+
+    def copy_observations_from(self, other: "Frame", index: Index) -> None:
+        for mine, theirs in zip(self.arrays, other.arrays, strict=True):
+            mine[index] = theirs[index]
+        if self.objects is not None and other.objects is not None:
+            self.objects.copy_from(other.objects, index)
+
+
+class Board:
+    """The arrays of `rows`, out of a pool of `num_envs` whose memory is `get_memory(size)`."""
+
+    def __init__(
+        self,
+        observations: Layout,
+        actions: Layout,
+        num_envs: int,
+        rows: range,
+        get_memory: Callable[[int], mmap.mmap],
+    ) -> None:
+        self.observation_layout, self.action_layout = observations, actions
+        memory: mmap.mmap | None = None
+        end = 0
+
+        def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
+            nonlocal end
+            count, start = num_envs * math.prod(shape), end
+            end += -(-count * np.dtype(dtype).itemsize // _CACHE_LINE) * _CACHE_LINE
+            if memory is None:
+                return np.empty((0, *shape), dtype)
+            whole = np.frombuffer(memory, dtype, count, start).reshape(num_envs, *shape)
+            return whole[rows.start : rows.stop]
+
+        self._lay_out(allocate)  # A dry run, to learn the size.
+        memory, end = get_memory(end), 0
+        self._lay_out(allocate)
+
+    def _lay_out(self, allocate: Allocate) -> None:
+        # Written by the caller. Pickled leaves travel with the request.
+        leaves = self.action_layout.leaves
+        self.actions = [allocate(leaf.shape, leaf.dtype) for leaf in leaves if not leaf.pickled]
+
+        # What to act on now, and what a step returned if its env was then reset.
+        self.now = Frame(allocate, self.observation_layout, "now")
+        self.final = Frame(allocate, self.observation_layout, "final")
+
+        # Written by steps. A reset leaves them alone, so a failed autoreset can be tried again.
+        self.rewards = allocate((), np.float64)
+        self.terminated = allocate((), np.bool_)
+        self.truncated = allocate((), np.bool_)
+
+        self.seeds = allocate((), np.int64)  # One more than the env's latest seed, or 0.
+        self.step_seconds = allocate((), np.float64)
+        self.reset_seconds = allocate((), np.float64)
+        self.answered_at = allocate((), np.float64)
+        self.answered = allocate((), np.int64)  # Written last.
+
+    @property
+    def parcels(self) -> Sequence[Parcels]:
+        every = (self.now.infos, self.now.objects, self.final.infos, self.final.objects)
+        return [parcels for parcels in every if parcels is not None]
+
+    def release(self) -> None:
+        """Drop every array, so that the memory can be unmapped whoever still holds this board."""
+        vars(self).clear()

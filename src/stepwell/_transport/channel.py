@@ -1,0 +1,75 @@
+"""Messages over a pair of pipes."""
+
+import os
+import pickle
+import struct
+from collections import deque
+from typing import Any, get_args
+
+from stepwell._transport.messages import Reply, Request
+
+_LENGTH = struct.Struct("=Q")
+_RING = _LENGTH.pack(0)
+_READ_BYTES = 65536
+
+# A class costs microseconds to pickle by name, so a message travels as a number and its fields.
+_KINDS: tuple[type[Any], ...] = (*get_args(Request), *get_args(Reply))
+_NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
+
+
+class Channel:
+    """One end. On non-blocking pipes no method waits, and what does not fit stays in `backlog`."""
+
+    def __init__(self, read_descriptor: int, write_descriptor: int) -> None:
+        self.read_descriptor, self.write_descriptor = read_descriptor, write_descriptor
+        self.backlog: deque[bytes | memoryview] = deque()
+        self._unread = bytearray()
+
+    def send(self, message: Request | Reply) -> None:
+        body = pickle.dumps((_NUMBERS[type(message)], *message), pickle.HIGHEST_PROTOCOL)
+        self.backlog.append(_LENGTH.pack(len(body)) + body)
+        self.flush()
+
+    def ring(self) -> None:
+        """Wake the other end, with no message."""
+        os.write(self.write_descriptor, _RING)
+
+    def flush(self) -> None:
+        backlog = self.backlog
+        try:
+            while backlog:
+                written = os.write(self.write_descriptor, backlog[0])
+                if written == len(backlog[0]):
+                    backlog.popleft()
+                else:
+                    backlog[0] = memoryview(backlog[0])[written:]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:  # The other end is gone, which reading will tell.
+            backlog.clear()
+
+    def receive(self) -> list[Any] | None:
+        """Read once and return the messages that this completes, or None if nothing was there."""
+        try:
+            data = os.read(self.read_descriptor, _READ_BYTES)
+        except BlockingIOError:
+            return None
+        if not data:
+            raise EOFError
+        unread, messages = self._unread, []
+        if data == _RING and not unread:
+            return []
+        unread += data
+        while len(unread) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
+            if len(unread) < end:
+                break
+            if end > _LENGTH.size:
+                fields = pickle.loads(unread[_LENGTH.size : end])
+                messages.append(tuple.__new__(_KINDS[fields[0]], fields[1:]))
+            del unread[:end]
+        return messages
+
+    def close(self) -> None:
+        os.close(self.read_descriptor)
+        os.close(self.write_descriptor)

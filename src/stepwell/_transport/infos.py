@@ -1,0 +1,95 @@
+"""The infos of a batch, decoded when they are read."""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from stepwell._transport.pickling import decode_info, decode_info_columns
+from stepwell._transport.spaces import Array
+
+Info = dict[str, Any]
+
+
+class Blobs:
+    """Byte strings copied out of shared memory, one per row."""
+
+    __slots__ = ("data", "sizes", "spilled")
+
+    def __init__(self, sizes: Array, data: Array, spilled: dict[int, bytes]) -> None:
+        self.sizes, self.data, self.spilled = sizes, data, spilled
+
+    def __getitem__(self, row: int) -> bytes:
+        if row in self.spilled:
+            return self.spilled[row]
+        return self.data[row, : self.sizes[row]].tobytes()
+
+
+class Infos(Sequence[Info]):
+    """One dict per row. Reading a row twice gives the same dict."""
+
+    __slots__ = ("_blobs", "_count", "_decoded")
+
+    def __init__(self, count: int, blobs: Blobs | None = None) -> None:
+        self._count = count
+        self._blobs = blobs
+        self._decoded: dict[int, Info] = {}
+
+    @classmethod
+    def of(cls, dicts: Sequence[Info]) -> "Infos":
+        infos = cls(len(dicts))
+        infos._decoded.update(enumerate(dicts))
+        return infos
+
+    def __len__(self) -> int:
+        return self._count
+
+    @overload
+    def __getitem__(self, row: int) -> Info: ...
+    @overload
+    def __getitem__(self, row: slice) -> list[Info]: ...
+    def __getitem__(self, row: int | slice) -> Info | list[Info]:
+        position = range(self._count)[row]
+        if isinstance(position, range):
+            return [self[each] for each in position]
+        if position not in self._decoded:
+            blobs = self._blobs
+            self._decoded[position] = {} if blobs is None else decode_info(blobs[position])
+        return self._decoded[position]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    @property
+    def all_empty(self) -> bool:
+        return self._blobs is None and not any(self._decoded.values())
+
+    def select(self, positions: Array) -> "Infos":
+        if self.all_empty:
+            return Infos(len(positions))
+        blobs = self._blobs
+        if blobs is None or blobs.spilled or self._decoded:
+            return Infos.of([self[position] for position in positions.tolist()])
+        return Infos(len(positions), Blobs(blobs.sizes[positions], blobs.data[positions], {}))
+
+    def replace(self, positions: Array, others: "Infos") -> "Infos":
+        """These infos, with `others` at `positions`."""
+        if self.all_empty and others.all_empty:
+            return Infos(self._count)
+        merged = Infos(self._count, self._blobs)
+        merged._decoded = self._decoded | dict(zip(positions.tolist(), others, strict=True))
+        return merged
+
+    def columns(self) -> dict[str, Array] | None:
+        """One array per key with no work per row, if all rows hold the same numeric fields."""
+        if self.all_empty or not self._count:
+            return {}
+        blobs = self._blobs
+        if blobs is None or blobs.spilled or self._decoded:
+            return None
+        if np.count_nonzero(blobs.sizes) < self._count:
+            return None
+        return decode_info_columns(blobs.data)

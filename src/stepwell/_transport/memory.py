@@ -1,0 +1,31 @@
+"""Memory that the caller and its workers share. It has no name, so nothing can leak."""
+
+import contextlib
+import mmap
+import os
+
+from stepwell._platform import nameless_file
+
+
+class SharedMemory:
+    """A file to map, made empty: workers inherit its descriptor before its size is known."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = nameless_file() if descriptor is None else descriptor
+        self._mapping: mmap.mmap | None = None
+
+    def map(self, size: int) -> mmap.mmap:
+        """The first call decides the size. Pages cost nothing until they are written."""
+        if self._mapping is None:
+            if os.fstat(self.descriptor).st_size < size:
+                os.ftruncate(self.descriptor, size)
+            self._mapping = mmap.mmap(self.descriptor, size)
+        return self._mapping
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+        if self._mapping is not None:
+            # While an array still points into it, the mapping lives on and goes with that array.
+            with contextlib.suppress(BufferError):
+                self._mapping.close()
+            self._mapping = None

@@ -1,0 +1,167 @@
+"""Pickling for users' values, and the records that let common infos do without it."""
+
+import pickle
+import struct
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
+
+import cloudpickle
+import numpy as np
+
+from stepwell._errors import UsageError
+from stepwell._transport.spaces import Array
+
+T = TypeVar("T")
+
+
+class Sealed(Generic[T]):
+    """A user's value on its way to or from a worker.
+
+    It is pickled at once, so the sender hears if it cannot be. It is unpickled only in `open`,
+    so a value that cannot be loaded fails its own request and not the channel.
+    """
+
+    __slots__ = ("_content", "_remote")
+
+    def __init__(self, value: T, *, remote: bool) -> None:
+        self._remote = remote
+        self._content: Any = cloudpickle.dumps(value) if remote else value
+
+    def open(self) -> T:
+        value: T = pickle.loads(self._content) if self._remote else self._content
+        return value
+
+
+def seal(value: T, what: str, *, remote: bool) -> Sealed[T]:
+    """Seal an argument of the caller's, or refuse it by the name `what`."""
+    try:
+        return Sealed(value, remote=remote)
+    except Exception as error:
+        raise UsageError(
+            f"{what} cannot be pickled for a worker ({type(error).__name__}: {error}). "
+            "Make such objects inside the env, or use backend='thread' or 'inline'."
+        ) from error
+
+
+def dump_result(value: Any) -> bytes:
+    """Pickle what an env returned: the fast way if that works, by value if not."""
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except Exception:
+        blob: bytes = cloudpickle.dumps(value)
+        return blob
+
+
+# A NumPy scalar takes microseconds to pickle, and most infos are a few of them under the same
+# keys at every step. Those travel as a record: a header that lists the fields, then the numbers.
+# A field is (key, dtype, shape, whether it is a Python number).
+Fields = tuple[tuple[str, str, tuple[int, ...], bool], ...]
+
+_RECORD = 0  # The first byte of a record. A pickle starts with 0x80.
+_PREFIX = struct.Struct("=BI")
+_STRUCT_CODES: dict[type, str] = {
+    bool: "?",
+    int: "q",
+    float: "d",
+    np.bool_: "?",
+    np.float32: "f",
+    np.float64: "d",
+    np.int8: "b",
+    np.int16: "h",
+    np.int32: "i",
+    np.int64: "q",
+    np.uint8: "B",
+    np.uint16: "H",
+    np.uint32: "I",
+    np.uint64: "Q",
+}
+
+
+@lru_cache(maxsize=256)
+def _header(fields: Fields) -> bytes:
+    listing = pickle.dumps(fields)
+    return _PREFIX.pack(_RECORD, _PREFIX.size + len(listing)) + listing
+
+
+@lru_cache(maxsize=256)
+def _parse_header(header: bytes) -> tuple[Fields, np.dtype[np.void]]:
+    fields: Fields = pickle.loads(header[_PREFIX.size :])
+    return fields, np.dtype([("", dtype, shape) for _, dtype, shape, _ in fields])
+
+
+@lru_cache(maxsize=256)
+def _record_format(keys_and_types: tuple[Any, ...]) -> tuple[bytes, struct.Struct] | None:
+    count = len(keys_and_types) // 2
+    keys, types = keys_and_types[:count], keys_and_types[count:]
+    if any(type(key) is not str for key in keys) or any(t not in _STRUCT_CODES for t in types):
+        return None
+    fields = tuple(
+        (key, np.dtype(kind).str, (), kind in (bool, int, float))
+        for key, kind in zip(keys, types, strict=True)
+    )
+    return _header(fields), struct.Struct("=" + "".join(_STRUCT_CODES[kind] for kind in types))
+
+
+def encode_info(info: Any) -> bytes:
+    if type(info) is dict:
+        values = info.values()
+        if record := _record_format((*info, *map(type, values))):
+            try:
+                return record[0] + record[1].pack(*values)
+            except struct.error:  # An int beyond 64 bits.
+                pass
+    elif not isinstance(info, Mapping):
+        raise TypeError(f"info must be a dict, but the env returned a {type(info).__name__}")
+    try:
+        return dump_result(info)
+    except Exception:
+        for key, value in info.items():
+            try:
+                dump_result(value)
+            except Exception as error:
+                raise TypeError(f"info[{key!r}] cannot be pickled: {error}") from None
+        raise
+
+
+def encode_info_columns(columns: Mapping[str, Array], count: int) -> Array:
+    """Encode the infos of `count` envs at once, as a row of bytes each."""
+    header = _header(tuple((k, c.dtype.str, c.shape[1:], False) for k, c in columns.items()))
+    _, dtype = _parse_header(header)
+    encoded = np.empty((count, len(header) + dtype.itemsize), np.uint8)
+    encoded[:, : len(header)] = np.frombuffer(header, np.uint8)
+    records = encoded[:, len(header) :].view(dtype)[:, 0]
+    for name, column in zip(dtype.names or (), columns.values(), strict=True):
+        records[name] = column
+    return encoded
+
+
+def decode_info(blob: bytes) -> dict[str, Any]:
+    if not blob:
+        return {}
+    if blob[0] != _RECORD:
+        info: dict[str, Any] = pickle.loads(blob)
+        return info
+    start = _PREFIX.unpack_from(blob)[1]
+    fields, dtype = _parse_header(blob[:start])
+    record = np.frombuffer(blob, dtype, 1, start)[0]
+    return {
+        key: value.item() if native else value.copy() if shape else value
+        for (key, _, shape, native), value in zip(fields, record, strict=True)
+    }
+
+
+def decode_info_columns(encoded: Array) -> dict[str, Array] | None:
+    """One array per key, if these rows of bytes are all records with the same fields."""
+    if encoded[0, 0] != _RECORD:
+        return None
+    start = _PREFIX.unpack_from(encoded[0])[1]
+    header = encoded[0, :start].tobytes()
+    if encoded[:, :start].tobytes() != header * len(encoded):
+        return None
+    fields, dtype = _parse_header(header)
+    records = encoded[:, start : start + dtype.itemsize].view(dtype)[:, 0]
+    return {
+        field[0]: records[name].copy()
+        for field, name in zip(fields, dtype.names or (), strict=True)
+    }

@@ -1,0 +1,60 @@
+"""What a worker is doing, where the caller can see it even if the worker is stuck or dead."""
+
+import mmap
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Doing(IntEnum):
+    STARTING = 0  # The interpreter, before any of the user's code.
+    WAITING = 1
+    BUILDING = 2
+    RESETTING = 3
+    STEPPING = 4
+    AUTORESETTING = 5  # The step's own results are on the board.
+    CALLING = 6
+    CLOSING = 7
+
+    @property
+    def label(self) -> str:
+        return _LABELS[self]
+
+
+_LABELS = {
+    Doing.STARTING: "start-up",
+    Doing.WAITING: "no call",
+    Doing.BUILDING: "its constructor",
+    Doing.RESETTING: "reset()",
+    Doing.STEPPING: "step()",
+    Doing.AUTORESETTING: "reset()",
+    Doing.CALLING: "a call",
+    Doing.CLOSING: "close()",
+}
+
+# The cells of a pulse. The worker writes all but STOP, by which the caller calls its work off.
+DOING, ROW, SINCE, TICKET, STOP = range(5)
+PULSE_BYTES = 5 * 8
+WHOLE_BLOCK = -1  # In ROW: the engine is working on many envs at once.
+
+
+class Activity(NamedTuple):
+    doing: Doing
+    row: int
+    since: float  # By `time.monotonic`, which all processes of a machine share.
+    ticket: int
+
+
+class Pulse:
+    """The hot loop writes `cells` directly: a method call per env would show."""
+
+    def __init__(self, memory: mmap.mmap | None = None) -> None:
+        self.cells = memoryview(bytearray(PULSE_BYTES) if memory is None else memory).cast("d")
+
+    def read(self) -> Activity:
+        doing, row, since, ticket = self.cells[:STOP].tolist()
+        return Activity(Doing(int(doing)), int(row), since, int(ticket))
+
+    def detach(self) -> None:
+        """Keep the last reading, and let go of the shared memory."""
+        shared, self.cells = self.cells, memoryview(bytearray(self.cells)).cast("d")
+        shared.release()

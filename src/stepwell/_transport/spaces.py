@@ -1,0 +1,181 @@
+"""A space as a flat list of leaves, worked out once so that a step only walks a list."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import singledispatch
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import Space, spaces
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Path: TypeAlias = tuple[str | int, ...]
+
+
+class ObjectSpace(Space[Any]):
+    """The space of an env that declares none. It holds any value that can be pickled."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    @property
+    def is_np_flattenable(self) -> bool:
+        return False
+
+    def contains(self, x: Any) -> bool:
+        return True
+
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        raise NotImplementedError("an ObjectSpace has no known values to sample from")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ObjectSpace)
+
+    def __hash__(self) -> int:
+        return hash(ObjectSpace)
+
+    def __repr__(self) -> str:
+        return "ObjectSpace()"
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of a space. A leaf with no fixed size has the object dtype, and is pickled."""
+
+    path: Path
+    space: Space[Any]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def pickled(self) -> bool:
+        return self.dtype.kind == "O"
+
+    def label(self, root: str) -> str:
+        return _label(root, self.path)
+
+
+def _label(root: str, path: Path) -> str:
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+@singledispatch
+def _leaves(space: Space[Any], path: Path) -> list[Leaf]:
+    return [Leaf(path, space, (), np.dtype(object))]
+
+
+@_leaves.register(spaces.Box)
+@_leaves.register(spaces.Discrete)
+@_leaves.register(spaces.MultiDiscrete)
+@_leaves.register(spaces.MultiBinary)
+def _(space: Space[Any], path: Path) -> list[Leaf]:
+    # By name, to get NumPy's own instance of an unpickled dtype, which `is` can test for.
+    return [Leaf(path, space, tuple(space.shape or ()), np.dtype(np.dtype(space.dtype).name))]
+
+
+@_leaves.register(spaces.Dict)
+def _(space: spaces.Dict, path: Path) -> list[Leaf]:
+    return [leaf for key, child in space.items() for leaf in _leaves(child, (*path, key))]
+
+
+@_leaves.register(spaces.Tuple)
+def _(space: Any, path: Path) -> list[Leaf]:
+    return [leaf for key, child in enumerate(space) for leaf in _leaves(child, (*path, key))]
+
+
+class Layout:
+    """Takes the values of one space apart into leaves, and puts them together again.
+
+    A "column" is a leaf for many envs: an array with one row per env.
+    """
+
+    def __init__(self, space: Space[Any]) -> None:
+        self.space = space
+        self.leaves = _leaves(space, ())
+        self.nested = isinstance(space, spaces.Dict | spaces.Tuple)
+        self.has_pickled = any(leaf.pickled for leaf in self.leaves)
+        self.is_one_array = not self.nested and not self.has_pickled
+
+    def matches(self, other: "Layout") -> bool:
+        """Whether values of the two spaces can share a batch."""
+        return [(leaf.path, leaf.shape, leaf.dtype) for leaf in self.leaves] == [
+            (leaf.path, leaf.shape, leaf.dtype) for leaf in other.leaves
+        ]
+
+    def split(self, value: Any, root: str) -> list[Any]:
+        """The leaves of a value or of a batch. Raises ValueError, calling the value `root`."""
+        return list(_split(self.space, value, root, ())) if self.nested else [value]
+
+    def join(self, leaves: Sequence[Any]) -> Any:
+        """The inverse of `split`."""
+        return _join(self.space, iter(leaves)) if self.nested else leaves[0]
+
+    def batch(self, columns: Sequence[Array]) -> Any:
+        """Join columns as Gymnasium batches values: pickled leaves become tuples."""
+        if self.has_pickled:
+            return self.join([tuple(c) if c.dtype.kind == "O" else c for c in columns])
+        return self.join(columns)
+
+    def rows(self, columns: Sequence[Array], count: int) -> Any:
+        """Iterate over the single values in `count` rows of columns."""
+        if not self.nested:
+            return columns[0]
+        return [self.join([column[row] for column in columns]) for row in range(count)]
+
+
+def _split(space: Space[Any], value: Any, root: str, path: Path) -> Iterator[Any]:
+    if isinstance(space, spaces.Dict):
+        # Tensor dictionaries and the like are no Mappings, so ask for what is needed.
+        keys = list(value.keys()) if hasattr(value, "keys") else None
+        if keys is None or any(key not in keys for key in space.spaces):
+            found = f"a {type(value).__name__}" if keys is None else f"the keys {keys}"
+            raise ValueError(
+                f"{_label(root, path)} must be a dict with the keys {list(space)}, but got {found}"
+            )
+        for key, child in space.items():
+            yield from _split(child, value[key], root, (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        if isinstance(value, Mapping) or not hasattr(value, "__len__") or len(value) != len(space):
+            raise ValueError(
+                f"{_label(root, path)} must be a tuple of {len(space)} parts, but got {value!r:.80}"
+            )
+        for index, child in enumerate(space):
+            yield from _split(child, value[index], root, (*path, index))
+    else:
+        yield value
+
+
+def _join(space: Space[Any], leaves: Iterator[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _join(child, leaves) for key, child in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_join(child, leaves) for child in space)
+    return next(leaves)
+
+
+def object_column(values: Sequence[Any]) -> Array:
+    """A column of arbitrary values. `np.array` would look inside them."""
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def conform_observation(leaf: Leaf, value: Any) -> Array:
+    """Return `value` as an array that `leaf` holds with nothing broadcast, rounded or wrapped."""
+    array = np.asarray(value)
+    if array.shape != leaf.shape:
+        raise ValueError(
+            f"{leaf.label('obs')} has shape {array.shape}, but its space declares {leaf.shape}"
+        )
+    if array.dtype == leaf.dtype or (leaf.dtype.kind == "f" and array.dtype.kind in "biuf"):
+        return array
+    if array.dtype.kind not in "biu":
+        raise ValueError(
+            f"{leaf.label('obs')} has dtype {array.dtype}, but its space declares {leaf.dtype}"
+        )
+    cast = array.astype(leaf.dtype)
+    if np.count_nonzero(cast != array):
+        raise ValueError(
+            f"{leaf.label('obs')} has {array.dtype} values from {array.min()} to {array.max()}, "
+            f"which do not fit the {leaf.dtype} that its space declares"
+        )
+    return cast

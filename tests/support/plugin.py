@@ -1,0 +1,40 @@
+"""What every test gets: a check that it leaves no process behind, and repeatable Hypothesis."""
+
+import gc
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.processes import assert_ended, children
+
+settings.register_profile(
+    "stepwell",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("stepwell")
+
+
+@pytest.fixture(autouse=True)
+def no_process_left():
+    """Fixtures of a wider scope are set up earlier, so their processes are not counted."""
+    before = children()
+    yield
+    if children() - before:
+        gc.collect()
+        assert_ended(process for process in children() - before if not _is_shared_helper(process))
+
+
+def _is_shared_helper(process):
+    """multiprocessing starts one resource tracker, which stays for the whole program."""
+    try:
+        return "resource_tracker" in " ".join(process.cmdline())
+    except Exception:
+        return False
+
+
+@pytest.fixture(params=["process", "thread", "inline"])
+def backend(request):
+    return request.param

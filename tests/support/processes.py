@@ -1,0 +1,73 @@
+"""Watching real processes and files from a test."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+
+
+def wait_until(condition, seconds=30.0):
+    """For events that announce themselves in no other way, such as a file that appears."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"{condition} did not hold within {seconds} s"
+        time.sleep(0.005)
+
+
+def children():
+    return set(psutil.Process().children(recursive=True))
+
+
+def is_running(process):
+    try:
+        process = psutil.Process(process) if isinstance(process, int) else process
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def assert_ended(processes, seconds=5.0):
+    """Takes pids or psutil processes. Survivors are killed, so that they spoil no later test."""
+    processes = list(processes)
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: not any(map(is_running, processes)), seconds)
+    survivors = [psutil.Process(getattr(p, "pid", p)) for p in processes if is_running(p)]
+    commands = [survivor.cmdline() for survivor in survivors]
+    for survivor in survivors:
+        survivor.kill()
+    assert not survivors, f"left behind: {commands}"
+
+
+@contextlib.contextmanager
+def started_script(folder, source, *args, **options):
+    """Start `source` as a user's script, in a process group of its own."""
+    path = folder / "script.py"
+    path.write_text(textwrap.dedent(source))
+    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+    with subprocess.Popen(
+        [sys.executable, str(path), *map(str, args)],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), **options.pop("env", {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        **options,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def run_script(folder, source, *args, timeout=90, **options):
+    with started_script(folder, source, *args, **options) as process:
+        stdout, stderr = process.communicate(timeout=timeout)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
