@@ -1,0 +1,1 @@
+"""Whole episodes and fixed-length rollouts, played on any `Envs`."""
