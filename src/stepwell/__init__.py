@@ -1,6 +1,12 @@
 """Run many reinforcement-learning environments at once: fast, and without hangs."""
 
 from stepwell._batch import Batch
+from stepwell._episodes.collect import collect
+from stepwell._episodes.episode import Episode
+from stepwell._episodes.evaluate import evaluate
+from stepwell._episodes.evaluation import Evaluation
+from stepwell._episodes.policy import Decision
+from stepwell._episodes.rollouts import Rollout, rollouts
 from stepwell._errors import (
     Closed,
     EnvError,
@@ -20,14 +26,21 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Closed",
+    "Decision",
     "EnvError",
     "EnvTimeout",
     "Envs",
+    "Episode",
     "Error",
+    "Evaluation",
     "ObjectSpace",
     "Pool",
+    "Rollout",
     "SeatError",
     "StallWarning",
     "UsageError",
     "WorkerDied",
+    "collect",
+    "evaluate",
+    "rollouts",
 ]

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from gymnasium import Space
+from numpy.random import Generator
 
 from stepwell._engines.base import Engine
 from stepwell._engines.block import BlockEngine, Simulator
@@ -42,6 +43,12 @@ class Source(ABC):
     takes_seeds: bool = True
     # Why the envs cannot share a process with the caller's threads, if they cannot.
     unsafe_in_threads: str | None = None
+    # Acts for `policy=None`: from the `Envs`, a `Batch` and the generator of each row's episode
+    # to one action per row.
+    random_actions: Callable[[Any, Any, Sequence[Generator]], Any] | None = None
+    # For `evaluate`, where rewards are clipped or each life is an episode: from a step's info to
+    # its true reward and whether the game is over. Until then, a reset with no seed must play on.
+    game_step: Callable[[Mapping[str, Any]], tuple[float, bool]] | None = None
 
     @abstractmethod
     def engine_maker(

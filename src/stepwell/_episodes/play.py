@@ -1,0 +1,126 @@
+"""The loop behind `collect` and `evaluate`: plays given episodes, and yields each as it ends."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from stepwell._batch import Batch
+from stepwell._episodes.policy import Policy, actions_of
+from stepwell._episodes.random_policy import RandomPolicy
+from stepwell._episodes.schedule import Schedule
+from stepwell._pool.envs import Envs
+from stepwell._seeding import spread_seed
+from stepwell._transport.spaces import Array
+
+T = TypeVar("T")
+
+
+class Ending(NamedTuple):
+    env: int
+    index: int  # type: ignore[assignment]
+    seed: int | None
+    length: int
+    terminated: bool
+    truncated: bool
+
+
+class Recorder(ABC, Generic[T]):
+    """What is kept of the episodes. `steps` is how many each row's episode has had so far."""
+
+    @abstractmethod
+    def observe(self, batch: Batch, steps: Array) -> Array:
+        """Take in a batch, and return a mask of the rows whose episode is over.
+
+        An env that is done though its episode is not over is reset, with no seed, and plays on.
+        """
+
+    @abstractmethod
+    def note_answer(self, ids: Array, steps: Array, answer: Any) -> None:
+        """Take in what the policy returned."""
+
+    @abstractmethod
+    def discard(self, env: int) -> None:
+        """Forget an episode that was interrupted."""
+
+    @abstractmethod
+    def finish(self, ending: Ending) -> T:
+        """Hand over an episode, and forget it."""
+
+
+class Player(Generic[T]):
+    """Plays the episodes with these indices, all envs together in one round trip per step.
+
+    The arguments have been checked, and `seed` is the one of the whole run.
+    """
+
+    def __init__(
+        self,
+        envs: Envs,
+        policy: Policy | None,
+        recorder: Recorder[T],
+        indices: Iterable[int],
+        *,
+        seed: int,
+        max_episode_steps: int | None,
+    ) -> None:
+        self._envs = envs.view(autoreset=False)
+        self._policy = RandomPolicy(self._envs) if policy is None else policy
+        self._recorder, self._seed, self._limit = recorder, seed, max_episode_steps
+        self._schedule = Schedule(indices, envs.num_envs, pinned=envs._origin.is_list)
+        self._steps = np.zeros(envs.num_envs, np.int64)
+        self._env_seeds: list[int | None] = [None] * envs.num_envs
+
+    def play(self) -> Generator[T, None, None]:
+        """However this is left, a reset is all that the envs need."""
+        self._start(range(self._envs.num_envs))
+        while self._schedule.playing:
+            batch = self._envs.recv()
+            steps = self._steps[batch.ids]
+            over = self._recorder.observe(batch, steps)
+            if self._limit is not None:
+                over = over | (steps >= self._limit)
+            stopped = over | batch.done
+            if not np.count_nonzero(stopped):
+                self._act(batch, steps)
+                continue
+            yield from self._finish(batch, over.nonzero()[0].tolist())
+            (going,) = (~stopped).nonzero()
+            if len(going):
+                self._act(batch[going], steps[going])
+            self._start(batch.ids[over].tolist())
+            if over is not batch.done and np.count_nonzero(paused := stopped & ~over):
+                self._envs.async_reset(batch.ids[paused])
+
+    def _start(self, free: Iterable[int]) -> None:
+        assigned = self._schedule.assign(free)
+        if not assigned:
+            return
+        takes_seeds = self._envs._origin.source.takes_seeds
+        for env, seed in zip(assigned, spread_seed(self._seed, assigned.values()), strict=True):
+            self._steps[env] = 0
+            self._env_seeds[env] = seed if takes_seeds else None
+            if isinstance(self._policy, RandomPolicy):
+                self._policy.start(env, seed)
+        self._envs.async_reset(list(assigned), seed=[self._env_seeds[env] for env in assigned])
+
+    def _act(self, batch: Batch, steps: Array) -> None:
+        ids = batch.ids.copy()  # The batch is the policy's to change.
+        answer = self._policy(batch)
+        self._envs.send(actions_of(answer), ids)
+        self._recorder.note_answer(ids, steps, answer)
+        self._steps[ids] = steps + 1
+
+    def _finish(self, batch: Batch, rows: list[int]) -> Generator[T, None, None]:
+        for row in rows:
+            env = batch.ids.item(row)
+            if batch.interrupted[row]:
+                self._recorder.discard(env)
+                self._schedule.interrupt(env)
+                continue
+            index, length = self._schedule.finish(env), self._steps.item(env)
+            terminated = batch.terminated.item(row)
+            truncated = batch.truncated.item(row) or length == self._limit
+            seed = self._env_seeds[env]
+            yield self._recorder.finish(Ending(env, index, seed, length, terminated, truncated))

@@ -1,0 +1,35 @@
+"""A progress bar on stderr."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+@contextmanager
+def counted(episodes: Iterable[T], total: int, *, shown: bool) -> Iterator[Iterable[T]]:
+    """The same episodes, with a bar that lasts as long as the block if it is `shown`."""
+    if not shown:
+        yield episodes
+        return
+    from rich import progress  # It takes as long to import as the rest of stepwell.
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("episodes"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    console = Console(stderr=True)
+    # Rich would move what is printed to the bar's stream, even out of a pipe.
+    with progress.Progress(
+        *columns,
+        console=console,
+        transient=console.is_terminal,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as bar:
+        yield bar.track(episodes, total)

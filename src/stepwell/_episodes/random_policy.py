@@ -1,0 +1,117 @@
+"""The policy behind `policy=None`: legal actions that follow from each episode's seed alone."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space
+
+from stepwell._batch import Batch
+from stepwell._errors import UsageError
+from stepwell._pool.envs import Envs
+from stepwell._seeding import derive_seed
+from stepwell._transport.spaces import Array, Layout, ObjectSpace, object_column
+
+# Actions are drawn this many steps ahead. A change gives other episodes for the same seed.
+_AHEAD = 64
+_MASK = "action_mask"
+
+
+class RandomPolicy:
+    def __init__(self, envs: Envs) -> None:
+        self._envs = envs
+        self._of_source = envs._origin.source.random_actions
+        self._seeds = [0] * envs.num_envs
+        self._steps = np.zeros(envs.num_envs, np.int64)
+        self._generators: dict[int, np.random.Generator] = {}
+        self._layout = Layout(copy.deepcopy(envs.action_space))  # Sampling seeds the space.
+        self._obs_layout = Layout(envs.observation_space)
+        if self._of_source is not None:
+            return
+        if any(isinstance(leaf.space, ObjectSpace) for leaf in self._layout.leaves):
+            raise UsageError(
+                "these envs declare no action space, so there is nothing to sample actions from. "
+                "Pass a policy, or give the pool an action_space."
+            )
+        self._ahead_spaces = [batch_space(leaf.space, _AHEAD) for leaf in self._layout.leaves]
+        self._drawn = [
+            np.empty((envs.num_envs, _AHEAD, *leaf.shape), leaf.dtype)
+            for leaf in self._layout.leaves
+        ]
+
+    def start(self, env: int, seed: int) -> None:
+        """Begin an episode."""
+        self._seeds[env], self._steps[env] = seed, 0
+        self._generators.pop(env, None)
+
+    def __call__(self, batch: Batch) -> Any:
+        ids = batch.ids
+        if self._of_source is not None:
+            return self._of_source(self._envs, batch, [self._generator(i) for i in ids.tolist()])
+        steps = self._steps[ids]
+        self._steps[ids] = steps + 1
+        places = steps % _AHEAD
+        for env in ids[places == 0].tolist():
+            self._draw_ahead(env)
+        columns = [drawn[ids, places] for drawn in self._drawn]
+        for row, mask in enumerate(self._masks(batch)):
+            if mask is not None:
+                self._obey(mask, int(ids[row]), columns, row)
+        return self._layout.join(columns)
+
+    def _draw_ahead(self, env: int) -> None:
+        for place, (space, drawn) in enumerate(zip(self._ahead_spaces, self._drawn, strict=True)):
+            # Derived, or the actions would repeat the numbers that the env itself draws.
+            space.seed(derive_seed(self._seeds[env], f"actions {place} {self._steps[env]}"))
+            sample = space.sample()
+            drawn[env] = object_column(sample) if drawn.dtype.kind == "O" else sample
+
+    def _generator(self, env: int) -> np.random.Generator:
+        if env not in self._generators:
+            self._generators[env] = np.random.default_rng(derive_seed(self._seeds[env], "actions"))
+        return self._generators[env]
+
+    def _masks(self, batch: Batch) -> Sequence[Any]:
+        """Each row's mask or None; or nothing at all, where no row can have one."""
+        layout = self._obs_layout
+        if isinstance(layout.space, spaces.Dict) and _MASK in layout.space.spaces:
+            return [obs[_MASK] for obs in layout.rows(batch._columns, len(batch))]
+        columns = batch._infos.columns()
+        if columns is not None:
+            return list(columns.get(_MASK, ()))
+        return [info.get(_MASK) for info in batch.infos]
+
+    def _obey(self, mask: Any, env: int, columns: list[Array], row: int) -> None:
+        try:
+            parts = self._layout.split(mask, _MASK)
+            for leaf, column, part in zip(self._layout.leaves, columns, parts, strict=True):
+                if part is not None:
+                    column[row] = _sample_legal(leaf.space, part, self._generator(env))
+        except Exception as error:  # Gymnasium checks masks by assertions.
+            raise UsageError(
+                f"the {_MASK} of env {env} does not fit the action space {self._layout.space} "
+                f"({error}). Mend the mask, or pass a policy."
+            ) from None
+
+
+def _sample_legal(space: Space[Any], mask: Any, generator: np.random.Generator) -> Any:
+    if isinstance(space, spaces.Discrete):
+        return space.start + _choose(mask, int(space.n), generator)
+    if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1:
+        if np.ndim(mask[0]) == 0:  # All parts, end to end.
+            mask = np.split(np.asarray(mask), space.nvec.cumsum()[:-1])
+        sizes = space.nvec.tolist()
+        return space.start + [_choose(m, n, generator) for m, n in zip(mask, sizes, strict=True)]
+    space.seed(int(generator.integers(2**31)))
+    return space.sample(mask=mask)
+
+
+def _choose(mask: Any, size: int, generator: np.random.Generator) -> int:
+    """Where nothing is allowed this gives the first action, as Gymnasium does."""
+    mask = np.asarray(mask)
+    if mask.shape != (size,):
+        raise ValueError(f"it has shape {mask.shape} for {size} actions")
+    (legal,) = mask.nonzero()
+    return int(legal[int(generator.random() * len(legal))]) if len(legal) else 0

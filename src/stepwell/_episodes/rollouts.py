@@ -1,0 +1,126 @@
+"""`rollouts`: a fixed number of steps of every env at a time, for on-policy learning."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwell._episodes.arguments import check_players, check_run_seed
+from stepwell._episodes.policy import AnswerColumns, Policy, actions_of
+from stepwell._episodes.random_policy import RandomPolicy
+from stepwell._pool.arguments import check_count
+from stepwell._pool.envs import Envs
+from stepwell._seeding import spread_seed
+from stepwell._transport.spaces import Array, Layout
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rollout:
+    """Transitions, as arrays of shape `[steps, num_envs, ...]` that belong to the caller.
+
+    Attributes:
+        obs: What the policy acted on, nested as Gymnasium batches it.
+        actions: What it chose.
+        rewards: Of that step.
+        next_obs: The true successor of `obs`, also where the episode ended.
+        terminated: The step reached a terminal state.
+        truncated: The step ended the episode in some other way.
+        first: `obs` begins an episode.
+        valid: False only where no transition took place, as when an env was restarted.
+        extras: By name, what the policy returned in its `Decision`.
+    """
+
+    obs: Any
+    actions: Any
+    rewards: NDArray[np.float64]
+    next_obs: Any
+    terminated: NDArray[np.bool_]
+    truncated: NDArray[np.bool_]
+    first: NDArray[np.bool_]
+    valid: NDArray[np.bool_]
+    extras: Mapping[str, NDArray[Any]]
+
+    def __repr__(self) -> str:
+        steps, num_envs = self.rewards.shape
+        return f"Rollout(steps={steps}, num_envs={num_envs}, extras={list(self.extras)})"
+
+
+def rollouts(
+    envs: Envs, policy: Policy | None, *, steps: int, seed: int | None = None
+) -> Iterator[Rollout]:
+    """Reset the envs once, with `seed`, then yield `Rollout`s of `steps` steps without end.
+
+    While the caller holds one, nothing is in flight and the policy has not been called ahead:
+    an update of the policy applies to the whole of the next rollout.
+    """
+    check_players(envs, policy)
+    steps, seed = check_count(steps, "steps"), check_run_seed(envs, seed)
+    envs = envs.view(autoreset=True)
+    if policy is None:
+        policy = RandomPolicy(envs)
+        own_seed = envs._origin.next_seed() if seed is None else seed
+        for env, env_seed in enumerate(spread_seed(own_seed, range(envs.num_envs))):
+            policy.start(env, env_seed)
+    return _roll(envs, policy, steps, seed)
+
+
+def _roll(envs: Envs, policy: Policy, steps: int, seed: int | None) -> Iterator[Rollout]:
+    layout, answers = Layout(envs.observation_space), AnswerColumns(envs.action_space)
+    before, decided = _Latest(envs.num_envs), _Latest(envs.num_envs)
+    batch = envs.reset(seed=seed)
+    # A seat's batch may lack some rows. A transition is then written down when its reply comes.
+    awaited = np.zeros(envs.num_envs, np.bool_)
+    while True:
+        outcomes: list[Array] = []
+        for step in range(steps):
+            ids = batch.ids.copy()  # The batch is the policy's to change.
+            before.update(ids, [batch.first, *batch._columns])
+            answer = policy(batch)
+            decided.update(ids, answers.split(answer, ids))
+            awaited[ids] = True
+            batch = envs.step(actions_of(answer), ids)
+            valid = awaited[batch.ids] & ~batch.interrupted
+            awaited[batch.ids] = False
+            columns = [valid, batch.rewards, batch.terminated, batch.truncated]
+            columns += batch._step_columns()
+            outcomes = outcomes or _zeros((steps, envs.num_envs), columns)
+            for outcome, column in zip(outcomes, columns, strict=True):
+                outcome[step, batch.ids] = column
+            before.write_down(step, steps)
+            decided.write_down(step, steps)
+        first, *obs = before.take()
+        actions, extras = answers.unzip(decided.take())
+        valid, rewards, terminated, truncated, *next_obs = outcomes
+        yield Rollout(
+            layout.join(obs), answers.layout.join(actions), rewards, layout.join(next_obs),
+            terminated, truncated, first, valid, extras,
+        )  # fmt: skip
+
+
+class _Latest:
+    """The latest row of each env in some columns, and those rows step by step."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._num_envs = num_envs
+        self._rows: list[Array] = []
+        self._history: list[Array] = []
+
+    def update(self, ids: Array, columns: list[Array]) -> None:
+        self._rows = self._rows or _zeros((self._num_envs,), columns)
+        for rows, column in zip(self._rows, columns, strict=True):
+            rows[ids] = column
+
+    def write_down(self, step: int, steps: int) -> None:
+        self._history = self._history or _zeros((steps, self._num_envs), self._rows)
+        for history, rows in zip(self._history, self._rows, strict=True):
+            history[step] = rows
+
+    def take(self) -> list[Array]:
+        history, self._history = self._history, []
+        return history
+
+
+def _zeros(leading: tuple[int, ...], columns: list[Array]) -> list[Array]:
+    return [np.zeros((*leading, *column.shape[1:]), column.dtype) for column in columns]
