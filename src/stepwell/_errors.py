@@ -17,6 +17,10 @@ class Closed(UsageError):
     """The pool is closed, or was closed during the wait."""
 
 
+class SpacesDiffer(UsageError, RuntimeError):
+    """The envs cannot share a batch. Gymnasium raises a `RuntimeError` for that."""
+
+
 class EnvError(Error):
     """An env failed. `ids` lists the envs that now need a reset.
 

@@ -93,7 +93,9 @@ class EnvLoop(Engine):
         member.newly_built = False
         if seed is not None and member.isolated:
             member.isolated.seed(seed)
-        return {"seed": seed, "options": request.options and request.options.open()}
+        if request.options is None:  # Envs written for SB3 need not take `options` at all.
+            return {"seed": seed}
+        return {"seed": seed, "options": request.options.open()}
 
     def _actions(self, rows: Sequence[int], request: Step) -> Iterable[Any]:
         """Each row's action, copied: an env may keep it, and the board's row will change."""

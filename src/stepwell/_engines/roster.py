@@ -9,7 +9,7 @@ import gymnasium
 
 from stepwell._engines.base import Desk
 from stepwell._engines.global_rng import IsolatedGlobals
-from stepwell._errors import UsageError
+from stepwell._errors import SpacesDiffer, UsageError
 from stepwell._platform import resident_memory, usable_memory
 from stepwell._seeding import derive_seed
 from stepwell._transport.messages import Description, Failure, Setter
@@ -129,7 +129,7 @@ class Roster:
             ("action", env.action_space, board.action_layout),
         ):
             if not layout.matches(Layout(space)):
-                raise UsageError(
+                raise SpacesDiffer(
                     f"its {kind} space is {space}, but env 0's is {layout.space}. "
                     "The envs of one pool need equal shapes and dtypes."
                 )

@@ -37,13 +37,7 @@ class SingleEnv(gymnasium.Env[Any, Any]):
         return self._observation(batch), float(batch.rewards[0]), *ends, batch.infos[0]
 
     def _observation(self, batch: Batch) -> Any:
-        # Indexing a Box of shape () by row alone gives a scalar, which its space does not contain.
-        return self._layout.join(
-            [
-                column[0, ...] if isinstance(leaf.space, gymnasium.spaces.Box) else column[0]
-                for leaf, column in zip(self._layout.leaves, batch._columns, strict=True)
-            ]
-        )
+        return self._layout.row(batch._columns, 0)
 
     def render(self) -> Any:
         return self._view.render()[0]

@@ -16,18 +16,13 @@ class ActionChecker:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._checks = [_LeafCheck(leaf) for leaf in layout.leaves]
-        self._row_type = Mapping if isinstance(layout.space, spaces.Dict) else tuple
 
     def columns(self, actions: Any, ids: Array) -> list[Array]:
         """The columns may share memory with `actions`, and are safe to cast to the leaf's dtype."""
         if not self._layout.nested:
             return [self._checks[0].column(actions, ids)]
         try:
-            if isinstance(actions, list) and all(isinstance(a, self._row_type) for a in actions):
-                rows = [self._layout.split(action, "each action") for action in actions]
-                parts = [[row[index] for row in rows] for index in range(len(self._checks))]
-            else:
-                parts = self._layout.split(actions, "actions")
+            parts = self._layout.split_batch(actions)
         except (ValueError, TypeError) as error:
             raise UsageError(f"{error}. The action space is {self._layout.space}.") from None
         return [check.column(part, ids) for check, part in zip(self._checks, parts, strict=True)]

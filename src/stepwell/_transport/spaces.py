@@ -107,6 +107,15 @@ class Layout:
         """The leaves of a value or of a batch. Raises ValueError, calling the value `root`."""
         return list(_split(self.space, value, root, ())) if self.nested else [value]
 
+    def split_batch(self, actions: Any) -> list[Any]:
+        """The columns of a batch of actions, which may also be a list of single ones."""
+        row_type = Mapping if isinstance(self.space, spaces.Dict) else tuple
+        if self.nested and isinstance(actions, list):
+            if all(isinstance(action, row_type) for action in actions):
+                rows = [self.split(action, "each action") for action in actions]
+                return [[row[index] for row in rows] for index in range(len(self.leaves))]
+        return self.split(actions, "actions")
+
     def join(self, leaves: Sequence[Any]) -> Any:
         """The inverse of `split`."""
         return _join(self.space, iter(leaves)) if self.nested else leaves[0]
@@ -116,6 +125,16 @@ class Layout:
         if self.has_pickled:
             return self.join([tuple(c) if c.dtype.kind == "O" else c for c in columns])
         return self.join(columns)
+
+    def row(self, columns: Sequence[Array], row: int) -> Any:
+        """One row of columns, as a value that the space contains."""
+        # Indexing a Box of shape () by row alone gives a scalar, which its space does not contain.
+        return self.join(
+            [
+                column[row, ...] if isinstance(leaf.space, spaces.Box) else column[row]
+                for leaf, column in zip(self.leaves, columns, strict=True)
+            ]
+        )
 
     def rows(self, columns: Sequence[Array], count: int) -> Any:
         """Iterate over the single values in `count` rows of columns."""
