@@ -1,0 +1,69 @@
+"""Where an adapter's envs come from, and how their exceptions reach its host."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from stepwell._errors import EnvError, UsageError
+from stepwell._pool.envs import Envs
+from stepwell._pool.pool import EnvSource, Pool
+
+EnvsOrFactories: TypeAlias = Envs | EnvSource | Iterable[EnvSource]
+
+# Each host has its own rule for when an env is reset, so `autoreset` is not the caller's to give.
+POOL_OPTIONS = frozenset(inspect.signature(Pool).parameters) - {"env", "autoreset"}
+
+
+class Lease:
+    """The envs of one adapter: a new pool, or the `Envs` that it was given.
+
+    Attributes:
+        envs: What the adapter drives. It resets as `autoreset` says, whatever the owner does.
+    """
+
+    def __init__(
+        self, source: EnvsOrFactories, pool_options: Mapping[str, Any], *, autoreset: bool
+    ) -> None:
+        if unknown := sorted(pool_options.keys() - POOL_OPTIONS):
+            raise TypeError(
+                f"got the unexpected keywords {unknown}. "
+                f"The pool's options are {', '.join(sorted(POOL_OPTIONS))}."
+            )
+        if not isinstance(source, Envs):
+            if isinstance(source, Iterable) and not isinstance(source, Sequence):
+                source = list(source)
+            source = Pool(source, **pool_options)
+        elif pool_options:
+            raise UsageError(
+                f"{sorted(pool_options)} cannot be applied to envs that are already running. "
+                "Pass them to the pool."
+            )
+        self._owner = source
+        self.envs = source.view(autoreset=autoreset)
+
+    def close(self) -> None:
+        self.envs.close()
+        self._owner.close()
+
+
+def as_env_raised(error: EnvError) -> Exception:
+    """The env's own exception, which is what hosts let through, with the pool's report as a note.
+
+    A death or a timeout has none, and stays as it is.
+    """
+    cause = error.__cause__
+    if type(error) is not EnvError or not isinstance(cause, Exception):
+        return error
+    if not cause.args:  # RLlib's handlers read `args[0]`.
+        cause.args = (str(error).partition("\n")[0],)
+    cause.add_note(str(error))
+    return cause
+
+
+def unwrapping(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call on a pool, and let an env's exception through as itself."""
+    try:
+        return call(*args, **kwargs)
+    except EnvError as error:
+        raised = as_env_raised(error)
+    raise raised  # Out here, so that it is not chained to the error that it is the cause of.

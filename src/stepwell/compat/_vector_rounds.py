@@ -1,0 +1,114 @@
+"""One reset or step of a Gymnasium vector env: requests to the pool, and its rows put together."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium.error import ResetNeeded
+from gymnasium.vector import AutoresetMode
+
+from stepwell._batch import Batch
+from stepwell._errors import EnvError, name_envs
+from stepwell._pool.envs import Envs
+from stepwell._transport.spaces import Array, Layout
+from stepwell.compat._rows import endings, select_actions
+from stepwell.compat._vector_infos import AddInfo, merge_infos
+
+StepResult: TypeAlias = tuple[Any, Array, Array, Array, dict[str, Any]]
+
+
+class Rounds:
+    def __init__(self, envs: Envs, mode: AutoresetMode, add_info: AddInfo, *, copy: bool) -> None:
+        self._envs, self._mode, self._add_info, self._copy = envs, mode, add_info, copy
+        self._observations, self._actions = (
+            Layout(envs.observation_space),
+            Layout(envs.action_space),
+        )
+        # Every env's latest observation, for the rows that a masked reset leaves alone.
+        self._columns = [
+            np.zeros((envs.num_envs, *leaf.shape), leaf.dtype) for leaf in self._observations.leaves
+        ]
+        self._ended = np.zeros(envs.num_envs, np.bool_)  # And not reset since.
+        self._why_reset: str | None = "the envs have not been reset yet"
+        self._batches: list[Batch] = []  # A round comes in pieces if a wait for it times out.
+        self._rows_due = 0
+
+    @property
+    def in_progress(self) -> bool:
+        return self._rows_due > 0
+
+    def ask_reset(
+        self, ids: Array, seeds: list[int | None], options: dict[str, Any] | None
+    ) -> None:
+        if len(ids) < self._envs.num_envs:
+            if why := "the last call was given up" if self.in_progress else self._why_reset:
+                raise ResetNeeded(f"{why}, so all of them need a reset. Leave reset_mask out.")
+        self._envs.async_reset(ids, seed=seeds, options=options)
+        self._batches, self._rows_due, self._why_reset = [], len(ids), None
+
+    def ask_step(self, actions: Any) -> None:
+        envs = self._envs
+        if self._why_reset:
+            raise ResetNeeded(f"{self._why_reset}. Call reset() before step().")
+        ended = self._ended.nonzero()[0]
+        if not len(ended):
+            envs.send(actions)
+        elif self._mode is AutoresetMode.DISABLED:
+            raise ResetNeeded(
+                f"the episode is over in {name_envs(ended)}, and autoreset is disabled. "
+                "Call reset(options={'reset_mask': terminated | truncated}) first."
+            )
+        else:
+            # The steps go first: if an action is refused, nothing has changed.
+            live = (~self._ended).nonzero()[0]
+            envs.send(select_actions(self._actions, actions, live, envs.num_envs), live)
+            envs.async_reset(ended)
+        self._rows_due = envs.num_envs
+
+    def collect(self, timeout: float | None) -> StepResult | None:
+        """The round's results, or None if some are still due after `timeout`."""
+        try:
+            batch = self._envs.recv(timeout=timeout)
+        except EnvError as error:
+            self._rows_due, self._why_reset = 0, f"{name_envs(error.ids)} failed"
+            raise
+        if len(batch):
+            self._batches.append(batch)
+            self._rows_due -= len(batch)
+        if self.in_progress:
+            return None
+        batches, self._batches = self._batches, []
+        return self._assemble(batches)
+
+    def _assemble(self, batches: list[Batch]) -> StepResult:
+        count = self._envs.num_envs
+        same_step = self._mode is AutoresetMode.SAME_STEP
+        if len(batches[0]) == count:
+            (batch,) = batches
+            self._columns = batch._columns
+            rewards, terminated, truncated = batch.rewards, batch.terminated, batch.truncated
+        else:
+            self._columns = [column.copy() for column in self._columns]
+            rewards, terminated, truncated = np.zeros(count), *np.zeros((2, count), np.bool_)
+            for batch in batches:
+                for column, part in zip(self._columns, batch._columns, strict=True):
+                    column[batch.ids] = part
+                rewards[batch.ids] = batch.rewards
+                terminated[batch.ids], truncated[batch.ids] = batch.terminated, batch.truncated
+
+        info = merge_infos(batches, count, self._add_info)
+        if same_step:
+            self._add_endings(info, batches)
+        else:
+            for batch in batches:
+                self._ended[batch.ids] = batch.done
+        columns = [column.copy() for column in self._columns] if self._copy else self._columns
+        return self._observations.batch(columns), rewards, terminated, truncated, info
+
+    def _add_endings(self, info: dict[str, Any], batches: list[Batch]) -> None:
+        finals = {
+            int(batch.ids[position]): {"final_obs": obs, "final_info": last_info}
+            for batch in batches
+            for position, obs, last_info in endings(batch)
+        }
+        for env_id in sorted(finals):
+            self._add_info(info, finals[env_id], env_id)

@@ -1,0 +1,283 @@
+"""Gymnasium's vector interface, in place of `AsyncVectorEnv`, `SyncVectorEnv` and `make_vec`."""
+
+import copy
+import multiprocessing
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any, Literal
+
+import gymnasium
+import numpy as np
+from gymnasium import Space
+from gymnasium.envs.registration import EnvSpec, VectorizeMode
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space
+
+from stepwell._errors import UsageError
+from stepwell._pool.arguments import check_count
+from stepwell._pool.calls import call_method
+from stepwell.compat._lease import POOL_OPTIONS, EnvsOrFactories, Lease, unwrapping
+from stepwell.compat._vector_arguments import (
+    ObservationMode,
+    observation_spaces,
+    reset_arguments,
+)
+from stepwell.compat._vector_rounds import Rounds, StepResult
+
+__all__ = ["VectorEnv", "make_vec"]
+
+_Call = Literal["reset", "step", "call"]
+
+
+class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
+    """A Gymnasium vector env whose envs run in a pool.
+
+    Seeds, autoreset and infos follow Gymnasium, and an env's exception keeps its type.
+
+    Args:
+        env_fns: A factory per env; or a pool, a view or a seat, which is closed with this object.
+        shared_memory: Has no effect: each part of an observation travels the fastest way it can.
+        copy: False saves a copy of the observations, which must then be left unchanged.
+        context: Has no effect: workers are always fresh interpreters.
+        daemon: Has no effect: workers end with their parent, and may have children.
+        worker: Must be None.
+        observation_mode: "same", "different", or the batched and the single observation space.
+        autoreset_mode: "NextStep", "SameStep" or "Disabled", or the `AutoresetMode`.
+        max_concurrency: The default for `workers`.
+        **pool_options: As for `stepwell.Pool`.
+    """
+
+    def __init__(
+        self,
+        env_fns: EnvsOrFactories,
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: None = None,
+        observation_mode: ObservationMode = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        **pool_options: Any,
+    ) -> None:
+        if worker is not None:
+            raise UsageError("a custom worker cannot be used. Put its logic in an env wrapper.")
+        if max_concurrency is not None:
+            pool_options.setdefault("workers", check_count(max_concurrency, "max_concurrency"))
+        self.env_fns, self.copy, self.observation_mode = env_fns, copy, observation_mode
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+
+        same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
+        self._lease: Lease = unwrapping(Lease, env_fns, pool_options, autoreset=same_step)
+        self._envs = envs = self._lease.envs
+        try:
+            spaces = observation_spaces(envs, observation_mode)
+        except BaseException:
+            self._lease.close()
+            raise
+        self.observation_space, self.single_observation_space = spaces
+        self.num_envs = envs.num_envs
+        self.single_action_space: Space[Any] = envs.action_space
+        self.action_space = batch_space(envs.action_space, envs.num_envs)
+        self.metadata = {**envs.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = envs.render_mode
+
+        self._rounds = Rounds(envs, self.autoreset_mode, self._add_info, copy=copy)
+        self._pending: _Call | None = None
+        self._gave_up = False  # The wait for the pending call was left, so a reset may replace it.
+        self._called: Future[tuple[Any, ...]] = Future()
+
+    def reset(
+        self,
+        *,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset all envs, or those of `options["reset_mask"]`. Env `i` gets `seed + i`."""
+        self.reset_async(seed, options)
+        return self.reset_wait()
+
+    def reset_async(
+        self,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        """Ask for a reset. It may replace a call whose wait timed out or was interrupted."""
+        self._check_free("reset_async", replaces=self._gave_up)
+        self._rounds.ask_reset(*reset_arguments(self.num_envs, seed, options))
+        self._pending, self._gave_up = "reset", False
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        """Wait for the reset. After a timeout it is still pending: wait again, or reset."""
+        obs, *_, info = self._wait("reset", timeout)
+        return obs, info
+
+    def step(self, actions: Any) -> StepResult:
+        """Step all envs. The actions are cast to the dtype of their space."""
+        self.step_async(actions)
+        return self._wait("step", None)
+
+    def step_async(self, actions: Any) -> None:
+        """Ask for a step, and return."""
+        self._check_free("step_async")
+        self._rounds.ask_step(actions)
+        self._pending = "step"
+
+    def step_wait(self, timeout: float | None = None) -> StepResult:
+        """Wait for the step. After a timeout it is still pending: wait again, or reset."""
+        return self._wait("step", timeout)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's attribute `name`, or the result of calling it if it is callable."""
+        return self._prepare_call(name, args, kwargs)()
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Start a `call`, and return."""
+        call = self._prepare_call(name, args, kwargs)
+        self._pending, self._called = "call", Future()
+        threading.Thread(target=_fulfil, args=(self._called, call), daemon=True).start()
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Wait for the call. After a timeout it is still pending: wait again, or reset."""
+        self._begin_wait("call")
+        if not wait([self._called], timeout).done:
+            raise _timed_out("call", timeout)
+        self._pending, self._gave_up = None, False
+        return self._called.result()
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """The same as `call(name)`, as in Gymnasium: a method is called."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Spread a list or a tuple over the envs, or give any other value to each."""
+        self._check_free("set_attr")
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise ValueError(f"got {len(values)} values for {self.num_envs} envs.")
+        self._envs.set_attr(name, values)
+
+    def render(self) -> tuple[Any, ...]:
+        """A frame per env."""
+        return self.call("render")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """A copy of each env's generator."""
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each env's generator."""
+        return self.get_attr("np_random_seed")
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """The arguments have no effect: a pool's `close` always ends, by force if need be."""
+        self._lease.close()
+
+    def __del__(self) -> None:
+        """Gymnasium 1.2 would close here, even a pool that others use. Pools close themselves."""
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError("this vector env is closed. Make a new one.")
+
+    def _check_free(self, caller: str, *, replaces: bool = False) -> None:
+        self._check_open()
+        if self._pending and not replaces:
+            raise AlreadyPendingCallError(
+                f"{caller}() was called while a {self._pending} is pending. "
+                f"Call {self._pending}_wait() first.",
+                self._pending,
+            )
+
+    def _begin_wait(self, call: _Call) -> None:
+        self._check_open()
+        if self._pending != call:
+            raise NoAsyncCallError(f"{call}_wait() needs a {call}_async() before it.", call)
+        self._gave_up = True
+
+    def _wait(self, call: _Call, timeout: float | None) -> StepResult:
+        self._begin_wait(call)
+        try:
+            result: StepResult | None = unwrapping(self._rounds.collect, timeout)
+        finally:
+            if not self._rounds.in_progress:
+                self._pending, self._gave_up = None, False
+        if result is None:
+            raise _timed_out(call, timeout)
+        return result
+
+    def _prepare_call(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[], tuple[Any, ...]]:
+        self._check_free("call")
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"call({name!r}) would bypass the vector env. Use its own {name}().")
+        function = partial(call_method, name, args, kwargs)
+        return lambda: tuple(self._envs._apply(function, None, f"call({name!r})"))
+
+
+def _timed_out(call: _Call, timeout: float | None) -> multiprocessing.TimeoutError:
+    return multiprocessing.TimeoutError(
+        f"{call}_wait() timed out after {timeout} s. Wait again, or call reset() or close()."
+    )
+
+
+def _fulfil(future: Future[Any], call: Callable[[], Any]) -> None:
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+def make_vec(
+    id: str | EnvSpec,
+    num_envs: int = 1,
+    vectorization_mode: VectorizeMode | str | None = None,
+    vector_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Callable[[Any], Any]] | None = None,
+    **kwargs: Any,
+) -> VectorEnv:
+    """Make a `VectorEnv` from any id that `stepwell.Pool` knows, or from a spec.
+
+    `vectorization_mode` is checked and has no effect. `vector_kwargs` go to `VectorEnv`, and so do
+    `autoreset_mode` and the pool's options among `kwargs`. The rest go to each env, as do the
+    entries of `env_kwargs`, which is the way for an env's argument called `seed` or `backend`.
+    """
+    source: Any = id
+    if isinstance(id, EnvSpec):
+        # The spec of a vector env holds the arguments that made it among its kwargs.
+        stored = dict(id.kwargs)
+        stored.pop("vectorization_mode", None)
+        num_envs = stored.pop("num_envs", num_envs)
+        vector_kwargs = stored.pop("vector_kwargs", vector_kwargs)
+        wrappers = stored.pop("wrappers", wrappers)
+        source = partial(gymnasium.make, _with_kwargs(id, stored))
+    if vectorization_mode is not None:
+        VectorizeMode(vectorization_mode)
+    options = dict(vector_kwargs or {})
+    options |= {key: kwargs.pop(key) for key in {*POOL_OPTIONS, "autoreset_mode"} & kwargs.keys()}
+    kwargs |= options.pop("env_kwargs", None) or {}
+    envs = VectorEnv(source, num_envs=num_envs, env_kwargs=kwargs, wrappers=wrappers, **options)
+
+    spec = source.args[0] if isinstance(id, EnvSpec) else _registered_spec(id)
+    if spec is not None:
+        made_with = {"num_envs": num_envs, "vector_kwargs": options, "wrappers": wrappers}
+        kwargs |= {key: value for key, value in made_with.items() if value}
+        envs.spec = _with_kwargs(spec, spec.kwargs | kwargs)
+    return envs
+
+
+def _registered_spec(env_id: Any) -> EnvSpec | None:
+    return gymnasium.registry.get(env_id.rpartition(":")[2]) if isinstance(env_id, str) else None
+
+
+def _with_kwargs(spec: EnvSpec, kwargs: dict[str, Any]) -> EnvSpec:
+    spec = copy.copy(spec)
+    spec.kwargs = kwargs
+    return spec

@@ -1,0 +1,127 @@
+"""Stable-Baselines3's `VecEnv`, in place of `SubprocVecEnv` and `DummyVecEnv`."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+from stable_baselines3.common import vec_env
+
+from stepwell._errors import UsageError, warn
+from stepwell._pool.calls import get_attribute
+from stepwell._transport.infos import Infos
+from stepwell._transport.spaces import Array
+from stepwell.compat import _sb3_calls
+from stepwell.compat._lease import EnvsOrFactories, Lease, unwrapping
+from stepwell.compat._rows import endings
+
+__all__ = ["VecEnv"]
+
+_Indices: TypeAlias = int | Iterable[int] | None
+
+
+class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
+    """An SB3 vector env whose envs run in a pool.
+
+    Seeds, autoreset and infos follow SB3, and an env's exception keeps its type.
+
+    Args:
+        env_fns: A factory per env; or a pool, a view or a seat, which is closed with this object.
+        start_method: Has no effect: workers are always fresh interpreters.
+        **pool_options: As for `stepwell.Pool`.
+    """
+
+    def __init__(
+        self, env_fns: EnvsOrFactories, start_method: str | None = None, **pool_options: Any
+    ) -> None:
+        self._lease: Lease = unwrapping(Lease, env_fns, pool_options, autoreset=True)
+        self._envs = envs = self._lease.envs
+        try:
+            super().__init__(envs.num_envs, envs.observation_space, envs.action_space)
+        except BaseException:
+            self._lease.close()
+            raise
+        self.metadata = dict(envs.metadata)
+
+    def reset(self) -> Any:
+        """Reset all envs, with what `seed` and `set_options` have left for this reset."""
+        if any(self._options):
+            if len(self._options) != self.num_envs:
+                raise UsageError(
+                    f"set_options() got {len(self._options)} dicts for {self.num_envs} envs. "
+                    "Pass one per env, or one for all."
+                )
+            for env_id, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True)):
+                self._envs.async_reset([env_id], seed=[seed], options=options or None)
+        else:
+            self._envs.async_reset(seed=self._seeds)
+        batch = unwrapping(self._envs.recv)
+        self.reset_infos = list(batch.infos)
+        self._reset_seeds()
+        self._reset_options()
+        return batch.obs
+
+    def step_async(self, actions: Any) -> None:
+        """Ask for a step. The actions are cast to the dtype of their space."""
+        self._envs.send(actions)
+
+    def step_wait(self) -> tuple[Any, Array, Array, list[dict[str, Any]]]:
+        """Wait for the step. An env that ended is reset, and its info is still the step's."""
+        batch = unwrapping(self._envs.recv)
+        infos: list[dict[str, Any]]
+        if cast(Infos, batch.step_infos).all_empty:
+            infos = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
+        else:
+            infos = [{**info, "TimeLimit.truncated": False} for info in batch.step_infos]
+        for env_id, obs, _ in endings(batch):
+            infos[env_id]["TimeLimit.truncated"] = not batch.terminated[env_id]
+            infos[env_id]["terminal_observation"] = obs
+            self.reset_infos[env_id] = batch.infos[env_id]
+        return batch.obs, batch.rewards.astype(np.float32), batch.done, infos
+
+    def close(self) -> None:
+        """Close every env. A second call does nothing."""
+        self._lease.close()
+
+    def get_images(self) -> list[Array | None]:
+        """A frame per env, if they render as arrays."""
+        if self.render_mode != "rgb_array":
+            warn(f"images need render_mode='rgb_array', not {self.render_mode!r}.", UserWarning)
+            return [None] * self.num_envs
+        return list(self._envs.render())
+
+    def has_attr(self, attr_name: str) -> bool:
+        """Whether every env has the attribute. Its value stays in the worker."""
+        function = partial(_sb3_calls.has_attribute, attr_name)
+        return all(self._apply(function, None, f"has_attr({attr_name!r})"))
+
+    def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
+        """A copy of each env's attribute, from the outermost wrapper that has it."""
+        return self._apply(partial(get_attribute, attr_name), indices, f"get_attr({attr_name!r})")
+
+    def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
+        """Set an attribute on each env's outermost wrapper, as SB3 does."""
+        function = partial(_sb3_calls.set_on_outermost, attr_name, value)
+        self._apply(function, indices, f"set_attr({attr_name!r})", sets=attr_name)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: _Indices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        """Call a method of each env."""
+        function = partial(_sb3_calls.run_method, method_name, method_args, method_kwargs)
+        return self._apply(function, indices, f"env_method({method_name!r})")
+
+    def env_is_wrapped(self, wrapper_class: type, indices: _Indices = None) -> list[bool]:
+        """Whether each env has a wrapper of this class or of a subclass."""
+        function = partial(_sb3_calls.is_wrapped, _sb3_calls.class_name(wrapper_class))
+        return self._apply(function, indices, "env_is_wrapped()")
+
+    def _apply(
+        self, function: Callable[[Any], Any], indices: _Indices, what: str, sets: str | None = None
+    ) -> list[Any]:
+        # SB3 indexes a list of envs, so an index may be negative or come twice.
+        everyone = range(self.num_envs)
+        listed = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
+        ids = [everyone[index] for index in listed]
+        groups = [ids] if len(set(ids)) == len(ids) else [[env_id] for env_id in ids]
+        return [each for group in groups for each in self._envs._apply(function, group, what, sets)]
