@@ -7,6 +7,9 @@ from gymnasium import Space
 
 from stepwell._engines.roster import Env
 from stepwell._errors import UsageError
+from stepwell._sources.dm_env import DmEnv, is_dm_env
+from stepwell._sources.old_gym import OldGymEnv
+from stepwell._sources.proxy import class_names
 from stepwell._transport.spaces import ObjectSpace
 
 
@@ -14,9 +17,25 @@ def as_gymnasium(made: Any) -> Env:
     """An env whose `uses_global_rng` attribute is true gets `isolate_rng` by default."""
     if isinstance(made, gymnasium.Env):
         return made
-    raise UsageError(
-        f"the factory returned {made!r:.80}, which is not an env. It must return a Gymnasium env."
-    )
+    _check_is_one_env(made)
+    return DmEnv(made) if is_dm_env(made) else OldGymEnv(made)
+
+
+def _check_is_one_env(made: Any) -> None:
+    if isinstance(made, type):
+        problem = "a class and not an env. Call it, or pass the class itself as the factory"
+    elif not all(callable(getattr(made, name, None)) for name in ("reset", "step")):
+        problem = (
+            "not an env. It must return a Gymnasium env, an old Gym env, a dm_env "
+            "or a Kaggle trainer"
+        )
+    elif class_names(made, "pettingzoo"):
+        problem = "an env of several agents. Use a MultiAgentPool"
+    elif any("VectorEnv" in class_names(made, library) for library in ("gymnasium", "gym")):
+        problem = "a vector env. Return one env, and give the pool num_envs"
+    else:
+        return
+    raise UsageError(f"the factory returned {made!r:.80}, which is {problem}.")
 
 
 def with_spaces(

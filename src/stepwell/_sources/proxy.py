@@ -1,0 +1,78 @@
+"""The base of the adapters that give another library's env Gymnasium's interface."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+
+_GYMNASIUM_FIELDS = frozenset(
+    {"observation_space", "action_space", "metadata", "render_mode", "spec", "np_random"}
+)
+_MISSING = object()
+
+
+class Proxy(gymnasium.Env[Any, Any]):
+    """Attributes that Gymnasium does not define are read from the real env, and set on it."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def render(self, *args: Any, **kwargs: Any) -> Any:
+        return self._real.render(*args, **kwargs) if hasattr(self._real, "render") else None
+
+    def close(self) -> None:
+        if hasattr(self._real, "close"):
+            self._real.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_real" or name.startswith("__") or name in _GYMNASIUM_FIELDS:
+            raise AttributeError(name)
+        return getattr(self._real, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name in _GYMNASIUM_FIELDS:
+            super().__setattr__(name, value)
+        else:
+            self.set_wrapper_attr(name, value)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        holder = self._holder_of(name)
+        return getattr(self if holder is None else holder, name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        holder = self._holder_of(name)
+        if holder is None and not force:
+            return False
+        setattr(self._real if holder is None else holder, name, value)
+        return True
+
+    def _holder_of(self, name: str) -> Any:
+        """The outermost layer that has the attribute itself, and not by forwarding."""
+        if name in _GYMNASIUM_FIELDS or name in ("render", "unwrapped"):
+            return self
+        for layer in layers(self._real):
+            if inspect.getattr_static(layer, name, _MISSING) is not _MISSING:
+                return layer
+        return None
+
+    def __str__(self) -> str:
+        return str(self._real)
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """An env, and the envs that it wraps, from the outside in."""
+    seen = set()
+    while env is not None and id(env) not in seen:
+        seen.add(id(env))
+        yield env
+        fields = getattr(env, "__dict__", {})
+        inner = (fields.get(name) for name in ("env", "_env", "_environment"))
+        env = next((each for each in inner if hasattr(each, "step")), None)
+
+
+def class_names(value: Any, library: str) -> set[str]:
+    """The names of those classes of `value` that a library defines, without importing it."""
+    return {
+        kind.__name__ for kind in type(value).__mro__ if kind.__module__.split(".")[0] == library
+    }

@@ -1,0 +1,54 @@
+"""One env of a pool as a `dm_env.Environment`."""
+
+from typing import Any
+
+import dm_env
+
+from stepwell.compat._single import open_single
+from stepwell.compat._specs import spec_of
+
+__all__ = ["Environment"]
+
+
+class Environment(dm_env.Environment):  # type: ignore[misc]
+    """One env that runs in a worker. Unknown public attributes are read from the real env.
+
+    Args:
+        env: A `pool.env(i)`; or an id or a factory, for which this owns a pool of one.
+        **pool_options: Keywords of `Pool`, such as `seed`, for an id or a factory.
+    """
+
+    def __init__(self, env: Any, **pool_options: Any) -> None:
+        self._env, self._close = open_single(env, pool_options)
+        self._in_episode = False
+
+    def reset(self) -> dm_env.TimeStep:
+        obs, _ = self._env.reset()
+        self._in_episode = True
+        return dm_env.restart(obs)
+
+    def step(self, action: Any) -> dm_env.TimeStep:
+        """On a fresh env, or after a LAST step, this ignores the action and resets."""
+        if not self._in_episode:
+            return self.reset()
+        obs, reward, terminated, truncated, info = self._env.step(action)
+        self._in_episode = not (terminated or truncated)
+        if terminated:
+            return dm_env.termination(reward, obs)
+        discount = float(info.get("discount", 1.0))
+        return (dm_env.truncation if truncated else dm_env.transition)(reward, obs, discount)
+
+    def observation_spec(self) -> Any:
+        return spec_of(self._env.observation_space, "observation")
+
+    def action_spec(self) -> Any:
+        return spec_of(self._env.action_space, "action")
+
+    def close(self) -> None:
+        """Close the pool that this owns. A pool that lent its env stays open."""
+        self._close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._env, name)
