@@ -15,12 +15,11 @@ class Schedule:
         self.playing: dict[int, int] = {}  # The episode of each env that has one.
         self._replays: Counter[int] = Counter()
         self._queues: list[deque[int]] = [deque() for _ in range(num_envs if pinned else 1)]
-        for index in indices:
-            self._queue(index).append(index)
+        self._unqueued = iter(indices)
 
     def assign(self, free: Iterable[int]) -> dict[int, int]:
         """The next episode of each of these envs, for those that get one."""
-        assigned = {env: queue.popleft() for env in free if (queue := self._queue(env))}
+        assigned = {env: queue.popleft() for env in free if (queue := self._filled(env))}
         self.playing |= assigned
         return assigned
 
@@ -38,6 +37,12 @@ class Schedule:
                 [env],
             )
         self._queue(index).appendleft(index)
+
+    def _filled(self, env: int) -> deque[int]:
+        queue = self._queue(env)
+        while not queue and (index := next(self._unqueued, None)) is not None:
+            self._queue(index).append(index)
+        return queue
 
     def _queue(self, number: int) -> deque[int]:
         return self._queues[number % len(self._queues)]
