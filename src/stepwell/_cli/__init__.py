@@ -1,0 +1,51 @@
+"""The `stepwell` command. Each subcommand is a function in a file of its own."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from stepwell import __version__
+from stepwell._cli.run import run
+from stepwell._errors import Error, UsageError
+
+# What the parser raises. Typer does not export it, and its home differs between versions.
+_ParseError: Any = typer.BadParameter.__base__
+
+_app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+_app.command()(run)
+
+
+@_app.callback(invoke_without_command=True)
+def _stepwell(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Run many reinforcement-learning environments at once: fast, and without hangs."""
+    if version or context.invoked_subcommand is None:
+        print(f"stepwell {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Return the exit code: 2 for a wrong command line, 1 for a failure, 130 after Ctrl-C."""
+    try:
+        code = _app(
+            arguments, "stepwell", standalone_mode=False, help_option_names=["-h", "--help"]
+        )
+    except _ParseError as error:
+        command = error.ctx.command_path if error.ctx else "stepwell"
+        reason = error.format_message()
+        return _refuse(f"{reason}{'' if reason[-1] in '.?' else '.'} See '{command} --help'.")
+    except UsageError as error:
+        return _refuse(str(error))
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return int(code or 0)
+
+
+def _refuse(reason: str) -> int:
+    print("error:", *reason.split(), file=sys.stderr)
+    return 2

@@ -1,0 +1,124 @@
+"""From names on the command line to envs and policies, with one line for a name that is wrong."""
+
+import difflib
+import importlib
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import gymnasium
+
+from stepwell._episodes.policy import Policy
+from stepwell._errors import EnvError, UsageError
+
+
+def load_env(name: str) -> str | Callable[..., Any]:
+    """The factory that `module:factory` names; an id stays as it is."""
+    _make_working_directory_importable()
+    module_name, colon, rest = name.rpartition(":")
+    if not colon:
+        if name.endswith(".py"):
+            raise UsageError(
+                f"{name!r} is a file. Name the env's class or factory in it: "
+                f"{_as_module(name)}:make_env."
+            )
+        return name
+    module = _import(module_name, name)
+    is_path = all(part.isidentifier() for part in rest.split("."))
+    is_id = any(spec.name == rest for spec in gymnasium.registry.values())
+    if not is_path or (is_id and not hasattr(module, rest)):
+        return name
+    return _find(module, rest, name)
+
+
+def load_policy(name: str | None) -> Policy | None:
+    if name is None:
+        return None
+    _make_working_directory_importable()
+    module_name, _, rest = name.rpartition(":")
+    if not module_name or not rest:
+        raise UsageError(
+            f"--policy must be module:function, such as my_agent:act, not {name!r}. "
+            "Leave it out for random actions."
+        )
+    return _find(_import(module_name, name), rest, name)
+
+
+@contextmanager
+def building(name: str) -> Iterator[None]:
+    """Where an env cannot be built because of the command line, say so without a traceback."""
+    try:
+        yield
+    except EnvError as error:
+        cause = error.__cause__
+        if isinstance(cause, ImportError):
+            advice = "Install what it needs."
+        elif isinstance(cause, TypeError) and " argument" in str(cause):
+            advice = "Give it the arguments that it takes with --kwargs."
+        elif isinstance(cause, UsageError | gymnasium.error.Error):
+            advice = ""
+        else:
+            raise
+        reason = str(cause).partition(" was raised from the environment creator")[0].rstrip(".")
+        raise UsageError(f"cannot build {name!r}: {reason}. {advice}") from None
+
+
+def _make_working_directory_importable() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+
+
+def _import(module_name: str, name: str) -> ModuleType:
+    if not all(module_name.split(".")) or "/" in module_name or module_name.endswith(".py"):
+        guess = name.replace(module_name, _as_module(module_name), 1)
+        raise UsageError(f"{name!r} must start with a module, not with a path. Write {guess}.")
+    try:
+        return importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise _broken(module_name, error, "Install what it needs.") from None
+        nearby = (module.name for module in pkgutil.iter_modules([os.getcwd()]))
+        advice = _guess(module_name, nearby) or "Install it, or run this in the folder that has it."
+        raise UsageError(f"there is no module {module_name!r} for {name!r}. {advice}") from None
+    except (Exception, SystemExit) as error:
+        advice = f"For the traceback, run: python -c 'import {module_name}'"
+        raise _broken(module_name, error, advice) from None
+
+
+def _as_module(path: str) -> str:
+    """The module that a path most likely stands for."""
+    if os.path.isabs(path):
+        path = os.path.basename(path)
+    return path.removesuffix(".py").replace("/", ".").strip(".") or "my_module"
+
+
+def _broken(module_name: str, error: BaseException, advice: str) -> UsageError:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    # A SyntaxError's text has the place, and its traceback has not.
+    where = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
+    return UsageError(
+        f"importing {module_name!r} raised {type(error).__name__}: {error}{where}. {advice}"
+    )
+
+
+def _find(module: ModuleType, path: str, name: str) -> Callable[..., Any]:
+    found: Any = module
+    for part in path.split("."):
+        if not hasattr(found, part):
+            public = [n for n in dir(found) if n[0] != "_" and callable(getattr(found, n, None))]
+            advice = _guess(part, public) or f"It has: {', '.join(public[:8]) or 'no function'}."
+            raise UsageError(f"{module.__name__!r} has no {path!r}. {advice}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise UsageError(f"{name!r} is {found!r:.60}. Name a function or a class.")
+    return found  # type: ignore[no-any-return]
+
+
+def _guess(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"Did you mean {close[0]!r}?" if close else ""

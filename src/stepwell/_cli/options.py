@@ -1,0 +1,38 @@
+"""The arguments and options that several commands take."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from stepwell._errors import UsageError
+
+Env = Annotated[
+    str,
+    typer.Argument(
+        metavar="ENV",
+        help="An id such as CartPole-v1, or module:factory. The working directory is importable.",
+    ),
+]
+Kwargs = Annotated[
+    str | None,
+    typer.Option("--kwargs", metavar="JSON", help="Keyword arguments of the env, as an object."),
+]
+AsJson = Annotated[
+    bool, typer.Option("--json", help="Print one JSON object, and all else to stderr.")
+]
+
+
+def count_option(purpose: str) -> Any:
+    return typer.Option(min=1, metavar="N", help=purpose)
+
+
+def parse_kwargs(text: str | None) -> dict[str, Any]:
+    example = """such as --kwargs '{"render_mode": "rgb_array"}'"""
+    try:
+        kwargs = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"--kwargs is not JSON ({error}). Write an object, {example}.") from None
+    if not isinstance(kwargs, dict):
+        raise UsageError(f"--kwargs must be a JSON object, {example}, not {text!r:.80}.")
+    return kwargs

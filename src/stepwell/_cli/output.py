@@ -1,0 +1,68 @@
+"""Where the commands write: text for people, or one JSON object and nothing else."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from rich.console import Console
+
+_PIPED_WIDTH = 100
+
+
+def console() -> Console:
+    """Text is printed as it is: ids and messages may hold what looks like markup."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    width = None if sys.stdout.isatty() else _PIPED_WIDTH
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+@contextmanager
+def stdout_kept_clean(wanted: bool) -> Iterator[None]:
+    """Send to stderr whatever an env, a policy, a C library or a worker prints."""
+    if not wanted:
+        yield
+        return
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        _flush_c_streams()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def _flush_c_streams() -> None:
+    import ctypes
+
+    ctypes.CDLL(None).fflush(None)
+
+
+def print_json(facts: dict[str, Any]) -> None:
+    print(json.dumps(_finite(facts), allow_nan=False))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has neither NaN nor infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def figure(number: float) -> str:
+    """Four digits, or all that stand before the point: 0.1235, 22.65, 12,346."""
+    return f"{number:,.0f}" if 1000 <= abs(number) < 1e12 else f"{number:.4g}"
