@@ -7,6 +7,7 @@ from stepwell._episodes.evaluate import evaluate
 from stepwell._episodes.evaluation import Evaluation
 from stepwell._episodes.policy import Decision
 from stepwell._episodes.rollouts import Rollout, rollouts
+from stepwell._episodes.store.reader import EpisodeStore
 from stepwell._errors import (
     Closed,
     EnvError,
@@ -14,6 +15,7 @@ from stepwell._errors import (
     Error,
     SeatError,
     StallWarning,
+    StoreError,
     UsageError,
     WorkerDied,
 )
@@ -31,6 +33,7 @@ __all__ = [
     "EnvTimeout",
     "Envs",
     "Episode",
+    "EpisodeStore",
     "Error",
     "Evaluation",
     "ObjectSpace",
@@ -38,6 +41,7 @@ __all__ = [
     "Rollout",
     "SeatError",
     "StallWarning",
+    "StoreError",
     "UsageError",
     "WorkerDied",
     "collect",

@@ -49,6 +49,10 @@ class SeatError(Error):
         self.role = role
 
 
+class StoreError(Error):
+    """A file of an episode store is damaged, is too new, or cannot be written. It is named."""
+
+
 class StallWarning(RuntimeWarning):
     """A wait has lasted longer than `stall_after`. It goes on."""
 

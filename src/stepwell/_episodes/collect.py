@@ -1,18 +1,26 @@
 """`collect`: whole episodes, with everything that happened in them."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from operator import attrgetter
+from typing import overload
 
 from stepwell._episodes.arguments import check_limit, check_players, check_run_seed
 from stepwell._episodes.episode import Episode
 from stepwell._episodes.play import Player
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.progress import counted
+from stepwell._episodes.store.folder import check_folder
+from stepwell._episodes.store.reader import EpisodeStore
+from stepwell._episodes.store.writer import open_writer
 from stepwell._episodes.tape import EpisodeRecorder
+from stepwell._errors import UsageError
 from stepwell._pool.arguments import check_count
 from stepwell._pool.envs import Envs
 
 
+@overload
 def collect(
     envs: Envs,
     policy: Policy | None = None,
@@ -20,6 +28,31 @@ def collect(
     episodes: int,
     seed: int | None = None,
     max_episode_steps: int | None = None,
+    store: None = None,
+    resume: bool = False,
+    progress: bool = False,
+) -> Sequence[Episode]: ...
+@overload
+def collect(
+    envs: Envs,
+    policy: Policy | None = None,
+    *,
+    episodes: int,
+    seed: int | None = None,
+    max_episode_steps: int | None = None,
+    store: str | os.PathLike[str],
+    resume: bool = False,
+    progress: bool = False,
+) -> EpisodeStore: ...
+def collect(
+    envs: Envs,
+    policy: Policy | None = None,
+    *,
+    episodes: int,
+    seed: int | None = None,
+    max_episode_steps: int | None = None,
+    store: str | os.PathLike[str] | None = None,
+    resume: bool = False,
     progress: bool = False,
 ) -> Sequence[Episode]:
     """Play exactly `episodes` episodes, and return them in the order of their index.
@@ -34,15 +67,28 @@ def collect(
         episodes: How many to play.
         seed: By default the next one that follows from the pool's.
         max_episode_steps: Truncates each episode at this length.
+        store: A folder. Each episode is written there as it ends, and is not kept in memory.
+        resume: Whether to add what is missing to a `store` that holds episodes, with its seed.
         progress: Whether to show a bar on stderr.
     """
     check_players(envs, policy)
-    indices = range(check_count(episodes, "episodes"))
+    count = check_count(episodes, "episodes")
     limit, seed = check_limit(max_episode_steps), check_run_seed(envs, seed)
-    if seed is None:
-        seed = envs._origin.next_seed()
-    player = Player(
-        envs, policy, EpisodeRecorder(envs), indices, seed=seed, max_episode_steps=limit
-    )
-    with counted(player.play(), len(indices), shown=progress) as played:
-        return sorted(played, key=attrgetter("index"))
+
+    def playing(indices: Sequence[int], seed: int) -> AbstractContextManager[Iterable[Episode]]:
+        recorder = EpisodeRecorder(envs)
+        player = Player(envs, policy, recorder, indices, seed=seed, max_episode_steps=limit)
+        return counted(player.play(), len(indices), shown=progress)
+
+    if store is None:
+        if resume:
+            raise UsageError("resume=True needs store=, the folder to resume.")
+        with playing(range(count), envs._origin.next_seed() if seed is None else seed) as played:
+            return sorted(played, key=attrgetter("index"))
+
+    folder = check_folder(store)
+    with open_writer(folder, envs, seed=seed, max_episode_steps=limit, resume=resume) as writer:
+        with playing(writer.missing(count), writer.seed) as played:
+            for episode in played:
+                writer.write(episode.index, [episode])
+        return EpisodeStore(folder)

@@ -1,0 +1,1 @@
+"""Episodes on disk. docs/store.md defines the format."""

@@ -1,0 +1,98 @@
+"""The files of a store: their names, their format number, and how one comes to be whole."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from stepwell._errors import StoreError, UsageError
+from stepwell._transport.spaces import Array
+
+FORMAT = 1
+
+MANIFEST = "store.json"
+EPISODES = "episodes"
+LOCK = ".lock"
+_UNFINISHED = ".unfinished"  # One name will do for one writer, and the next one writes over it.
+
+# Exactly the names that `episode_path` gives, so that no two files can claim one number.
+_EPISODE_NAME = re.compile(r"(\d{8}|[1-9]\d{8,17})(?:-(0|[2-9]|[1-9]\d{1,5}))?\.npz", re.ASCII)
+
+
+class NewerFormat(StoreError):
+    """A file is from a later version of stepwell."""
+
+
+def check_folder(folder: Any) -> Path:
+    if not isinstance(folder, str | os.PathLike) or folder == "":
+        raise UsageError(f"a store is given by the path of a folder, not {folder!r:.80}.")
+    return Path(folder).expanduser().absolute()
+
+
+def episode_path(folder: Path, index: int, count: int) -> Path:
+    """The count of `Episode`s, one per agent, is in the name so that opening reads no file."""
+    return folder / EPISODES / (f"{index:08}.npz" if count == 1 else f"{index:08}-{count}.npz")
+
+
+def list_episodes(folder: Path) -> Array:
+    """A row (index, count) for each episode file, in order."""
+
+    def numbers() -> Iterator[int]:
+        with contextlib.suppress(FileNotFoundError), os.scandir(folder / EPISODES) as entries:
+            for entry in entries:
+                if (match := _EPISODE_NAME.fullmatch(entry.name)) and not entry.is_dir():
+                    yield int(match[1])
+                    yield int(match[2] or 1)
+
+    try:
+        files = np.fromiter(numbers(), np.int64).reshape(-1, 2)
+    except OSError as error:
+        raise StoreError(f"cannot list {folder / EPISODES}: {error.strerror}.") from error
+    return files[np.argsort(files[:, 0])]
+
+
+@contextlib.contextmanager
+def writing(path: Path, *, sync: bool) -> Iterator[BinaryIO]:
+    """A file that appears at `path` whole, or not at all. Needs the folder's lock."""
+    unfinished = path.with_name(_UNFINISHED)
+    try:
+        with open(unfinished, "wb") as file:
+            yield file
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(unfinished, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            unfinished.unlink()
+        raise
+
+
+@contextlib.contextmanager
+def reading(path: Path, advice: str) -> Iterator[None]:
+    """Whatever goes wrong with a file's content, raise an error that names the file."""
+    try:
+        yield
+    except StoreError:
+        raise
+    except (FileNotFoundError, PermissionError) as error:
+        raise StoreError(f"cannot read {path}: {error.strerror}.") from error
+    except MemoryError as error:
+        raise StoreError(f"cannot read {path}: it does not fit in memory.") from error
+    except Exception as error:  # zipfile, zlib, json and NumPy each have errors of their own.
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise StoreError(f"{path} is damaged ({reason}). {advice}") from error
+
+
+def check_format(path: Path, number: Any) -> None:
+    if type(number) is not int or number < 1:
+        raise ValueError(f"its format is {number!r:.40}")
+    if number > FORMAT:
+        raise NewerFormat(
+            f"{path} is in format {number}, which is newer than this stepwell can read "
+            f"(format {FORMAT}). Upgrade it with: pip install --upgrade stepwell"
+        )

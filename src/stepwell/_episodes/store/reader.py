@@ -1,0 +1,83 @@
+"""`EpisodeStore`: a folder of episodes as a lazy sequence."""
+
+import copy
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any, Self, overload
+
+import numpy as np
+
+from stepwell._episodes.episode import Episode
+from stepwell._episodes.store.archive import read_episode
+from stepwell._episodes.store.folder import MANIFEST, NewerFormat, check_folder, list_episodes
+from stepwell._episodes.store.manifest import Manifest
+from stepwell._episodes.store.to_minari import export
+from stepwell._errors import StoreError, UsageError, warn
+
+
+class EpisodeStore(Sequence[Episode]):
+    """The episodes that were in a folder when it was opened, in the order of their index.
+
+    Each is read from disk when it is asked for, and not kept. A damaged one raises `StoreError`
+    then, and leaves the others readable. A slice is another `EpisodeStore`. Reading runs no code
+    from the store, and is safe while `collect` writes to it.
+
+    Attributes:
+        path: The folder.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = check_folder(path)
+        if not self.path.is_dir():
+            problem = "is not a folder" if self.path.exists() else "does not exist"
+            raise UsageError(
+                f"{self.path} {problem}. Pass the folder that episodes were stored in."
+            )
+        self._files = list_episodes(self.path)
+        if not len(self._files) and not (self.path / MANIFEST).exists():
+            raise UsageError(
+                f"{self.path} is not an episode store: it has no {MANIFEST} and no episodes. "
+                "Make one with collect(store=...) or stepwell run --out."
+            )
+        self._ends = np.cumsum(self._files[:, 1])  # A seat's file holds an `Episode` per agent.
+        self._positions = range(int(self._files[:, 1].sum()))
+        try:
+            Manifest.read(self.path)
+        except StoreError as error:
+            if isinstance(error, NewerFormat) or not len(self._files):
+                raise
+            warn(str(error))
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    @overload
+    def __getitem__(self, position: int) -> Episode: ...
+
+    @overload
+    def __getitem__(self, position: slice) -> Self: ...
+
+    def __getitem__(self, position: int | slice) -> Episode | Self:
+        if isinstance(position, slice):
+            part = copy.copy(self)
+            part._positions = self._positions[position]
+            return part
+        if not -len(self) <= operator.index(position) < len(self):
+            raise IndexError(f"{position} is out of range for a store of {len(self)} episodes")
+        place = self._positions[position]
+        file = np.searchsorted(self._ends, place, side="right")
+        index, count = self._files[file].tolist()
+        return read_episode(self.path, index, count, place - self._ends.item(file) + count)
+
+    def __repr__(self) -> str:
+        return f"<EpisodeStore of {len(self):,} episodes in {str(self.path)!r}>"
+
+    def to_minari(self, dataset_id: str, **metadata: Any) -> Any:
+        """Write these episodes as a new local Minari dataset, losslessly, and return it.
+
+        Args:
+            dataset_id: Such as "cartpole/random-v0".
+            metadata: For `minari.create_dataset_from_buffers`: `author`, `description`, `env`...
+        """
+        return export(self, Manifest.read(self.path), dataset_id, metadata)

@@ -1,0 +1,157 @@
+"""Python and NumPy values as JSON, and back.
+
+What JSON lacks is an object with one key that starts with `$`. Decoding builds only the types
+in `_BUILDERS`: no name in a file is ever imported or called.
+"""
+
+import base64
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium.spaces import GraphInstance
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from stepwell._transport.spaces import Array, object_column
+
+Json: TypeAlias = Any
+Builders: TypeAlias = Mapping[str, Callable[[Any], Any]]
+
+_DEEPEST = 100  # Well within what JSON parsers follow. It also ends a value that holds itself.
+_LONGEST_INTEGER = 14_000  # In bits. Python neither prints nor parses over 4,300 digits.
+
+
+class Unstorable(Exception):
+    """A value has no encoding. The message says where it is and what it is."""
+
+
+class Encoder:
+    """Turns values into what `dumps` takes. A subclass of a type is stored as that type."""
+
+    def __init__(self) -> None:
+        self.path: list[Any] = []  # The keys that lead to the value in hand.
+
+    def encode(self, value: Any, key: Any) -> Json:
+        """Encode the value that its container calls `key`."""
+        kind = type(value)
+        if value is None or kind is str or kind is bool:
+            return value
+        if kind is float and math.isfinite(value):
+            return value
+        if kind is int and value.bit_length() <= _LONGEST_INTEGER:
+            return value
+        self.path.append(key)
+        if len(self.path) > _DEEPEST:
+            del self.path[4:]
+            raise self._refusal(f"holds itself, or is nested more than {_DEEPEST} deep")
+        encoded = self._tagged(value)
+        self.path.pop()
+        return encoded
+
+    def array(self, array: Array) -> Json:
+        return {"$array": [self._dtype(array.dtype), list(array.shape), _text(array.tobytes())]}
+
+    def unknown(self, value: Any) -> Json:
+        kind = type(value)
+        raise self._refusal(f"is a {kind.__module__}.{kind.__qualname__}")
+
+    def _tagged(self, value: Any) -> Json:
+        match value:
+            case np.generic() if not value.dtype.hasobject:  # Before float: float64 is both.
+                held = np.asarray(value)
+                return {"$scalar": [self._dtype(held.dtype), _text(held.tobytes())]}
+            case Mapping():
+                return self._mapping(value)
+            case list():
+                return self._items(value)
+            case np.ndarray():
+                return self._any_array(value)
+            case GraphInstance():
+                return {"$graph": self._items(value)}
+            case tuple():
+                return {"$tuple": self._items(value)}
+            case set() | frozenset():  # Sorted, as a set's own order differs between processes.
+                tag = "$set" if isinstance(value, set) else "$frozenset"
+                return {tag: sorted(self._items(value), key=dumps)}
+            case bytes() | bytearray():
+                return {"$bytes": _text(value)}
+            case float():
+                return float(value) if math.isfinite(value) else {"$float": str(float(value))}
+            case complex():
+                return {"$complex": self._items([value.real, value.imag])}
+            case int() if value.bit_length() > _LONGEST_INTEGER:
+                raise self._refusal(f"is an integer of more than {_LONGEST_INTEGER} bits")
+            case int() | str():  # Such as the members of an IntEnum: JSON writes their values.
+                return value
+        return self.unknown(value)
+
+    def _items(self, values: Iterable[Any]) -> list[Json]:
+        return [self.encode(value, position) for position, value in enumerate(values)]
+
+    def _mapping(self, mapping: Mapping[Any, Any]) -> Json:
+        if all(type(key) is str and key[:1] != "$" for key in mapping):
+            return {key: self.encode(value, key) for key, value in mapping.items()}
+        pairs = mapping.items()
+        return {"$dict": [[self.encode(key, key), self.encode(value, key)] for key, value in pairs]}
+
+    def _any_array(self, array: Array) -> Json:
+        if type(array) not in (np.ndarray, np.memmap, np.recarray):  # A mask or unit would be lost.
+            return self.unknown(array)
+        if array.dtype.kind == "O":
+            return {"$objects": [list(array.shape), self._items(array.flat)]}
+        if array.dtype.hasobject or array.dtype.isbuiltin == 2:  # 2: another library's dtype.
+            raise self._refusal(f"is an array of dtype {array.dtype}")
+        return self.array(array)
+
+    def _dtype(self, dtype: np.dtype[Any]) -> Json:
+        return dtype.str if dtype.names is None else self.encode(dtype_to_descr(dtype), "dtype")
+
+    def _refusal(self, reason: str) -> Unstorable:
+        root, *keys = self.path
+        return Unstorable(f"{root}{''.join(f'[{key!r}]' for key in keys)} {reason}")
+
+
+def _text(data: bytes | bytearray) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _array(descr: Any, shape: list[int], text: str) -> Array:
+    # frombuffer refuses dtypes with objects, whose bytes would be taken for pointers.
+    return np.frombuffer(bytearray(base64.b64decode(text)), descr_to_dtype(descr)).reshape(shape)
+
+
+_BUILDERS: Builders = {
+    "$array": lambda body: _array(*body),
+    "$scalar": lambda body: _array(body[0], [], body[1])[()],
+    "$objects": lambda body: object_column(body[1]).reshape(body[0]),
+    "$graph": lambda body: GraphInstance(*body),
+    "$dict": dict,
+    "$tuple": tuple,
+    "$set": set,
+    "$frozenset": frozenset,
+    "$bytes": base64.b64decode,
+    "$float": float,
+    "$complex": lambda body: complex(*body),
+}
+
+
+def dumps(encoded: Json) -> str:
+    """Strict JSON in ASCII, which no locale or parser can misread."""
+    return json.dumps(encoded, separators=(",", ":"), allow_nan=False, check_circular=False)
+
+
+def loads(text: str | bytes, more_builders: Builders | None = None) -> Any:
+    builders = {**_BUILDERS, **(more_builders or {})}
+
+    def build(entries: dict[str, Any]) -> Any:
+        if len(entries) == 1:
+            [(tag, body)] = entries.items()
+            if tag[:1] == "$":
+                if tag not in builders:
+                    raise ValueError(f"unknown tag {tag!r}")
+                return builders[tag](body)
+        return entries
+
+    return json.loads(text, object_hook=build)

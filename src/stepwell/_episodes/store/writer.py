@@ -1,0 +1,148 @@
+"""The one writer of a store: takes its lock, starts or resumes it, and adds episodes."""
+
+import contextlib
+import fcntl
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from time import monotonic
+
+import numpy as np
+
+from stepwell._episodes.episode import Episode
+from stepwell._episodes.store.archive import read_summaries, write_episodes
+from stepwell._episodes.store.folder import (
+    EPISODES,
+    LOCK,
+    MANIFEST,
+    episode_path,
+    list_episodes,
+    writing,
+)
+from stepwell._episodes.store.manifest import Manifest
+from stepwell._episodes.store.values import Unstorable
+from stepwell._errors import StoreError, UsageError
+from stepwell._pool.envs import Envs
+from stepwell._seeding import spread_seed
+from stepwell._transport.spaces import Array
+
+# The rename alone survives a kill. A sync survives a power cut too, but can take far longer than
+# a short episode took to play, so syncing gets a share of the time.
+_SYNC_SHARE = 0.1
+
+
+class WriteError(StoreError, OSError):
+    """The system refused a write. `errno` says why."""
+
+
+class Writer:
+    def __init__(self, folder: Path, seed: int, stored: Array) -> None:
+        self.seed = seed
+        self._folder, self._stored = folder, stored
+        self._next_sync = monotonic() - 1 / _SYNC_SHARE  # A second's credit to begin with.
+
+    def missing(self, episodes: int) -> Sequence[int]:
+        """The indices below `episodes` that were not stored when this writer began."""
+        if not len(self._stored):
+            return range(episodes)
+        wanted = np.ones(episodes, bool)
+        wanted[self._stored[self._stored < episodes]] = False
+        return wanted.nonzero()[0].data
+
+    def write(self, index: int, episodes: Sequence[Episode]) -> None:
+        """Store episode `index`: one `Episode`, or one for each of a seat's agents."""
+        path, started = episode_path(self._folder, index, len(episodes)), monotonic()
+        sync = started >= self._next_sync
+        with _explained(path), writing(path, sync=sync) as file:
+            write_episodes(file, index, episodes)
+            started = monotonic()
+        if sync:
+            self._next_sync += (monotonic() - started) / _SYNC_SHARE
+
+
+@contextlib.contextmanager
+def open_writer(
+    folder: Path, envs: Envs, *, seed: int | None, max_episode_steps: int | None, resume: bool
+) -> Iterator[Writer]:
+    """With no `seed`, the stored one is taken, or else a new one is drawn and stored."""
+    with _locked(folder):
+        files = list_episodes(folder)
+        if len(files) and not resume:
+            raise UsageError(
+                f"{folder} already holds {len(files):,} episode{'s' * (len(files) > 1)}. Pass "
+                "resume=True (--resume) to play only what is missing, or use another folder."
+            )
+        # Read even if it is to be replaced: a file of this name may be somebody else's.
+        stored = Manifest.read(folder) if len(files) or (folder / MANIFEST).exists() else None
+        if seed is None:
+            seed = stored.seed if stored and resume else envs._origin.next_seed()
+        with _explained(folder / MANIFEST):
+            manifest = Manifest.of(envs, seed, max_episode_steps)
+            if stored and resume:
+                _check_same(folder, stored, manifest)
+                _check_seed_fits(folder, seed, files)
+            else:
+                manifest.write(folder)
+            (folder / EPISODES).mkdir(exist_ok=True)
+        yield Writer(folder, seed, files[:, 0])
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The kernel lets go of this lock however the process ends, so none is ever stale."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file, but a store is a folder. Use another path.")
+    with contextlib.ExitStack() as stack:
+        with _explained(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context(open(folder / LOCK, "ab"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(
+                    f"another writer is collecting into {folder}, and a store takes one at a "
+                    "time. Wait for it to end, or use another folder."
+                ) from None
+        # Closing is not enough if the policy has forked a child, which shares the lock.
+        stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+        yield
+
+
+def _check_same(folder: Path, stored: Manifest, given: Manifest) -> None:
+    if differences := stored.differences(given):
+        raise UsageError(
+            f"cannot resume {folder}: {'; '.join(differences[:4])}. "
+            "Resume it as it was begun, or use another folder."
+        )
+
+
+def _check_seed_fits(folder: Path, seed: int, files: Array) -> None:
+    """The manifest has no checksum, and a changed seed is the one damage that would go unseen."""
+    for index, count in files[:10].tolist():
+        try:
+            seeds = {summary.seed for summary in read_summaries(folder, index, count)}
+        except StoreError:  # Reading it will say so.
+            continue
+        if not seeds <= {None, *spread_seed(seed, [index])}:
+            raise StoreError(
+                f"cannot resume {folder}: {episode_path(folder, index, count).name} was not played "
+                f"with the seed in {MANIFEST}. One of them was changed, or is from another store."
+            )
+        return
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Unstorable as error:
+        raise UsageError(
+            f"cannot store {path}: {error}. A store holds NumPy arrays and scalars, numbers, text, "
+            "bytes and None, in dicts, lists, tuples and sets. Convert or drop it in a wrapper."
+        ) from None
+    except OSError as error:
+        failure = WriteError(
+            f"cannot write {path}: {error.strerror or error}. The episodes stored so far are "
+            "whole. Mend the cause, then go on with resume=True (--resume)."
+        )
+        failure.errno = error.errno
+        raise failure from error
