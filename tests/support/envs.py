@@ -1,8 +1,16 @@
 """Small envs whose every value can be predicted."""
 
+import collections
+import ctypes
+import os
+import signal
+import time
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+
+from tests.support.processes import wait_until
 
 
 class Counter(gymnasium.Env):
@@ -56,3 +64,76 @@ class Walk(gymnasium.Env):
     def step(self, action):
         self.t, self.x = self.t + 1, self.x + action + self.np_random.normal(size=1)
         return self.x, float(self.x[0]), self.t == self.length, False, {}
+
+
+class Scripted(Counter):
+    """A counter that calls `script(env)` in its constructor, or in its `nth` reset or step.
+
+    With `once`, the name of a file, it does so only if the file is not there yet, and makes it.
+    """
+
+    def __init__(self, script, at="step", nth=1, once=None, length=None):
+        super().__init__(length)
+        self.script, self.at, self.nth, self.once = script, at, nth, once
+        self.calls = collections.Counter()
+        self._play("init")
+
+    def _play(self, moment):
+        self.calls[moment] += 1
+        if moment == self.at and self.nth in (self.calls[moment], "every"):
+            if self.once is None or not self.once.exists():
+                if self.once is not None:
+                    self.once.touch()
+                self.script(self)
+
+    def reset(self, *, seed=None, options=None):
+        self._play("reset")
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action):
+        self._play("step")
+        return super().step(action)
+
+    def close(self):
+        self._play("close")
+
+
+class Gate:
+    """A script that holds its env until the test opens it."""
+
+    def __init__(self, folder, name="gate"):
+        self._reached, self._opened = folder / f"{name}.reached", folder / f"{name}.opened"
+
+    def __call__(self, env):
+        self._reached.touch()
+        while not self._opened.exists():
+            time.sleep(0.002)
+
+    def wait_until_reached(self):
+        wait_until(self._reached.exists)
+
+    def open(self):
+        self._opened.touch()
+
+
+def throw(env):
+    raise KeyError("level")
+
+
+def segfault(env):
+    ctypes.string_at(0)
+
+
+def kill_own_process(env):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze(env):
+    """Sit in C code with the GIL, deaf to polite signals."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    while True:
+        ctypes.PyDLL(None).sleep(1000)
+
+
+def pid(env):
+    return os.getpid()

@@ -38,3 +38,15 @@ def _is_shared_helper(process):
 @pytest.fixture(params=["process", "thread", "inline"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture(params=["process"])
+def killable_backend(request):
+    """The backends whose workers are processes."""
+    return request.param
+
+
+@pytest.fixture(params=["process", "thread"])
+def concurrent_backend(request):
+    """The backends whose envs run while the caller goes on."""
+    return request.param
