@@ -81,29 +81,31 @@ class Player(Generic[T]):
             over = self._recorder.observe(batch, steps)
             if self._limit is not None:
                 over = over | (steps >= self._limit)
-            stopped = over | batch.done
+            stopped = over if over is batch.done else over | batch.done
             if not np.count_nonzero(stopped):
                 self._act(batch, steps)
                 continue
-            yield from self._finish(batch, over.nonzero()[0].tolist())
+            # Steps go out first, so that the workers are busy during the work per episode.
             (going,) = (~stopped).nonzero()
             if len(going):
                 self._act(batch[going], steps[going])
-            self._start(batch.ids[over].tolist())
-            if over is not batch.done and np.count_nonzero(paused := stopped & ~over):
+            if stopped is not over and np.count_nonzero(paused := stopped & ~over):
                 self._envs.async_reset(batch.ids[paused])
+            yield from self._finish(batch, over.nonzero()[0].tolist())
+            self._start(batch.ids[over].tolist())
 
     def _start(self, free: Iterable[int]) -> None:
         assigned = self._schedule.assign(free)
         if not assigned:
             return
         takes_seeds = self._envs._origin.source.takes_seeds
-        for env, seed in zip(assigned, spread_seed(self._seed, assigned.values()), strict=True):
+        seeds = spread_seed(self._seed, assigned.values())
+        self._envs.async_reset(list(assigned), seed=seeds if takes_seeds else None)
+        for env, seed in zip(assigned, seeds, strict=True):
             self._steps[env] = 0
             self._env_seeds[env] = seed if takes_seeds else None
             if isinstance(self._policy, RandomPolicy):
                 self._policy.start(env, seed)
-        self._envs.async_reset(list(assigned), seed=[self._env_seeds[env] for env in assigned])
 
     def _act(self, batch: Batch, steps: Array) -> None:
         ids = batch.ids.copy()  # The batch is the policy's to change.

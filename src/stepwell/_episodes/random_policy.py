@@ -1,6 +1,7 @@
 """The policy behind `policy=None`: legal actions that follow from each episode's seed alone."""
 
 import copy
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ class RandomPolicy:
                 "Pass a policy, or give the pool an action_space."
             )
         self._ahead_spaces = [batch_space(leaf.space, _AHEAD) for leaf in self._layout.leaves]
+        for space in self._ahead_spaces:
+            space.seed(0)  # It may have inherited a generator of another kind than PCG64.
         self._drawn = [
             np.empty((envs.num_envs, _AHEAD, *leaf.shape), leaf.dtype)
             for leaf in self._layout.leaves
@@ -45,6 +48,8 @@ class RandomPolicy:
         """Begin an episode."""
         self._seeds[env], self._steps[env] = seed, 0
         self._generators.pop(env, None)
+        if self._of_source is None:
+            self._draw_ahead(env)
 
     def __call__(self, batch: Batch) -> Any:
         ids = batch.ids
@@ -53,9 +58,9 @@ class RandomPolicy:
         steps = self._steps[ids]
         self._steps[ids] = steps + 1
         places = steps % _AHEAD
-        for env in ids[places == 0].tolist():
-            self._draw_ahead(env)
         columns = [drawn[ids, places] for drawn in self._drawn]
+        for env in ids[places == _AHEAD - 1].tolist():
+            self._draw_ahead(env)
         for row, mask in enumerate(self._masks(batch)):
             if mask is not None:
                 self._obey(mask, int(ids[row]), columns, row)
@@ -64,9 +69,13 @@ class RandomPolicy:
     def _draw_ahead(self, env: int) -> None:
         for place, (space, drawn) in enumerate(zip(self._ahead_spaces, self._drawn, strict=True)):
             # Derived, or the actions would repeat the numbers that the env itself draws.
-            space.seed(derive_seed(self._seeds[env], f"actions {place} {self._steps[env]}"))
-            sample = space.sample()
-            drawn[env] = object_column(sample) if drawn.dtype.kind == "O" else sample
+            label = f"actions {place} {self._steps.item(env)}"
+            if drawn.dtype.kind == "O":
+                space.seed(derive_seed(self._seeds[env], label))
+                drawn[env] = object_column(space.sample())
+            else:
+                _reseed(space.np_random, self._seeds[env], label)
+                drawn[env] = space.sample()
 
     def _generator(self, env: int) -> np.random.Generator:
         if env not in self._generators:
@@ -94,6 +103,15 @@ class RandomPolicy:
                 f"the {_MASK} of env {env} does not fit the action space {self._layout.space} "
                 f"({error}). Mend the mask, or pass a policy."
             ) from None
+
+
+def _reseed(generator: np.random.Generator, seed: int, label: str) -> None:
+    """Making a generator for each episode would cost more than several steps of a small env."""
+    digest = hashlib.sha256(f"{seed}/{label}".encode()).digest()
+    state = {"state": int.from_bytes(digest[:16]), "inc": int.from_bytes(digest[16:]) | 1}
+    generator.bit_generator.state = {
+        "bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0
+    }  # fmt: skip
 
 
 def _sample_legal(space: Space[Any], mask: Any, generator: np.random.Generator) -> Any:
