@@ -98,7 +98,7 @@ class Worker:
         try:
             env = self.engine.env(row)
             self.desk.begin(Doing.CALLING, row)
-            result = request.functions[row].open()(env)
+            result = self.engine.as_call_of(row, request.functions[row].open())(env)
         except BaseException as error:
             return self.desk.failure(error)
         if request.sets is not None:

@@ -168,6 +168,10 @@ class Engine(ABC):
     def env(self, row: int) -> Any:
         """What `call`, `get_attr`, `set_attr` and `render` act on."""
 
+    def as_call_of(self, row: int, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """`function`, made to run under the same conditions as that env's steps."""
+        return function
+
     @abstractmethod
     def close(self) -> dict[int, Failure]:
         """Close every env, and return what went wrong."""

@@ -49,6 +49,10 @@ class EnvLoop(Engine):
     def env(self, row: int) -> Env:
         return self._roster.member(row).env
 
+    def as_call_of(self, row: int, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        isolated = self._roster.member(row).isolated
+        return isolated.around(function) if isolated else function
+
     def close(self) -> dict[int, Failure]:
         return self._roster.close()
 

@@ -94,7 +94,7 @@ class Roster:
 
     def _close(self, row: int) -> Failure | None:
         env = self.members.pop(row).env
-        self._instances.discard(id(env.unwrapped))
+        self._instances.discard(_identity(env))
         try:
             env.close()
         except BaseException as error:
@@ -107,9 +107,9 @@ class Roster:
         factory = self._factories[row].open()
         isolated = self._isolation(row) if self._isolate_rng else None
         env = isolated.around(factory)() if isolated else factory()
-        if id(env.unwrapped) in self._instances:
+        if _identity(env) in self._instances:
             raise UsageError("the factory returned the same env twice. Make a new one per call.")
-        self._instances.add(id(env.unwrapped))
+        self._instances.add(_identity(env))
         if self._isolate_rng is None and getattr(env.unwrapped, "uses_global_rng", False):
             isolated = self._isolation(row)
         calls: list[Any] = [env.reset, env.step]
@@ -133,6 +133,11 @@ class Roster:
                     f"its {kind} space is {space}, but env 0's is {layout.space}. "
                     "The envs of one pool need equal shapes and dtypes."
                 )
+
+
+def _identity(env: Env) -> int:
+    """The adapter of another library's env is new each time, so it answers for the real one."""
+    return getattr(type(env.unwrapped), "_id_of_real_env", id)(env.unwrapped)
 
 
 def _check_memory(bytes_per_env: int, num_envs: int) -> None:

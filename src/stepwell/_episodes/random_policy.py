@@ -13,6 +13,7 @@ from stepwell._batch import Batch
 from stepwell._errors import UsageError
 from stepwell._pool.envs import Envs
 from stepwell._seeding import derive_seed
+from stepwell._sources.kaggle_env import GAME_KEY, random_actions
 from stepwell._transport.spaces import Array, Layout, ObjectSpace, object_column
 
 # Actions are drawn this many steps ahead. A change gives other episodes for the same seed.
@@ -23,13 +24,13 @@ _MASK = "action_mask"
 class RandomPolicy:
     def __init__(self, envs: Envs) -> None:
         self._envs = envs
-        self._of_source = envs._origin.source.random_actions
+        self._by_game = GAME_KEY in envs.metadata and isinstance(envs.action_space, ObjectSpace)
         self._seeds = [0] * envs.num_envs
         self._steps = np.zeros(envs.num_envs, np.int64)
         self._generators: dict[int, np.random.Generator] = {}
         self._layout = Layout(copy.deepcopy(envs.action_space))  # Sampling seeds the space.
         self._obs_layout = Layout(envs.observation_space)
-        if self._of_source is not None:
+        if self._by_game:
             return
         if any(isinstance(leaf.space, ObjectSpace) for leaf in self._layout.leaves):
             raise UsageError(
@@ -53,8 +54,8 @@ class RandomPolicy:
 
     def __call__(self, batch: Batch) -> Any:
         ids = batch.ids
-        if self._of_source is not None:
-            return self._of_source(self._envs, batch, [self._generator(i) for i in ids.tolist()])
+        if self._by_game:
+            return random_actions(self._envs, batch, [self._generator(i) for i in ids.tolist()])
         steps = self._steps[ids]
         self._steps[ids] = steps + 1
         places = steps % _AHEAD

@@ -103,6 +103,8 @@ class Pool(View):
         name = source.default_backend if backend is None else backend
         kind = backend_class(name)
         _check_backend(name, kind, source, deadlines, recipe, worker_env, ray_options)
+        if name == "thread":
+            recipe = recipe.for_threads()
         if workers is None:
             workers = kind.default_workers(count, source.step_seconds)
         workers = min(check_count(workers, "workers"), count)

@@ -11,7 +11,9 @@ from stepwell._errors import UsageError
 from stepwell._sources.base import PythonSource, Recipe, Source
 
 # The module whose `resolve(env_id, recipe)` handles the ids that start with each prefix.
-_MODULES_BY_PREFIX: dict[str, str] = {}
+_MODULES_BY_PREFIX: dict[str, str] = {
+    "kaggle/": "kaggle",
+}
 
 
 def resolve(env: Any, recipe: Recipe) -> Source:

@@ -2,18 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from gymnasium import Space
-from numpy.random import Generator
 
 from stepwell._engines.base import Engine
 from stepwell._engines.block import BlockEngine, Simulator
 from stepwell._engines.loop import EnvLoop
 from stepwell._engines.roster import Env
 from stepwell._sources.foreign import as_gymnasium, with_spaces
+from stepwell._sources.thread_gate import ThreadGate
 from stepwell._transport.pickling import Sealed, seal
 
 
@@ -26,8 +26,16 @@ class Recipe:
     observation_space: Space[Any] | None = None
     action_space: Space[Any] | None = None
     isolate_rng: bool | None = None
+    gate: ThreadGate | None = None
+
+    def for_threads(self) -> "Recipe":
+        """Threads share the global generators, so no env gets its own by default."""
+        return replace(self, isolate_rng=False, gate=ThreadGate())
 
     def build(self, factory: Callable[[], Any]) -> Env:
+        return self.gate.admit(partial(self._build, factory)) if self.gate else self._build(factory)
+
+    def _build(self, factory: Callable[[], Any]) -> Env:
         env = as_gymnasium(factory())
         for wrapper in self.wrappers:
             env = as_gymnasium(wrapper(env))
@@ -43,9 +51,6 @@ class Source(ABC):
     takes_seeds: bool = True
     # Why the envs cannot share a process with the caller's threads, if they cannot.
     unsafe_in_threads: str | None = None
-    # Acts for `policy=None`: from the `Envs`, a `Batch` and the generator of each row's episode
-    # to one action per row.
-    random_actions: Callable[[Any, Any, Sequence[Generator]], Any] | None = None
     # For `evaluate`, where rewards are clipped or each life is an episode: from a step's info to
     # its true reward and whether the game is over. Until then, a reset with no seed must play on.
     game_step: Callable[[Mapping[str, Any]], tuple[float, bool]] | None = None

@@ -8,6 +8,13 @@ from gymnasium import Space
 from stepwell._engines.roster import Env
 from stepwell._errors import UsageError
 from stepwell._sources.dm_env import DmEnv, is_dm_env
+from stepwell._sources.kaggle_env import (
+    KaggleGymEnv,
+    from_trainer,
+    is_game,
+    seat_held_by,
+    seat_of_trainer,
+)
 from stepwell._sources.old_gym import OldGymEnv
 from stepwell._sources.proxy import class_names
 from stepwell._transport.spaces import ObjectSpace
@@ -16,9 +23,15 @@ from stepwell._transport.spaces import ObjectSpace
 def as_gymnasium(made: Any) -> Env:
     """An env whose `uses_global_rng` attribute is true gets `isolate_rng` by default."""
     if isinstance(made, gymnasium.Env):
+        if seat_held_by(made) and not hasattr(made.unwrapped, "uses_global_rng"):
+            made.unwrapped.uses_global_rng = True  # type: ignore[attr-defined]
         return made
+    if seat := seat_of_trainer(made):
+        return from_trainer(made, seat)
     _check_is_one_env(made)
-    return DmEnv(made) if is_dm_env(made) else OldGymEnv(made)
+    if is_dm_env(made):
+        return DmEnv(made)
+    return KaggleGymEnv(made, seat) if (seat := seat_held_by(made)) else OldGymEnv(made)
 
 
 def _check_is_one_env(made: Any) -> None:
@@ -29,6 +42,8 @@ def _check_is_one_env(made: Any) -> None:
             "not an env. It must return a Gymnasium env, an old Gym env, a dm_env "
             "or a Kaggle trainer"
         )
+    elif is_game(made):
+        problem = "a whole Kaggle game. Return its trainer, such as game.train([None, 'random'])"
     elif class_names(made, "pettingzoo"):
         problem = "an env of several agents. Use a MultiAgentPool"
     elif any("VectorEnv" in class_names(made, library) for library in ("gymnasium", "gym")):

@@ -56,6 +56,9 @@ class Proxy(gymnasium.Env[Any, Any]):
                 return layer
         return None
 
+    def _id_of_real_env(self) -> int:
+        return id(self._real)
+
     def __str__(self) -> str:
         return str(self._real)
 
@@ -67,7 +70,7 @@ def layers(env: Any) -> Iterator[Any]:
         seen.add(id(env))
         yield env
         fields = getattr(env, "__dict__", {})
-        inner = (fields.get(name) for name in ("env", "_env", "_environment"))
+        inner = (fields.get(name) for name in ("env", "_env", "_environment", "_real"))
         env = next((each for each in inner if hasattr(each, "step")), None)
 
 
