@@ -49,7 +49,7 @@ class RandomPolicy:
         """Begin an episode."""
         self._seeds[env], self._steps[env] = seed, 0
         self._generators.pop(env, None)
-        if self._of_source is None:
+        if not self._by_game:
             self._draw_ahead(env)
 
     def __call__(self, batch: Batch) -> Any:
