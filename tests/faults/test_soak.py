@@ -1,0 +1,18 @@
+"""A short run of the soak program."""
+
+import json
+
+from tests.support.processes import run_script
+
+
+def test_soak(tmp_path):
+    source = """
+        import json
+        from benchmarks.soak import soak
+        print(json.dumps(soak(seconds=6, seed=1, gap=0.2)))
+    """
+    result = run_script(tmp_path, source, timeout=110)
+    assert result.returncode == 0, result.stderr
+    counts = json.loads(result.stdout)
+    assert counts["rows checked"] > 0
+    assert counts["workers killed"] > 0
