@@ -1,5 +1,6 @@
 """Run many reinforcement-learning environments at once: fast, and without hangs."""
 
+from stepwell import kernels
 from stepwell._batch import Batch
 from stepwell._episodes.collect import collect
 from stepwell._episodes.episode import Episode
@@ -46,5 +47,6 @@ __all__ = [
     "WorkerDied",
     "collect",
     "evaluate",
+    "kernels",
     "rollouts",
 ]

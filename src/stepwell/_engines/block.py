@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,9 +23,16 @@ class Simulator(ABC):
 
     `reset` and `step` write observations to `board.now.arrays`, and return the infos as one
     array per key with a row for each of `rows`. If either raises, all of its rows fail.
+    To fail single rows, it puts their exceptions in `failures` instead.
     """
 
+    # Whether `step` resets the envs that end, after it has copied their rows to `board.final`.
+    resets_in_step: ClassVar[bool] = False
+
     board: Board
+
+    def __init__(self) -> None:
+        self.failures: dict[int, Exception] = {}
 
     @abstractmethod
     def describe(self) -> Description: ...
@@ -40,7 +47,7 @@ class Simulator(ABC):
         """`seeds` has the rows that get a new seed. The others go on with their generators."""
 
     @abstractmethod
-    def step(self, rows: Array) -> InfoColumns:
+    def step(self, rows: Array, autoreset: bool) -> InfoColumns:
         """Read `board.actions`; write `rewards`, `terminated` and `truncated` too."""
 
     def env(self, row: int) -> Any:
@@ -123,9 +130,10 @@ class BlockEngine(Engine):
         board = self.desk.board
         try:
             started = self.desk.begin(Doing.STEPPING, WHOLE_BLOCK)
-            infos = self._simulator.step(numbers)
-            self._write_infos(board.now, numbers, infos)
-            if request.autoreset:
+            infos = self._simulator.step(numbers, request.autoreset)
+            if infos or self._has_infos:
+                self._write_infos(board.now, numbers, infos)
+            if request.autoreset and not self._simulator.resets_in_step:
                 ended = (board.terminated | board.truncated)[index].nonzero()[0]
                 if len(ended):
                     self._autoreset(numbers, ended, infos)
@@ -175,8 +183,16 @@ class BlockEngine(Engine):
     def _answer(self, rows: Sequence[int], index: Index, seconds: Array, started: float) -> None:
         now = monotonic()
         seconds[index] += (now - started) / len(rows)
+        if failures := self._simulator.failures:
+            rows = [row for row in rows if row not in failures]
+            index = np.array(rows, np.int64)
+            while failures:
+                row, error = failures.popitem()
+                self._needs_new_seed.add(row)
+                self.desk.fail([row], error)
         self.desk.answer_block(rows, index, now)
 
     def _fail(self, rows: Sequence[int], error: BaseException) -> None:
+        self._simulator.failures.clear()
         self._needs_new_seed.update(rows)
         self.desk.fail(rows, error)

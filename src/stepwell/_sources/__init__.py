@@ -7,11 +7,15 @@ from typing import Any
 
 import gymnasium
 
+from stepwell import kernels
 from stepwell._errors import UsageError
 from stepwell._sources.base import PythonSource, Recipe, Source
+from stepwell._sources.compiled import kernel_source
 
 # The module whose `resolve(env_id, recipe)` handles the ids that start with each prefix.
 _MODULES_BY_PREFIX: dict[str, str] = {
+    "stepwell/": "compiled",
+    "envpool/": "envpool",
     "kaggle/": "kaggle",
 }
 
@@ -36,6 +40,8 @@ def _resolve_one(env: Any, recipe: Recipe) -> Source:
         module = _MODULES_BY_PREFIX.get(env[: env.find("/") + 1], "registry")
         source: Source = importlib.import_module(f"{__name__}.{module}").resolve(env, recipe)
         return source
+    if isinstance(env, kernels.Env):
+        return kernel_source(env, recipe.env_kwargs, repr(env))
     if callable(env):
         return PythonSource([partial(env, **recipe.env_kwargs)])
     if isinstance(env, gymnasium.Env):

@@ -5,6 +5,7 @@ import difflib
 import importlib
 import pickle
 import warnings
+from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any
 
@@ -20,15 +21,20 @@ def resolve(env_id: str, recipe: Recipe) -> PythonSource:
     _import_provider(module, name)
     known = [*gymnasium.registry]
     if name not in known and name not in {each.rpartition("-v")[0] for each in known}:
-        by_lower_case = {each.lower(): each for each in known}
-        close = difflib.get_close_matches(name.lower(), by_lower_case, n=3)
         advice = (
-            f"Did you mean {' or '.join(repr(by_lower_case[each]) for each in close)}?"
-            if close
-            else "Register it, write 'module:Name-v0' to import its module, or pass a factory."
+            suggest(name, known)
+            or "Register it, write 'module:Name-v0' to import its module, or pass a factory."
         )
         raise UsageError(f"there is no env with the id {name!r}. {advice}")
     return PythonSource([partial(_make, env_id, dict(recipe.env_kwargs))])
+
+
+def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """A question that names the ids most like `name`, or nothing if there are none."""
+    by_lower_case = {each.lower(): prefix + each for each in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=3)
+    options = " or ".join(repr(by_lower_case[each]) for each in close)
+    return f"Did you mean {options}?" if close else ""
 
 
 def _import_provider(module: str, name: str) -> None:

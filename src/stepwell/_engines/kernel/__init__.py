@@ -1,0 +1,1 @@
+"""Runs a `kernels.Env`, compiled or as Python."""

@@ -1,0 +1,77 @@
+"""The loops over a block's rows. The same code runs as Python and compiled.
+
+`bind` gives each env its own copy, with its functions as the globals `reset` and `step`.
+A closure would be plainer, but Numba cannot find one again in its disk cache.
+"""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from stepwell import kernels
+from stepwell._transport.spaces import Array
+
+reset: Any = None
+step: Any = None
+
+
+class Block(NamedTuple):
+    """A row per env, but for `cursor`: the position in `rows` that a loop had reached."""
+
+    states: Array
+    params: Array
+    generators: Any
+    lengths: Array
+    actions: Array
+    obs: Array
+    final_obs: Array
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    cursor: Array
+
+
+def borrow(array: Array) -> Array:
+    """Compiled, this gives a view that is free of reference counting."""
+    return array
+
+
+def generator_of(generators: Any, row: int) -> Any:
+    """Compiled, `generators` is a table of addresses, from which this makes a `Generator`."""
+    return generators[row]
+
+
+def reset_rows(rows: Array, block: Block, params: Array) -> None:
+    states, obs = borrow(block.states), borrow(block.obs)
+    for position in range(len(rows)):
+        block.cursor[0] = position
+        row = rows[position]
+        block.lengths[row] = 0
+        states[row] = 0.0
+        reset(states[row], obs[row], params[position], generator_of(block.generators, row))
+
+
+def step_rows(rows: Array, block: Block, limit: int, autoreset: bool) -> None:
+    states, actions, obs = borrow(block.states), borrow(block.actions), borrow(block.obs)
+    final_obs, lengths = borrow(block.final_obs), block.lengths
+    for position in range(len(rows)):
+        block.cursor[0] = position
+        row = rows[position]
+        params, rng = block.params[row], generator_of(block.generators, row)
+        reward, terminated = step(states[row], actions[row], obs[row], params, rng)
+        lengths[row] += 1
+        truncated = lengths[row] == limit
+        block.rewards[row] = reward
+        block.terminated[row] = terminated
+        block.truncated[row] = truncated
+        if autoreset and (terminated or truncated):
+            last, kept = obs[row].flat, final_obs[row].flat
+            for index in range(obs[row].size):
+                kept[index] = last[index]
+            lengths[row] = 0
+            states[row] = 0.0
+            reset(states[row], obs[row], params, rng)
+
+
+def bind(loop: Callable[..., None], env: kernels.Env) -> FunctionType:
+    return FunctionType(loop.__code__, {**globals(), "reset": env.reset, "step": env.step})

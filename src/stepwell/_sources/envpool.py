@@ -1,0 +1,44 @@
+"""`envpool/<task>`: EnvPool's own tasks, where it is installed."""
+
+from functools import partial
+
+from stepwell._engines.options import refuse_unknown
+from stepwell._errors import UsageError
+from stepwell._sources.base import Recipe, SimulatorSource
+from stepwell._sources.registry import suggest
+
+_POOL_ARGUMENTS = {
+    "num_envs": "Pass num_envs to the pool.",
+    "batch_size": "Ask for that many rows with pool.recv(batch_size).",
+    "seed": "Pass seed to the pool.",
+    "env_seed": "Pass seed to the pool.",
+}
+_PIXEL_OPTIONS = ("from_pixels", "render_width", "render_height", "render_camera_id")
+
+
+def resolve(env_id: str, recipe: Recipe) -> SimulatorSource:
+    try:
+        import envpool
+    except ImportError as error:
+        raise UsageError(
+            f"{env_id!r} needs EnvPool ({error}). Install it with: pip install envpool"
+        ) from None
+    from stepwell._engines.envpool import EnvPoolSimulator
+
+    task, config = env_id.removeprefix("envpool/"), dict(recipe.env_kwargs)
+    if task not in (tasks := envpool.list_all_envs()):
+        advice = suggest(task, tasks, "envpool/") or "envpool.list_all_envs() lists them."
+        raise UsageError(f"EnvPool has no task {task!r}. {advice}")
+    for name in config.keys() & _POOL_ARGUMENTS:
+        raise UsageError(f"{name} cannot be in the env_kwargs. {_POOL_ARGUMENTS[name]}")
+    defaults = envpool.make_spec(task).config._asdict()
+    known = [name for name in (*defaults, *_PIXEL_OPTIONS) if name not in _POOL_ARGUMENTS]
+    refuse_unknown(config, known, f"env_kwargs of {env_id!r}")
+    if (defaults | config)["max_num_players"] != 1:
+        raise UsageError(
+            f"{env_id!r} has several players in each env, but a pool has one row per env. "
+            "Use EnvPool itself for this task."
+        )
+    return SimulatorSource(
+        partial(EnvPoolSimulator, task, config), default_backend="thread", takes_seeds=False
+    )
