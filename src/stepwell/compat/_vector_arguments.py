@@ -1,6 +1,6 @@
 """Gymnasium's rules for the arguments of a vector env, with its types of exception."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -67,7 +67,7 @@ def reset_arguments(
     if len(seeds) != num_envs:
         raise ValueError(f"got {len(seeds)} seeds for {num_envs} envs.")
     ids = np.arange(num_envs)
-    if options is not None and "reset_mask" in options:
+    if isinstance(options, Mapping) and "reset_mask" in options:
         options = dict(options)
         ids = ids[_check_mask(options.pop("reset_mask"), num_envs)]
     return ids, [seeds[env_id] for env_id in ids.tolist()], options

@@ -250,6 +250,8 @@ def make_vec(
     entries of `env_kwargs`, which is the way for an env's argument called `seed` or `backend`.
     """
     source: Any = id
+    spec = id if isinstance(id, EnvSpec) else _registered_spec(id)
+    stored: dict[str, Any] = {}
     if isinstance(id, EnvSpec):
         # The spec of a vector env holds the arguments that made it among its kwargs.
         stored = dict(id.kwargs)
@@ -257,19 +259,17 @@ def make_vec(
         num_envs = stored.pop("num_envs", num_envs)
         vector_kwargs = stored.pop("vector_kwargs", vector_kwargs)
         wrappers = stored.pop("wrappers", wrappers)
-        source = partial(gymnasium.make, _with_kwargs(id, stored))
+        source = partial(gymnasium.make, _with_kwargs(id, {}))
     if vectorization_mode is not None:
         VectorizeMode(vectorization_mode)
     options = dict(vector_kwargs or {})
     options |= {key: kwargs.pop(key) for key in {*POOL_OPTIONS, "autoreset_mode"} & kwargs.keys()}
-    kwargs |= options.pop("env_kwargs", None) or {}
+    kwargs = stored | kwargs | dict(options.pop("env_kwargs", None) or {})
     envs = VectorEnv(source, num_envs=num_envs, env_kwargs=kwargs, wrappers=wrappers, **options)
-
-    spec = source.args[0] if isinstance(id, EnvSpec) else _registered_spec(id)
     if spec is not None:
         made_with = {"num_envs": num_envs, "vector_kwargs": options, "wrappers": wrappers}
-        kwargs |= {key: value for key, value in made_with.items() if value}
-        envs.spec = _with_kwargs(spec, spec.kwargs | kwargs)
+        made_with = {key: value for key, value in made_with.items() if value}
+        envs.spec = _with_kwargs(spec, spec.kwargs | kwargs | made_with)
     return envs
 
 
