@@ -8,6 +8,7 @@ import typer
 
 from stepwell import __version__
 from stepwell._cli.run import run
+from stepwell._cli.show import show
 from stepwell._errors import Error, UsageError
 
 # What the parser raises. Typer does not export it, and its home differs between versions.
@@ -15,6 +16,7 @@ _ParseError: Any = typer.BadParameter.__base__
 
 _app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _app.command()(run)
+_app.command()(show)
 
 
 @_app.callback(invoke_without_command=True)

@@ -1,18 +1,25 @@
 """`stepwell run`: play episodes, and print their returns and the speed."""
 
+import os
 import secrets
 import sys
 from time import perf_counter
 from typing import Annotated, Any
 
 import typer
+from rich.filesize import decimal
 
 from stepwell._cli import options
 from stepwell._cli.loading import building, load_env, load_policy
 from stepwell._cli.output import console, count_of, figure, print_json, stdout_kept_clean
 from stepwell._cli.returns import facts_of, print_fact, print_returns
+from stepwell._episodes.collect import collect
 from stepwell._episodes.evaluate import evaluate
 from stepwell._episodes.evaluation import Evaluation
+from stepwell._episodes.store.folder import MANIFEST, check_folder
+from stepwell._episodes.store.manifest import Manifest
+from stepwell._episodes.store.survey import Survey
+from stepwell._errors import UsageError
 from stepwell._platform import usable_cores
 from stepwell._pool.pool import Pool
 
@@ -42,12 +49,23 @@ def run(
         int | None, options.count_option("Truncate each episode at this length.")
     ] = None,
     kwargs: options.Kwargs = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Store each episode here as it ends.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Play only what DIR lacks, with its seed.")
+    ] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Play episodes, and print their returns, their lengths and the speed."""
     env_kwargs = options.parse_kwargs(kwargs)
     if num_envs is None:
         num_envs = min(episodes, _ENVS_PER_WORKER * (workers or usable_cores()))
+    if resume and out is None:
+        raise UsageError("--resume needs --out DIR, the store to resume.")
+    folder = None if out is None else check_folder(out)
+    if seed is None and resume and folder and os.path.exists(folder / MANIFEST):
+        seed = Manifest.read(folder).seed
     if seed is None:
         seed = secrets.randbelow(1_000_000)
     with stdout_kept_clean(as_json):
@@ -57,16 +75,24 @@ def run(
                 source, num_envs, env_kwargs=env_kwargs, seed=seed, workers=workers, backend=backend
             )
         with pool:
+            arguments: dict[str, Any] = {
+                "episodes": episodes,
+                "seed": seed if pool._origin.source.takes_seeds else None,
+                "max_episode_steps": max_episode_steps,
+                "progress": sys.stderr.isatty(),
+            }
             started = perf_counter()
-            evaluation = evaluate(
-                pool,
-                act,
-                episodes=episodes,
-                seed=seed if pool._origin.source.takes_seeds else None,
-                max_episode_steps=max_episode_steps,
-                progress=sys.stderr.isatty(),
-            )
+            if folder is None:
+                evaluation = evaluate(pool, act, **arguments)
+            else:
+                store = collect(pool, act, store=folder, resume=resume, **arguments)
             seconds = perf_counter() - started
+            steps_played = int(pool.stats().steps.sum())
+    if folder is not None:
+        survey = Survey.of(folder, store._files)
+        if survey.failures:
+            raise survey.failures[0]
+        evaluation = survey.evaluation
     facts = {
         "env": env,
         "seed": seed,
@@ -75,8 +101,10 @@ def run(
         "backend": pool._origin.backend,
         **facts_of(evaluation),
         "seconds": seconds,
-        "steps_per_second": int(evaluation.lengths.sum()) / seconds,
+        "steps_per_second": steps_played / seconds,
     }
+    if folder is not None:
+        facts |= {"store": out, "bytes": survey.size, "steps_played": steps_played}
     if as_json:
         print_json(facts)
     else:
@@ -88,11 +116,14 @@ def _print_report(facts: dict[str, Any], evaluation: Evaluation, policy: str | N
     played = f"{count_of(facts['episodes'], 'episode')} of {policy or 'random actions'}"
     out.print(f"{facts['env']}: {played}, seed {facts['seed']}\n", soft_wrap=True)
     print_returns(out, evaluation)
+    steps = facts.get("steps_played", facts["steps"])  # A resumed store has more than were played.
     print_fact(
         out,
         "Speed",
         f"{figure(facts['steps_per_second'])} steps/s",
-        f"  ({count_of(facts['steps'], 'step')} in {facts['seconds']:.2f} s)",
+        f"  ({count_of(steps, 'step')} in {facts['seconds']:.2f} s)",
     )
     workers = count_of(facts["workers"], f"{facts['backend']} worker")
     print_fact(out, "Pool", "", f"{count_of(facts['num_envs'], 'env')} on {workers}")
+    if "store" in facts:
+        print_fact(out, "Store", facts["store"], f"  ({decimal(facts['bytes'])})")

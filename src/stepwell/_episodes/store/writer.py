@@ -20,7 +20,7 @@ from stepwell._episodes.store.folder import (
 )
 from stepwell._episodes.store.manifest import Manifest
 from stepwell._episodes.store.values import Unstorable
-from stepwell._errors import StoreError, UsageError
+from stepwell._errors import StoreError, UsageError, warn
 from stepwell._pool.envs import Envs
 from stepwell._seeding import spread_seed
 from stepwell._transport.spaces import Array
@@ -80,6 +80,7 @@ def open_writer(
             if stored and resume:
                 _check_same(folder, stored, manifest)
                 _check_seed_fits(folder, seed, files)
+                _warn_of_repeats(envs, files)
             else:
                 manifest.write(folder)
             (folder / EPISODES).mkdir(exist_ok=True)
@@ -128,6 +129,15 @@ def _check_seed_fits(folder: Path, seed: int, files: Array) -> None:
                 f"with the seed in {MANIFEST}. One of them was changed, or is from another store."
             )
         return
+
+
+def _warn_of_repeats(envs: Envs, files: Array) -> None:
+    origin = envs._origin
+    if len(files) and origin.seed is not None and not origin.source.takes_seeds:
+        warn(
+            f"{origin.env!r} takes no seed at a reset, so a new pool with the seed that began "
+            "this store starts the same episodes again. Resume it on a pool with another seed."
+        )
 
 
 @contextlib.contextmanager
