@@ -1,0 +1,107 @@
+"""PPO in one file, in the manner of CleanRL, on stepwell's Gymnasium adapter. Needs torch.
+
+Trains until the last 20 episodes reach `--target` on average, and fails if they never do.
+"""
+
+import argparse
+from collections import deque
+
+import gymnasium
+import numpy as np
+import torch
+from torch import nn
+from torch.distributions import Categorical
+
+from stepwell.compat.gymnasium import VectorEnv
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--env", default="CartPole-v1", help="an env with discrete actions")
+parser.add_argument("--target", type=float, default=475)
+parser.add_argument("--max-steps", type=int, default=500_000)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--num-envs", type=int, default=16)
+parser.add_argument("--horizon", type=int, default=32, help="steps per env between updates")
+parser.add_argument("--epochs", type=int, default=20, help="passes over each rollout")
+parser.add_argument("--learning-rate", type=float, default=1e-3)
+parser.add_argument("--gamma", type=float, default=0.98)
+parser.add_argument("--gae-lambda", type=float, default=0.8)
+parser.add_argument("--clip", type=float, default=0.2)
+args = parser.parse_args()
+
+torch.set_num_threads(1)  # The networks are small, and the envs need the other cores.
+torch.manual_seed(args.seed)
+
+
+def make_env():
+    return gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make(args.env))
+
+
+def network(inputs, outputs, last_gain):
+    layers = [nn.Linear(inputs, 64), nn.Linear(64, 64), nn.Linear(64, outputs)]
+    for layer, gain in zip(layers, (2**0.5, 2**0.5, last_gain), strict=True):
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
+
+
+def tensor(array):
+    return torch.as_tensor(array, dtype=torch.float32)
+
+
+# The one line that differs: this was gymnasium.vector.SyncVectorEnv.
+envs = VectorEnv([make_env] * args.num_envs, autoreset_mode="SameStep")
+
+(obs_size,) = envs.single_observation_space.shape
+actor, critic = network(obs_size, envs.single_action_space.n, 0.01), network(obs_size, 1, 1.0)
+parameters = [*actor.parameters(), *critic.parameters()]
+optimizer = torch.optim.Adam(parameters, args.learning_rate, eps=1e-5)
+
+shape = (args.horizon, args.num_envs)
+observations, successors = torch.zeros(2, *shape, obs_size)
+actions = torch.zeros(shape, dtype=torch.int64)
+rewards, terminations, ends = torch.zeros(3, *shape)
+recent_returns, steps, reached = deque(maxlen=20), 0, False
+obs, _ = envs.reset(seed=args.seed)
+
+while not reached and steps < args.max_steps:
+    # Play.
+    for t in range(args.horizon):
+        observations[t] = tensor(obs)
+        with torch.no_grad():
+            actions[t] = Categorical(logits=actor(observations[t])).sample()
+        obs, reward, terminated, truncated, info = envs.step(actions[t].numpy())
+        successors[t], rewards[t] = tensor(obs), tensor(reward)
+        terminations[t], ends[t] = tensor(terminated), tensor(terminated | truncated)
+        for i in np.flatnonzero(terminated | truncated):
+            successors[t, i] = tensor(info["final_obs"][i])  # `obs[i]` begins the next episode.
+            recent_returns.append(info["final_info"]["episode"]["r"][i])
+    steps += args.horizon * args.num_envs
+
+    # Estimate advantages. A time limit is no terminal state, so it keeps its successor's value.
+    with torch.no_grad():
+        old_log_probs = Categorical(logits=actor(observations)).log_prob(actions)
+        values, next_values = critic(observations)[..., 0], critic(successors)[..., 0]
+        advantages = rewards + args.gamma * (1 - terminations) * next_values - values
+        for t in reversed(range(args.horizon - 1)):
+            advantages[t] += args.gamma * args.gae_lambda * (1 - ends[t]) * advantages[t + 1]
+        returns = advantages + values
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+    # Learn.
+    for _ in range(args.epochs):
+        ratio = (Categorical(logits=actor(observations)).log_prob(actions) - old_log_probs).exp()
+        clipped = ratio.clamp(1 - args.clip, 1 + args.clip)
+        policy_loss = -torch.min(ratio * advantages, clipped * advantages).mean()
+        value_loss = (critic(observations)[..., 0] - returns).square().mean()
+        optimizer.zero_grad()
+        (policy_loss + 0.5 * value_loss).backward()
+        nn.utils.clip_grad_norm_(parameters, 0.5)
+        optimizer.step()
+
+    if len(recent_returns) == recent_returns.maxlen:
+        print(f"steps {steps}: mean return {np.mean(recent_returns):.1f}")
+        reached = np.mean(recent_returns) >= args.target
+
+envs.close()
+if not reached:
+    raise SystemExit(f"{args.target} was not reached in {steps} steps")
