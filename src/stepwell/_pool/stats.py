@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 from stepwell._pool.exchange import Exchange
 
 
-@dataclass(frozen=True)
+_MOST_ROWS = 16
+
+
+@dataclass(frozen=True, repr=False)
 class Stats:
     """The arrays have one entry per env, but for `worker_load`, which has one per worker."""
 
@@ -20,6 +23,40 @@ class Stats:
     worker_load: NDArray[np.float64]  # The share of `seconds` that a worker spent in its envs.
     wait_seconds: float
     seconds: float
+
+    def __repr__(self) -> str:
+        """A table. Of a large pool it shows the envs that took the most time."""
+        count, costs = len(self.steps), self.step_seconds + self.reset_seconds
+        shown = np.sort(np.argsort(-costs, kind="stable")[:_MOST_ROWS])
+        rows = [("env", "steps", "episodes", "in step", "per step", "in reset", "restarts")]
+        rows += [self._row(str(env), slice(env, env + 1)) for env in shown]
+        rows.append(self._row("all", slice(None)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        if count > _MOST_ROWS:
+            lines.insert(-1, f"(and {count - _MOST_ROWS:,} envs that took less time)")
+        loads = " ".join(f"{load:.0%}" for load in self.worker_load)
+        waited = f"{_duration(self.wait_seconds)} of {_duration(self.seconds)}"
+        return "\n".join([*lines, f"Callers waited {waited}. Load of each worker: {loads}"])
+
+    def _row(self, name: str, envs: slice) -> tuple[str, str, str, str, str, str, str]:
+        steps, stepping = self.steps[envs].sum(), self.step_seconds[envs].sum()
+        return (
+            name,
+            f"{steps:,}",
+            f"{self.episodes[envs].sum():,}",
+            _duration(stepping),
+            _duration(stepping / steps) if steps else "-",
+            _duration(self.reset_seconds[envs].sum()),
+            f"{self.restarts[envs].sum():,}",
+        )
+
+
+def _duration(seconds: float) -> str:
+    for scale, unit in ((1, "s"), (1e-3, "ms"), (1e-6, "us")):
+        if seconds >= scale:
+            return f"{seconds / scale:,.1f} {unit}"
+    return f"{seconds * 1e9:.0f} ns"
 
 
 def read_stats(exchange: Exchange, seconds: float) -> Stats:

@@ -1,0 +1,234 @@
+"""Thirty faults for any pool. `python -m benchmarks.thirty_faults POOL NAME` plays one.
+
+A scenario passes by returning, or by ending the program where that is its point.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import gymnasium
+import numpy as np
+import psutil
+
+import stepwell
+
+GO = [0, 0]
+
+
+class Env(gymnasium.Env):
+    """Counts its steps. On action 1 it calls `mischief`, whose result overrides what it returns."""
+
+    observation_space = gymnasium.spaces.Box(0, 1000, (3,), np.int64)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, mischief=dict, close=None):
+        self.mischief, self.close = mischief, close or self.close
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.zeros(3, np.int64), {"draw": np.random.random()}
+
+    def step(self, action):
+        self.t += 1
+        changes = (self.mischief() if action == 1 else None) or {}
+        return changes.get("obs", np.full(3, self.t)), 0.0, False, False, changes.get("info", {})
+
+
+class Stepwell:
+    def __init__(self, *factories, timeout=None):
+        pool = stepwell.Pool(factories, workers=2, step_timeout=timeout)
+        self.send, self.recv, self.close = pool.send, lambda: pool.recv().obs, pool.close
+        self.reset = lambda: [info["draw"] for info in pool.reset().infos]
+        self.step = lambda *args: pool.step(*args).obs
+        self.infos = lambda actions: pool.step(actions).infos[1]
+
+
+class AsyncVectorEnv:
+    def __init__(self, *factories, timeout=None):
+        envs = gymnasium.vector.AsyncVectorEnv(factories)
+        self.send, self.recv, self.close = (
+            envs.step_async,
+            lambda: envs.step_wait(timeout)[0],
+            envs.close,
+        )
+        self.reset = lambda: envs.reset()[1]["draw"]
+        self.step = lambda actions: self.send(actions) or self.recv()
+        self.infos = lambda actions: {key: v[1] for key, v in envs.step(actions)[4].items()}
+
+
+def started(kind, mischief=dict, **options):
+    pool = kind(Env, partial(Env, mischief), **options)
+    pool.reset()
+    print(*(child.pid for child in psutil.Process().children(recursive=True)), flush=True)
+    return pool
+
+
+def raises(function, *args):
+    try:
+        function(*args)
+    except (Exception, SystemExit, KeyboardInterrupt):
+        return
+    raise AssertionError("no error")
+
+
+def works(pool):
+    pool.reset()
+    assert pool.step(GO).tolist() == [[1] * 3] * 2
+
+
+def in_step(mischief, **options):
+    def scenario(kind):
+        pool = started(kind, mischief, **options)
+        raises(pool.step, [0, 1])
+        works(pool)
+
+    return scenario
+
+
+def refused(*arguments):
+    def scenario(kind):
+        pool = started(kind)
+        raises(pool.step, *arguments)
+        assert pool.step(GO).tolist() == [[1] * 3] * 2
+
+    return scenario
+
+
+def throw(*arguments):
+    raise ValueError("on purpose", *arguments)
+
+
+def kill_self():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def constructor_raises(kind):
+    raises(kind, Env, throw)
+    assert not psutil.wait_procs(psutil.Process().children(), timeout=5)[1]
+
+
+def close_hangs(kind):
+    kind(Env, partial(Env, close=partial(time.sleep, 1000))).close()
+
+
+def ctrl_c(kind):
+    pool = started(kind, partial(time.sleep, 1))
+    threading.Timer(0.3, os.killpg, (0, signal.SIGINT)).start()
+    raises(pool.step, [0, 1])
+    works(pool)
+
+
+def caller_killed(kind, stuck=False):
+    pool = started(kind, partial(time.sleep, 1000))
+    if stuck:
+        pool.send([0, 1])
+    time.sleep(0.3)
+    kill_self()
+
+
+def nested_processes(kind):
+    def mischief():
+        with multiprocessing.Pool(1) as workers:
+            workers.map(abs, [1])
+
+    started(kind, mischief).step([0, 1])
+
+
+def two_threads(kind):
+    pool = started(kind, partial(time.sleep, 1))
+    with ThreadPoolExecutor(1) as other:
+        first = other.submit(pool.step, [0, 1])
+        time.sleep(0.3)
+        raises(pool.step, GO)
+        assert first.result().tolist() == [[1] * 3] * 2
+    works(pool)
+
+
+def step_before_reset(kind):
+    pool = kind(Env, Env)
+    raises(pool.step, GO)
+    works(pool)
+
+
+def nothing_in_flight(kind):
+    pool = started(kind)
+    raises(pool.recv)
+    works(pool)
+
+
+def reset_in_flight(kind):
+    pool = started(kind)
+    pool.send(GO)
+    works(pool)
+
+
+def large_info(kind):
+    pool = started(kind, lambda: {"info": {"bulk": bytes(50_000_000)}})
+    assert len(pool.infos([0, 1])["bulk"]) == 50_000_000
+
+
+def use_after_close(kind):
+    pool = started(kind)
+    pool.close()
+    raises(pool.step, GO)
+
+
+def forked_child(kind):
+    pool = started(kind)
+    if os.fork() == 0:
+        raises(pool.step, GO)
+        sys.exit()
+    assert os.wait()[1] == 0
+    works(pool)
+
+
+def global_generator(kind):
+    np.random.seed(0)
+    assert len(set(kind(Env, Env).reset())) == 2
+
+
+NEEDS_IDS = "an id given twice", "an id out of range"
+ENDS_BY_SIGKILL = "the caller is killed, workers idle", "the caller is killed, a worker stuck"
+SCENARIOS = {
+    "step raises": in_step(throw),
+    "step raises what cannot be pickled": in_step(lambda: throw(threading.Lock())),
+    "a constructor raises": constructor_raises,
+    "a worker is killed": in_step(kill_self),
+    "an env segfaults": in_step(lambda: ctypes.string_at(0)),
+    "an env calls sys.exit": in_step(sys.exit),
+    "step never returns": in_step(partial(time.sleep, 1000), timeout=1),
+    "close never returns": close_hangs,
+    "Ctrl-C during a step": ctrl_c,
+    ENDS_BY_SIGKILL[0]: caller_killed,
+    ENDS_BY_SIGKILL[1]: partial(caller_killed, stuck=True),
+    "the script ends without close": started,
+    "an env starts a multiprocessing.Pool": nested_processes,
+    "two threads step the same env": two_threads,
+    "a step before any reset": step_before_reset,
+    "a wait with nothing in flight": nothing_in_flight,
+    "a reset while steps are in flight": reset_in_flight,
+    "too few actions": refused([0]),
+    "too many actions": refused([0] * 3),
+    "an action out of range": refused([0, 5]),
+    "a NaN action": refused([0, np.nan]),
+    NEEDS_IDS[0]: refused(GO, [1, 1]),
+    NEEDS_IDS[1]: refused(GO, [0, -1]),
+    "an observation that would broadcast": in_step(lambda: {"obs": np.ones(1, np.int64)}),
+    "floats for an integer space": in_step(lambda: {"obs": np.full(3, 0.5)}),
+    "an info that cannot be pickled": in_step(lambda: {"info": {"lock": threading.Lock()}}),
+    "50 MB of info": large_info,
+    "use after close": use_after_close,
+    "a forked child uses the pool": forked_child,
+    "envs draw from numpy.random": global_generator,
+}
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    kept_until_exit = SCENARIOS[sys.argv[2]](globals()[sys.argv[1]])
