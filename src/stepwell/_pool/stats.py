@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from stepwell._pool.exchange import Exchange
 
-
 _MOST_ROWS = 16
 
 
