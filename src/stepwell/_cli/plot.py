@@ -100,7 +100,7 @@ def _draw_row(panels: Any, groups: dict[str, Array], field: str, label: str) -> 
             MaxNLocator(6, integer=True, min_n_ticks=1, steps=(1, 2, 5, 10))
         )
         if np.ptp(values) < 2:  # Or one bar would fill the whole panel.
-            series.set_ylim(values.min() - 2.5, values.max() + 2.5)
+            series.set_ylim(values.min() - 1.2, values.max() + 1.2)
 
 
 def _running_mean(values: Array, window: int) -> Array:

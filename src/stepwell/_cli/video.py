@@ -44,7 +44,8 @@ def film(
     stride = math.ceil((len(episode) + 1) / _MOST_FRAMES)
     steps = [*range(0, len(episode), stride), len(episode)]
     sampled = f", one frame in {stride}" * (stride > 1)
-    found = _find_images(episode.obs, "obs") if env is None and kwargs is None else ()
+    replay_asked = env is not None or kwargs is not None
+    found = () if replay_asked else _find_images(episode.obs, "obs", len(episode) + 1)
     label, images = max(found, key=lambda pair: _side(pair[1]), default=("", None))
     choice = None
     if images is None or _side(images) < _PICTURE_SIDE:
@@ -64,17 +65,21 @@ def _side(images: Array) -> int:
     return int(min(images.shape[1:3]))
 
 
-def _find_images(value: Any, label: str) -> Iterator[tuple[str, Array]]:
-    """Each part of the observations that is an image, as [time, height, width(, colour)]."""
+def _find_images(value: Any, label: str, count: int) -> Iterator[tuple[str, Array]]:
+    """Each part of `count` observations that is an image, as [time, height, width(, colour)]."""
     if isinstance(value, Mapping):
         for key, part in value.items():
-            yield from _find_images(part, f"{label}[{key!r}]")
-    elif isinstance(value, tuple) and all(isinstance(part, np.ndarray | dict) for part in value):
+            yield from _find_images(part, f"{label}[{key!r}]", count)
+    elif isinstance(value, tuple):
+        shapes = {getattr(part, "shape", ()) for part in value}
+        if len(value) == count and len(shapes) == 1 and len(shape := shapes.pop()) > 1:
+            if shape[0] != count:  # One array per step, from an env that declares no space.
+                yield from _find_images(np.stack(value), label, count)
         for position, part in enumerate(value):
-            yield from _find_images(part, f"{label}[{position}]")
+            yield from _find_images(part, f"{label}[{position}]", count)
     elif isinstance(value, np.ndarray) and 3 <= value.ndim <= 5 and value.size:
         images = _channels_last(value)
-        if _side(images) >= _LEAST_SIDE and _has_pixels(images):
+        if len(images) == count and _side(images) >= _LEAST_SIDE and _has_pixels(images):
             yield label, images
 
 

@@ -17,7 +17,7 @@ FORMAT = 1
 MANIFEST = "store.json"
 EPISODES = "episodes"
 LOCK = ".lock"
-_UNFINISHED = ".unfinished"  # One name will do for one writer, and the next one writes over it.
+_UNFINISHED = ".unfinished"  # One name will do for one writer, and the next one clears it away.
 
 # Exactly the names that `episode_path` gives, so that no two files can claim one number.
 _EPISODE_NAME = re.compile(r"(\d{8}|[1-9]\d{8,17})(?:-(0|[2-9]|[1-9]\d{1,5}))?\.npz", re.ASCII)
@@ -60,7 +60,8 @@ def writing(path: Path, *, sync: bool) -> Iterator[BinaryIO]:
     """A file that appears at `path` whole, or not at all. Needs the folder's lock."""
     unfinished = path.with_name(_UNFINISHED)
     try:
-        with open(unfinished, "wb") as file:
+        unfinished.unlink(missing_ok=True)  # Not written over: it could be a link to anywhere.
+        with open(unfinished, "xb") as file:
             yield file
             if sync:
                 file.flush()

@@ -1,0 +1,93 @@
+"""Every version must read the stores in format_1/. They were written once: never rewrite them."""
+
+import re
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import stepwell
+from tests.support.processes import ROOT
+from tests.support.stores import Scripted, assert_same, play
+
+FIXTURES = Path(__file__).parent / "format_1"
+SEEDS = [1067599368, 1067599369]
+SPACE = spaces.Dict(
+    image=spaces.Box(0, 255, (24, 24, 3), np.uint8),
+    pair=spaces.Tuple([spaces.Box(-np.inf, np.inf, (2,)), spaces.Text(3, min_length=0)]),
+)
+
+
+def observe(t):
+    image = np.full((24, 24, 3), 7, np.uint8)
+    image[t, t] = 255, 128, t
+    return {"image": image, "pair": (np.array([t, 0.1], np.float32), "abc"[:t])}
+
+
+def inform(t):
+    """With the observations, this uses every tag."""
+    return {
+        "plain": [t, 0.1, None, True, "é☃", 2**70],
+        "floats": (float("nan"), float("-inf"), 1 + 2j),
+        "numpy": [np.float32(0.1), np.arange(4, dtype=">i2").reshape(2, 2), np.array([None, "a"])],
+        "keys": {1: b"\x00\xff", ("a", None): {2}, "$set": frozenset("a")},
+        "graph": spaces.GraphInstance(np.ones((1, 2)), None, None),
+    }
+
+
+def policy(batch):
+    return stepwell.Decision([1] * len(batch), {"value": batch.obs["pair"][0][:, 0] * 2})
+
+
+class Sampler(Scripted):
+    def __init__(self):
+        super().__init__(SPACE, observe, inform)
+
+
+def expected(index, agent=None):
+    steps = [observe(t) for t in range(4)]
+    vectors, texts = zip(*(step["pair"] for step in steps), strict=True)
+    obs = {"image": np.stack([step["image"] for step in steps]), "pair": (np.stack(vectors), texts)}
+    infos, rewards = [inform(t) for t in range(4)], np.array([0.5, 1, 1.5])
+    extras = {"value": np.array([0, 2, 4], np.float32)}
+    fields = obs, infos, np.ones(3, np.int64), rewards, extras
+    return stepwell.Episode(index, SEEDS[index], *fields, True, False, agent)
+
+
+def test_it_opens():
+    assert_same(stepwell.EpisodeStore(FIXTURES / "pool"), [expected(0), expected(1)])
+    assert_same(stepwell.EpisodeStore(FIXTURES / "seat"), [expected(0, "a"), expected(0, 2)])
+
+
+def test_it_resumes(tmp_path):
+    folder = shutil.copytree(FIXTURES / "pool", tmp_path / "copy")
+    (folder / "episodes" / "00000001.npz").unlink()
+    store = play(folder, Sampler, 2, policy=policy, resume=True)
+    assert_same(store, [expected(0), expected(1)])
+
+
+def test_format_1_is_still_written_as_it_was(tmp_path):
+    def members(folder):  # The compressed bytes depend on the version of zlib.
+        with zipfile.ZipFile(folder / "episodes" / "00000001.npz") as archive:
+            return {name: archive.read(name) for name in archive.namelist()}
+
+    play(tmp_path, Sampler, 2, policy=policy, seed=0)
+    assert members(tmp_path) == members(FIXTURES / "pool")
+    assert (tmp_path / "store.json").read_text() == (FIXTURES / "pool" / "store.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("path", "agents"),
+    [("pool/episodes/00000000.npz", [None]), ("seat/episodes/00000000-2.npz", ["a", 2])],
+)
+def test_the_reader_in_the_docs_reads_it(path, agents):
+    page, names = (ROOT / "docs" / "store.md").read_text(), {}
+    exec(re.search(r"import base64.*?(?=\n\[episode\] =)", page, re.DOTALL)[0], names)
+    for found, agent in zip(names["read_episodes"](FIXTURES / path), agents, strict=True):
+        for info in found["infos"]:
+            info["graph"] = spaces.GraphInstance(*info["graph"])
+        wanted = {key: value for key, value in vars(expected(0, agent)).items() if key != "index"}
+        assert_same([found[key] for key in wanted], wanted.values())
