@@ -1,6 +1,7 @@
 """Run many reinforcement-learning environments at once: fast, and without hangs."""
 
 from stepwell import kernels
+from stepwell._agents.pool import MultiAgentPool
 from stepwell._batch import Batch
 from stepwell._episodes.collect import collect
 from stepwell._episodes.episode import Episode
@@ -37,6 +38,7 @@ __all__ = [
     "EpisodeStore",
     "Error",
     "Evaluation",
+    "MultiAgentPool",
     "ObjectSpace",
     "Pool",
     "Rollout",

@@ -21,6 +21,10 @@ class SpacesDiffer(UsageError, RuntimeError):
     """The envs cannot share a batch. Gymnasium raises a `RuntimeError` for that."""
 
 
+class SeveralAgents(UsageError):
+    """A `Pool` was given a multi-agent env."""
+
+
 class EnvError(Error):
     """An env failed. `ids` lists the envs that now need a reset.
 

@@ -3,14 +3,15 @@
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from operator import attrgetter
 from typing import overload
 
 from stepwell._episodes.arguments import check_limit, check_players, check_run_seed
 from stepwell._episodes.episode import Episode
-from stepwell._episodes.play import Player
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.progress import counted
+from stepwell._episodes.seats import play_episodes
 from stepwell._episodes.store.folder import check_folder
 from stepwell._episodes.store.reader import EpisodeStore
 from stepwell._episodes.store.writer import open_writer
@@ -75,20 +76,22 @@ def collect(
     count = check_count(episodes, "episodes")
     limit, seed = check_limit(max_episode_steps), check_run_seed(envs, seed)
 
-    def playing(indices: Sequence[int], seed: int) -> AbstractContextManager[Iterable[Episode]]:
+    def playing(
+        indices: Sequence[int], seed: int
+    ) -> AbstractContextManager[Iterable[list[Episode]]]:
         recorder = EpisodeRecorder(envs)
-        player = Player(envs, policy, recorder, indices, seed=seed, max_episode_steps=limit)
-        return counted(player.play(), len(indices), shown=progress)
+        played = play_episodes(envs, policy, recorder, indices, seed=seed, max_episode_steps=limit)
+        return counted(played, len(indices), shown=progress)
 
     if store is None:
         if resume:
             raise UsageError("resume=True needs store=, the folder to resume.")
         with playing(range(count), envs._origin.next_seed() if seed is None else seed) as played:
-            return sorted(played, key=attrgetter("index"))
+            return sorted(chain.from_iterable(played), key=attrgetter("index"))
 
     folder = check_folder(store)
     with open_writer(folder, envs, seed=seed, max_episode_steps=limit, resume=resume) as writer:
         with playing(writer.missing(count), writer.seed) as played:
-            for episode in played:
-                writer.write(episode.index, [episode])
+            for by_agent in played:
+                writer.write(by_agent[0].index, by_agent)
         return EpisodeStore(folder)

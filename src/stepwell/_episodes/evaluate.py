@@ -7,9 +7,10 @@ import numpy as np
 from stepwell._batch import Batch
 from stepwell._episodes.arguments import check_limit, check_players, check_run_seed
 from stepwell._episodes.evaluation import Evaluation
-from stepwell._episodes.play import Ending, Player, Recorder
+from stepwell._episodes.play import Ending, Recorder
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.progress import counted
+from stepwell._episodes.seats import play_episodes
 from stepwell._pool.arguments import check_count
 from stepwell._pool.envs import Envs
 from stepwell._transport.spaces import Array
@@ -34,9 +35,10 @@ def evaluate(
     limit, seed = check_limit(max_episode_steps), check_run_seed(envs, seed)
     if seed is None:
         seed = envs._origin.next_seed()
-    player = Player(envs, policy, _ScoreKeeper(envs), indices, seed=seed, max_episode_steps=limit)
-    with counted(player.play(), len(indices), shown=progress) as played:
-        scores = sorted(played)
+    keeper = _ScoreKeeper(envs)
+    playing = play_episodes(envs, policy, keeper, indices, seed=seed, max_episode_steps=limit)
+    with counted(playing, len(indices), shown=progress) as played:
+        scores = [score for by_agent in sorted(played) for score in by_agent]
     return Evaluation(
         np.array([score.total for score in scores], np.float64),
         np.array([score.length for score in scores], np.int64),

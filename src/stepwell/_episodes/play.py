@@ -24,6 +24,7 @@ class Ending(NamedTuple):
     length: int
     terminated: bool
     truncated: bool
+    agent: Any = None
 
 
 class Recorder(ABC, Generic[T]):

@@ -78,4 +78,5 @@ class EpisodeRecorder(Recorder[Episode]):
             extras,
             ending.terminated,
             ending.truncated,
+            ending.agent,
         )

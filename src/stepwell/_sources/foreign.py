@@ -6,7 +6,7 @@ import gymnasium
 from gymnasium import Space
 
 from stepwell._engines.roster import Env
-from stepwell._errors import UsageError
+from stepwell._errors import SeveralAgents, UsageError
 from stepwell._sources.dm_env import DmEnv, is_dm_env
 from stepwell._sources.kaggle_env import (
     KaggleGymEnv,
@@ -15,6 +15,7 @@ from stepwell._sources.kaggle_env import (
     seat_held_by,
     seat_of_trainer,
 )
+from stepwell._sources.multi_agent import has_several_agents
 from stepwell._sources.old_gym import OldGymEnv
 from stepwell._sources.proxy import class_names
 from stepwell._transport.spaces import ObjectSpace
@@ -22,6 +23,11 @@ from stepwell._transport.spaces import ObjectSpace
 
 def as_gymnasium(made: Any) -> Env:
     """An env whose `uses_global_rng` attribute is true gets `isolate_rng` by default."""
+    if has_several_agents(made):
+        raise SeveralAgents(
+            f"the factory returned {made!r:.80}, which is an env of several agents. "
+            "Use a MultiAgentPool."
+        )
     if isinstance(made, gymnasium.Env):
         if seat_held_by(made) and not hasattr(made.unwrapped, "uses_global_rng"):
             made.unwrapped.uses_global_rng = True  # type: ignore[attr-defined]
@@ -44,8 +50,6 @@ def _check_is_one_env(made: Any) -> None:
         )
     elif is_game(made):
         problem = "a whole Kaggle game. Return its trainer, such as game.train([None, 'random'])"
-    elif class_names(made, "pettingzoo"):
-        problem = "an env of several agents. Use a MultiAgentPool"
     elif any("VectorEnv" in class_names(made, library) for library in ("gymnasium", "gym")):
         problem = "a vector env. Return one env, and give the pool num_envs"
     else:

@@ -22,7 +22,7 @@ class OldGymEnv(Proxy):
         self._fixed_mode = getattr(real, "render_mode", None)
         returning = (mode for mode in ("rgb_array", "ansi") if mode in modes)
         self.render_mode = self._fixed_mode or next(returning, None)
-        self._reset_takes = _reset_keywords(real)
+        self._reset_takes = reset_keywords(real)
         # Such an env has no other randomness that a seed could reach.
         self._uses_global_rng = "seed" not in self._reset_takes and not hasattr(real, "seed")
 
@@ -82,7 +82,7 @@ class OldGymEnv(Proxy):
         return super().render(*args, **kwargs)
 
 
-def _reset_keywords(env: Any) -> set[str]:
+def reset_keywords(env: Any) -> set[str]:
     """The keywords that reach a `reset` that names them. Wrappers pass on any by `**kwargs`."""
     named: set[str] = set()
     for layer in layers(env):

@@ -70,7 +70,7 @@ def layers(env: Any) -> Iterator[Any]:
         seen.add(id(env))
         yield env
         fields = getattr(env, "__dict__", {})
-        inner = (fields.get(name) for name in ("env", "_env", "_environment", "_real"))
+        inner = (fields.get(name) for name in ("env", "aec_env", "_env", "_environment", "_real"))
         env = next((each for each in inner if hasattr(each, "step")), None)
 
 

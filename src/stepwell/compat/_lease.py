@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from stepwell._agents.fixed import fixed_view
 from stepwell._errors import EnvError, UsageError
 from stepwell._pool.envs import Envs
 from stepwell._pool.pool import EnvSource, Pool
@@ -39,7 +40,7 @@ class Lease:
                 "Pass them to the pool."
             )
         self._owner = source
-        self.envs = source.view(autoreset=autoreset)
+        self.envs = fixed_view(source, autoreset=autoreset)
 
     def close(self) -> None:
         self.envs.close()

@@ -1,0 +1,200 @@
+"""The pool of multi-agent worlds: an ordinary pool, and the seats that share it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any, Literal, Self
+
+import gymnasium
+import numpy as np
+from gymnasium import Space
+
+from stepwell._agents.cast import Casting, check_roles
+from stepwell._agents.claim import Claim
+from stepwell._agents.hub import Hub
+from stepwell._agents.seat import Seat
+from stepwell._agents.world import NEEDS_ISOLATION, ROLES, build_world
+from stepwell._batch import Batch
+from stepwell._errors import EnvError, UsageError
+from stepwell._pool.arguments import WorkerEnv, check_seconds, check_type
+from stepwell._pool.pool import EnvSource, Pool
+from stepwell._seeding import Seed
+from stepwell._sources import registry
+from stepwell._sources.base import Recipe
+
+
+class MultiAgentPool:
+    """Many multi-agent worlds, in which each role is played by a learner of its own.
+
+    Args:
+        env: A factory of PettingZoo envs, RLlib-style dict envs or AI Economist simulations, the
+            Gymnasium id of a dict env, or a list with one per world.
+        num_envs: How many worlds there are.
+        roles: The agents of each role. By default those with equal spaces form a role, which is
+            named after the first.
+        seat_timeout: Seconds that a world may wait for one seat before the others get `SeatError`.
+        observation_space: By role, in place of the env's own.
+        action_space: Likewise.
+
+    The other arguments are those of `Pool`, with a world for an env.
+
+    Attributes:
+        num_envs: How many worlds there are.
+        roles: The agents of each role.
+    """
+
+    def __init__(
+        self,
+        env: EnvSource | Sequence[EnvSource],
+        num_envs: int | None = None,
+        *,
+        roles: Mapping[str, Sequence[Any]] | None = None,
+        seat_timeout: float | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Callable[[Any], Any]] = (),
+        observation_space: Mapping[str, Space[Any]] | None = None,
+        action_space: Mapping[str, Space[Any]] | None = None,
+        seed: Seed = None,
+        workers: int | None = None,
+        backend: str | None = None,
+        autoreset: bool = True,
+        on_error: Literal["raise", "restart"] = "raise",
+        step_timeout: float | None = None,
+        reset_timeout: float | None = None,
+        stall_after: float | None = 60,
+        isolate_rng: bool | None = None,
+        worker_env: WorkerEnv | None = None,
+        ray_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        check_type(env_kwargs, "env_kwargs", Mapping, "a dict")
+        check_type(wrappers, "wrappers", Sequence, "a list of callables")
+        seat_timeout = check_seconds(seat_timeout, "seat_timeout")
+        casting = Casting(
+            check_roles(roles),
+            _check_spaces(observation_space, "observation_space"),
+            _check_spaces(action_space, "action_space"),
+        )
+        kwargs = dict(env_kwargs or {})
+
+        def world_factory(source: Any) -> Callable[[], Any]:
+            return partial(build_world, _factory(source, kwargs), tuple(wrappers or ()), casting)
+
+        is_list = isinstance(env, Sequence) and not isinstance(env, str)
+        try:
+            core = Pool(
+                [*map(world_factory, env)] if is_list else world_factory(env),  # type: ignore[arg-type]
+                num_envs,
+                seed=seed,
+                workers=workers,
+                backend=backend,
+                autoreset=False,
+                on_error=on_error,
+                step_timeout=step_timeout,
+                reset_timeout=reset_timeout,
+                stall_after=stall_after,
+                isolate_rng=isolate_rng,
+                worker_env=worker_env,
+                ray_options=ray_options,
+            )
+        except EnvError as error:
+            # Only a built env can show that the roles are wrong, but the mistake is the caller's.
+            if isinstance(error.__cause__, UsageError):
+                raise UsageError(str(error.__cause__)) from None
+            raise
+        if backend == "thread" and isolate_rng is None and core.metadata[NEEDS_ISOLATION]:
+            core.close()
+            raise UsageError(
+                "backend='thread' cannot be used: this env draws from generators that all threads "
+                "share. Use backend='process'."
+            )
+        self._hub = Hub(core, core.metadata[ROLES], bool(autoreset), seat_timeout)
+        # Every role draws the same seeds for its runs of episodes, in whatever order they ask.
+        shared = core._origin.next_seed()
+        self._origins = [
+            replace(core._origin, env=env, env_kwargs=kwargs, seed=shared, _draws=count())
+            for _ in self._hub.roles
+        ]
+        self.num_envs = core.num_envs
+        self.roles = {role.name: list(role.agents) for role in self._hub.roles}
+
+    def seat(self, role: str) -> Seat:
+        """Take a role's seat, which is yours until you close it or leave its `with` block.
+
+        A role that was played before goes on from where it stands, until you reset it.
+        """
+        hub, number = self._hub, self._number(role)
+        with hub.crew.turn():
+            hub.crew.check_open()
+            if number in hub.seating.taken:
+                raise UsageError(
+                    f"the seat {role!r} is taken. Use the seat that you have, or close it first."
+                )
+            hub.seating.taken.add(number)
+            hub.departures.pop(number, None)
+            claim = Claim(hub, number, np.arange(self.num_envs * hub.trays[number].size), None)
+            hub.reseat()
+        return Seat(claim, self._origins[number], hub.seating.autoreset)
+
+    def set_fallback(self, role: str, policy: Callable[[Batch], Any] | None) -> None:
+        """Let `policy(batch)` play the role whenever its seat is free. None takes it away.
+
+        It runs in the thread of a seat that waits for it, and agrees to every reset.
+        """
+        hub, number = self._hub, self._number(role)
+        check_type(policy, "policy", Callable, "a function from a batch to actions, or None")
+        with hub.crew.turn():
+            hub.crew.check_open()
+            if policy is None:
+                hub.fallbacks.pop(number, None)
+            else:
+                hub.fallbacks[number] = policy
+            hub.seating.with_fallback = set(hub.fallbacks)
+            hub.reseat()
+
+    def close(self) -> None:
+        """Close every world. A seat that is waiting gets `Closed`. A second call does nothing."""
+        self._hub.core.close()
+
+    def _number(self, role: str) -> int:
+        names = [each.name for each in self._hub.roles]
+        if role not in names:
+            raise UsageError(f"there is no role {role!r}. The roles are {self.roles}.")
+        return names.index(role)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<MultiAgentPool of {self.num_envs} worlds with the roles {list(self.roles)}>"
+
+    def __reduce__(self) -> Any:
+        return self._hub.core.__reduce__()
+
+
+def _check_spaces(by_role: Any, name: str) -> dict[str, Space[Any]]:
+    if by_role is None:
+        return {}
+    if not isinstance(by_role, Mapping) or not all(isinstance(s, Space) for s in by_role.values()):
+        raise UsageError(f"{name} must be a dict of Gymnasium spaces by role, not {by_role!r:.80}.")
+    return dict(by_role)
+
+
+def _factory(env: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
+    if isinstance(env, str):
+        registry.resolve(env, Recipe())  # It refuses an unknown id, and suggests another.
+        return partial(_make_bare, env, kwargs)
+    if not callable(env):
+        raise UsageError(
+            f"env must be a factory, such as `simple_spread_v3.parallel_env`, not {env!r:.80}. "
+            "A pool builds its own envs."
+        )
+    return partial(env, **kwargs)
+
+
+def _make_bare(env_id: str, kwargs: dict[str, Any]) -> Any:
+    # Gymnasium's own wrappers take the dicts by agent for one agent's values.
+    return gymnasium.make(env_id, disable_env_checker=True, **kwargs).unwrapped

@@ -1,0 +1,229 @@
+"""One wait of a seat: when it ends, who is missing, and the fallbacks that it plays."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from stepwell._agents.barrier import Reply
+from stepwell._agents.claim import Claim
+from stepwell._batch import Batch
+from stepwell._errors import SeatError, StallWarning, UsageError, name_envs, warn
+from stepwell._pool.faults import compose_error
+from stepwell._pool.turn import Turn
+
+_STALL_AFTER = 5.0  # A missing seat is most often a mistake, so it is named sooner than a slow env.
+_ADVICE = "The pool still works. Each seat goes on with async_reset(error.ids), then recv()."
+
+
+class Wait:
+    """With `has_rows`, the caller has rows of its own to show, so it may return with none."""
+
+    def __init__(
+        self,
+        claim: Claim,
+        turn: Turn,
+        most: int | None = None,
+        timeout: float | None = None,
+        *,
+        has_rows: bool = False,
+    ) -> None:
+        self.claim, self.replaced = claim, False
+        self._hub, self._turn = claim.hub, turn
+        self._most, self._has_rows = most, has_rows
+        self._deadline = math.inf if timeout is None else monotonic() + timeout
+        self._needs: dict[int, set[int]] = {}  # The roles that each remaining world needs.
+        self._needed_since: dict[tuple[int, int], float] = {}  # By world and tick.
+        self._warn_after = _STALL_AFTER if self._hub.crew.stall_after < math.inf else math.inf
+        self.is_over = False
+
+    def run(self) -> Batch:
+        hub = self._hub
+        hub.eager = self._most is not None
+        hub.waits.append(self)
+        try:
+            if len(hub.waits) > 1:
+                hub.crew.switchboard.wake_all()  # Another may have been waiting for this seat.
+            # Listen even if enough is ready, or quick worlds would keep a fault from being heard.
+            if self._look() and self._most is not None:
+                hub.crew.wait(self._turn, self._look, self._awaited, first_look=0)
+            while not self.is_over:
+                if roles := self._fallbacks_to_play():
+                    self._play_fallback(min(roles))
+                    self._look()
+                else:
+                    hub.crew.wait(self._turn, self._look, self._awaited, self._deadline)
+                if monotonic() >= self._deadline and not (roles and self._fallbacks_to_play()):
+                    break
+            hub.crew.issue_warnings()
+            return self._take()
+        finally:
+            hub.waits.remove(self)
+
+    def _look(self) -> bool:
+        """Return whether there is something to do: the wait is over, or a fallback is to play."""
+        claim, hub = self.claim, self._hub
+        claim.check_open()
+        if self.replaced:
+            raise UsageError(
+                f"another thread reset worlds of the seat {claim.name!r} while this one waited "
+                "for their rows. The rows of the other worlds can be had from recv()."
+            )
+        hub.gather(self._turn)
+        ready, remaining = claim.survey()
+        self._needs = {world: hub.barriers[world].needs() for world in remaining}
+        self.is_over = not remaining or self._has_enough(ready) or self._is_stuck(bool(ready))
+        if not self.is_over:
+            self._mind_the_time()
+        return self.is_over or bool(self._fallbacks_to_play())
+
+    def _has_enough(self, ready: list[int]) -> bool:
+        if self._most is None and not self._hub.faults:
+            return False
+        replies = self.claim.replies(ready).values()
+        return Reply.ERROR in replies or len(replies) >= (self._most or math.inf)
+
+    def _is_stuck(self, has_replies: bool) -> bool:
+        """Whether to return with what there is. Raises if there is nothing, and can be nothing."""
+        hub = self._hub
+        if not all(self._needs.values()):
+            return False
+        missing = list(self._missing().values())
+        if len(missing) < len(self._needs):
+            return False
+        alone = _is_only_thread()
+        absent = {wait.claim.role for wait in hub.waits if wait is not self} | {*hub.departures}
+        if not alone and not all(roles & absent for roles in missing):
+            return False
+        if has_replies or self._has_rows:
+            return True
+        needed = set().union(*missing)
+        if gone := needed & hub.departures.keys():
+            raise self._error(
+                min(gone),
+                f"which was {hub.departures[min(gone)]}. To play on without it, give the role a "
+                "fallback with pool.set_fallback(), or take its seat again.",
+            )
+        if alone and self._deadline == math.inf:
+            raise self._error(
+                min(needed),
+                "and there is no other thread to drive it. From one thread, call send() or "
+                "async_reset() on every seat, and only then recv(). This seat's request stands.",
+            )
+        return alone
+
+    def _missing(self) -> dict[int, set[int]]:
+        """The remaining worlds that need roles which no fallback plays, and those roles."""
+        stand_ins = self._hub.seating.stand_ins()
+        if any(self._needs.values()):
+            return {w: roles for w, roles in self._needs.items() if roles and not roles & stand_ins}
+        return {}
+
+    def _mind_the_time(self) -> None:
+        hub, now, missing = self._hub, monotonic(), self._missing()
+        moments = [(world, hub.barriers[world].tick) for world in missing]
+        self._needed_since = {moment: self._needed_since.get(moment, now) for moment in moments}
+        if not missing:
+            return
+        oldest = min(moments, key=self._needed_since.__getitem__)
+        seconds = now - self._needed_since[oldest]
+        if hub.seat_timeout is not None and seconds >= hub.seat_timeout:
+            reason = f"which has not come within seat_timeout={hub.seat_timeout:g} s."
+            raise self._error(min(missing[oldest[0]]), reason)
+        # From `stall_after` on, the crew's own warning says the same.
+        if self._warn_after <= seconds < hub.crew.stall_after:
+            self._warn_after *= 2
+            warn(f"still waiting for {self._awaited()[0]} after {seconds:.3g} s.", StallWarning)
+
+    def _error(self, role: int, reason: str) -> SeatError:
+        message = f"the seat {self.claim.name!r} needs {self._what_of(role)}, {reason}"
+        return SeatError(message, self._hub.roles[role].name)
+
+    def _what_of(self, role: int) -> str:
+        hub = self._hub
+        worlds = [world for world, roles in self._needs.items() if role in roles]
+        moves = sorted({"reset" if hub.barriers[world].over else "action" for world in worlds})
+        untaken = role not in hub.seating.taken and role not in hub.departures
+        who = f"{hub.roles[role].name!r}{' (not taken yet)' if untaken else ''}"
+        return f"the {' or '.join(moves)} in {_name_worlds(worlds)} of the seat {who}"
+
+    def _awaited(self) -> tuple[str, Sequence[int], Callable[[int], str]]:
+        running = [world for world, roles in self._needs.items() if not roles]
+        parts = [self._what_of(role) for role in sorted(set().union(*self._needs.values()))]
+        parts += [_name_worlds(running)] if running else []
+        return " and ".join(parts), running, "world {}".format
+
+    def _fallbacks_to_play(self) -> set[int]:
+        hub = self._hub
+        free = hub.seating.stand_ins() - hub.fallbacks_at_work
+        return free and free & set().union(*self._needs.values())
+
+    def _play_fallback(self, role: int) -> None:
+        hub, tray = self._hub, self._hub.trays[role]
+        worlds = [world for world, roles in self._needs.items() if role in roles]
+        ticks = {world: hub.barriers[world].tick for world in worlds}
+        slots = {w: hub.barriers[w].wanted & hub.seating.agents[role] for w in worlds}
+        places = sorted((world, slot) for world in worlds for slot in slots[world])
+        rows = np.array([tray.row(*place) for place in places])
+        replies = [hub.barriers[world].ready.get(slot, Reply.STEP) for world, slot in places]
+        batch = tray.batch(rows.copy(), rows, replies)
+        hub.fallbacks_at_work.add(role)
+        try:
+            decision: Any = self._turn.outside(hub.fallbacks[role], batch)
+            columns = tray.check_actions(getattr(decision, "actions", decision), rows)
+        except Exception as error:
+            error.add_note(f"Raised by the fallback of the role {tray.role.name!r}.")
+            raise
+        finally:
+            hub.fallbacks_at_work.remove(role)
+        self.claim.check_open()
+        if role not in hub.seating.stand_ins():
+            return
+        # While the policy ran, a world may have been reset, or a seat may have come and gone.
+        fresh = [
+            world
+            for world in worlds
+            if hub.barriers[world].tick == ticks[world]
+            and role in hub.barriers[world].needs()
+            and slots[world] <= hub.barriers[world].wanted
+        ]
+        kept = np.isin(rows // tray.size, fresh)
+        tray.put_actions(rows[kept], [column[kept] for column in columns])
+        for world in fresh:
+            hub.barriers[world].act(slots[world], hub.seating.autoreset)
+        hub.advance(fresh)
+
+    def _take(self) -> Batch:
+        claim = self.claim
+        worlds = claim.survey()[0]
+        if self._most is not None:
+            worlds.sort(key=self._hub.arrivals.__getitem__)
+        replies = claim.replies(worlds)
+        if failed := [number for number, reply in replies.items() if reply is Reply.ERROR]:
+            faults = {world: self._hub.faults[world] for world in claim.by_world(failed)}
+            # A neighbour whose reply was complete keeps it, but needs a reset all the same.
+            faults |= {w: f for w, f in self._hub.lost_with(faults.values()).items() if w in worlds}
+            claim.take(failed)
+            raise compose_error(faults, claim.ids_in, "world {}".format, _ADVICE)
+        silent = [number for number, reply in replies.items() if reply is Reply.NOTHING]
+        ids = sorted(
+            [n for n, reply in replies.items() if reply is not Reply.NOTHING][: self._most]
+        )
+        array = np.array(ids, np.int64)
+        batch = claim.tray.batch(array, claim.rows[array], [replies[number] for number in ids])
+        self._turn.deliver_interrupt()  # So far nothing has changed: the rows are kept for `recv`.
+        claim.take(ids + silent)
+        return batch
+
+
+def _is_only_thread() -> bool:
+    """The workers of the thread backend run no user's loop, so they do not count."""
+    current = threading.current_thread()
+    return all(t is current or t.name.startswith("stepwell-") for t in threading.enumerate())
+
+
+def _name_worlds(worlds: list[int]) -> str:
+    return name_envs(worlds).replace("env", "world", 1)
