@@ -21,6 +21,7 @@ from stepwell._errors import (
     UsageError,
     WorkerDied,
 )
+from stepwell._parallel import parallel_map
 from stepwell._pool.envs import Envs
 from stepwell._pool.pool import Pool
 from stepwell._transport.spaces import ObjectSpace
@@ -50,5 +51,6 @@ __all__ = [
     "collect",
     "evaluate",
     "kernels",
+    "parallel_map",
     "rollouts",
 ]

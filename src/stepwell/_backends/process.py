@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 
 from stepwell._backends.base import Backend, BackendOptions, Link
-from stepwell._backends.process_main import STACK_SIGNAL, Inheritance
+from stepwell._backends.process_main import STACK_SIGNAL, WAITS_HEADING, Inheritance
+from stepwell._backends.ray.connection import joining_variables
 from stepwell._backends.warden import Warden
 from stepwell._platform import MARK_PREFIX, kill_family, nameless_file, usable_cores
 from stepwell._sources.registry import export_registrations
@@ -107,7 +108,8 @@ class ProcessLink(Link):
         while time.monotonic() < deadline:
             time.sleep(0.005)
             previous, dump = dump, self._read_stack()
-            if "<module>" in dump and dump == previous:
+            lacks_waits = "in _carry_on" in dump and WAITS_HEADING not in dump
+            if "<module>" in dump and dump == previous and not lacks_waits:
                 break
         self._clear_stack()
         return dump
@@ -127,14 +129,14 @@ class ProcessLink(Link):
             self._warden.forget(self._process.pid, self._mark)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_WAIT)
-            self._ending = _describe_ending(self._process.returncode)
+            self._ending = describe_ending(self._process.returncode)
         return self._ending
 
     def close(self) -> None:
         self._resources.close()
 
 
-def _describe_ending(code: int | None) -> str:
+def describe_ending(code: int | None) -> str:
     if code is None or code >= 0:
         return f"exited with code {code}"
     names = {number.value: number.name for number in signal.Signals}
@@ -153,7 +155,7 @@ class ProcessBackend(Backend):
         # Taken once, so that a worker's successor starts as the first one did.
         path = [os.path.abspath(entry) for entry in sys.path]
         self._inheritance = Inheritance(path, os.getcwd(), sys.argv[:], export_registrations())
-        self._environments = [_environment(variables) for variables in options.variables]
+        self._environments = [worker_environment(own, path[0]) for own in options.variables]
         self._warden = Warden()
         super().__init__(options)
 
@@ -173,10 +175,13 @@ class ProcessBackend(Backend):
         super().close()
 
 
-def _environment(own: Mapping[str, str]) -> dict[str, str]:
-    variables = {**os.environ, **own}
+def worker_environment(own: Mapping[str, str], script_folder: str) -> dict[str, str]:
+    return with_thread_caps({**os.environ, **joining_variables(script_folder), **own})
+
+
+def with_thread_caps(variables: Mapping[str, str]) -> dict[str, str]:
     # The workers fill the cores already. The BLAS libraries fall back on OpenMP's variable,
     # so where the user has set that one, theirs must not be set over it.
     if "OMP_NUM_THREADS" in variables:
-        return variables
-    return dict.fromkeys(_THREAD_VARIABLES, "1") | variables
+        return dict(variables)
+    return dict.fromkeys(_THREAD_VARIABLES, "1") | dict(variables)

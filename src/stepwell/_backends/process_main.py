@@ -8,6 +8,7 @@ import signal
 import sys
 from typing import NamedTuple
 
+from stepwell._backends.script_functions import send_by_value
 from stepwell._backends.worker import Worker
 from stepwell._engines.base import Desk
 from stepwell._engines.global_rng import seed_globals
@@ -21,6 +22,7 @@ from stepwell._transport.pulse import PULSE_BYTES, Pulse
 
 # Ignored by default, so asking for the stack is harmless if an env has put the default back.
 STACK_SIGNAL = signal.SIGURG
+WAITS_HEADING = "The env is awaiting (most recent call last):"
 
 
 class Inheritance(NamedTuple):
@@ -51,7 +53,6 @@ def main() -> None:
 
     # faulthandler writes from the signal handler itself, so it needs no help from a held GIL.
     faulthandler.enable(stack_file)
-    faulthandler.register(STACK_SIGNAL, stack_file)
     # Not SIG_IGN, which the env's children would inherit.
     signal.signal(signal.SIGINT, lambda number, frame: None)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -61,10 +62,21 @@ def main() -> None:
     inheritance = Inheritance.read(start_file)
     sys.argv = inheritance.argv
     import_registrations(inheritance.registrations)
+    send_by_value()
 
     channel = Channel(requests, replies)
     desk = Desk(Pulse(SharedMemory(pulse_memory).map(PULSE_BYTES)), channel.send, channel.ring)
+    _answer_stack_requests(stack_file, desk)
     _serve(channel, Worker(desk, SharedMemory(memory).map, remote=True))
+
+
+def _answer_stack_requests(stack_file: int, desk: Desk) -> None:
+    def add_waits(number: int, frame: object) -> None:
+        if waits := desk.waits():
+            os.write(stack_file, f"{WAITS_HEADING}\n{waits}".encode(errors="replace"))
+
+    signal.signal(STACK_SIGNAL, add_waits)
+    faulthandler.register(STACK_SIGNAL, stack_file, chain=True)
 
 
 def _serve(channel: Channel, worker: Worker) -> None:
@@ -73,8 +85,10 @@ def _serve(channel: Channel, worker: Worker) -> None:
         while not worker.closed:
             for request in channel.receive() or ():
                 seeder.notice(request)
-                worker.handle(request)
+                worker.take_up(request)
                 channel.ring()
+            if worker.desk.unfinished:
+                worker.desk.unfinished(channel.read_descriptor)
     except (EOFError, BrokenPipeError):
         pass  # The caller is gone, and the warden is on its way.
 

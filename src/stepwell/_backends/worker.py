@@ -37,6 +37,12 @@ class Worker:
 
     def handle(self, request: Request) -> None:
         """Carry out one request. The backend rings afterwards."""
+        self.take_up(request)
+        if self.desk.unfinished:
+            self.desk.unfinished(None)
+
+    def take_up(self, request: Request) -> None:
+        """As `handle`, but envs that await something are left to `desk.unfinished`."""
         try:
             _HANDLERS[type(request)](self, request)
         except Abandoned:
@@ -99,6 +105,7 @@ class Worker:
             env = self.engine.env(row)
             self.desk.begin(Doing.CALLING, row)
             result = self.engine.as_call_of(row, request.functions[row].open())(env)
+            result = self.desk.awaited(result)
         except BaseException as error:
             return self.desk.failure(error)
         if request.sets is not None:

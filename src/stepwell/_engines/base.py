@@ -4,7 +4,8 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
-from typing import Any
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any
 
 from stepwell._seeding import derive_seed
 from stepwell._transport.board import Board, Parcels, cells
@@ -20,6 +21,9 @@ from stepwell._transport.messages import (
     Step,
 )
 from stepwell._transport.pulse import DOING, ROW, SINCE, STOP, TICKET, Doing, Pulse
+
+if TYPE_CHECKING:
+    import asyncio
 
 # In async use the caller is woken this often during a long request, so that it can feed the worker.
 _TIME_SLICE = 1e-3
@@ -45,7 +49,12 @@ class Desk:
     ) -> None:
         self.pulse = pulse.cells
         self.ticket = 0
-        self._send, self._ring = send, ring
+        # Set while envs await something. It carries them on until they are done, or until the
+        # descriptor that it is given is readable.
+        self.unfinished: Callable[[int | None], None] | None = None
+        self.waits: Callable[[], str] = str  # Says where they stand.
+        self._runner: asyncio.Runner | None = None
+        self._send, self.ring = send, ring
         self._hears_ctrl_c = hears_ctrl_c
         self._pid = os.getpid()
         self._next_ring = _NEVER
@@ -55,7 +64,23 @@ class Desk:
         self.board = board
         self._answered, self._answered_at = cells(board.answered), cells(board.answered_at)
 
+    @property
+    def event_loop(self) -> "asyncio.AbstractEventLoop":
+        if self._runner is None:
+            import asyncio
+
+            self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        return self._runner.get_loop()
+
+    def awaited(self, result: Any) -> Any:
+        """The result of an env's method, which may be `async def`."""
+        if isinstance(result, CoroutineType):
+            return self.event_loop.run_until_complete(result)
+        return result
+
     def detach(self) -> None:
+        if self._runner is not None:
+            self._runner.close()
         if hasattr(self, "board"):
             self.board.release()
             del self._answered, self._answered_at
@@ -102,7 +127,7 @@ class Desk:
         if now > self._next_ring:
             self._next_ring = now + _TIME_SLICE
             self.rest()
-            self._ring()
+            self.ring()
 
     def answer_block(self, rows: Sequence[int], index: Any, now: float) -> None:
         """Hand over many rows, which `index` selects from an array."""

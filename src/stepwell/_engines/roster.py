@@ -96,7 +96,7 @@ class Roster:
         env = self.members.pop(row).env
         self._instances.discard(_identity(env))
         try:
-            env.close()
+            self._desk.awaited(env.close())  # type: ignore[func-returns-value]
         except BaseException as error:
             return self._desk.failure(error)
         return None

@@ -8,9 +8,9 @@ from typing import Any
 
 from gymnasium import Space
 
+from stepwell._engines.awaiting import AwaitingLoop
 from stepwell._engines.base import Engine
 from stepwell._engines.block import BlockEngine, Simulator
-from stepwell._engines.loop import EnvLoop
 from stepwell._engines.roster import Env
 from stepwell._sources.foreign import as_gymnasium, with_spaces
 from stepwell._sources.thread_gate import ThreadGate
@@ -77,7 +77,9 @@ class PythonSource(Source):
 
         shared = len(self.factories) == 1
         factories = [sealed(0)] * len(rows) if shared else [sealed(row) for row in rows]
-        return partial(EnvLoop, factories=factories, isolate_rng=recipe.isolate_rng, seeds=seeds)
+        return partial(
+            AwaitingLoop, factories=factories, isolate_rng=recipe.isolate_rng, seeds=seeds
+        )
 
 
 @dataclass(frozen=True)

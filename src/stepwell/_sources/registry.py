@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any
 
-import cloudpickle
 import gymnasium
 
 from stepwell._errors import UsageError, missing_extra
 from stepwell._sources.base import PythonSource, Recipe
+from stepwell._transport.pickling import dump_by_value
 
 
 def resolve(env_id: str, recipe: Recipe) -> PythonSource:
@@ -60,7 +60,7 @@ class _LazyEntryPoint:
     """Unpickled when it is used: loading it imports its module, which may bring in torch."""
 
     def __init__(self, entry_point: Any) -> None:
-        self._blob = cloudpickle.dumps(entry_point)
+        self._blob = dump_by_value(entry_point)
 
     @cached_property
     def _target(self) -> Any:
@@ -85,7 +85,7 @@ def export_registrations() -> list[bytes]:
             for name in ("entry_point", "vector_entry_point"):
                 if callable(entry_point := getattr(spec, name)):
                     setattr(portable, name, _LazyEntryPoint(entry_point))
-            exported.append(cloudpickle.dumps(portable))
+            exported.append(dump_by_value(portable))
         except Exception:  # Only an env that makes this id needs it, and will then say so.
             continue
     return exported

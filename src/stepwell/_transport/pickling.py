@@ -1,9 +1,11 @@
 """Pickling for users' values, and the records that let common infos do without it."""
 
+import io
 import pickle
 import struct
 from collections.abc import Mapping
 from functools import lru_cache
+from types import CodeType
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -13,6 +15,26 @@ from stepwell._errors import UsageError
 from stepwell._transport.spaces import Array
 
 T = TypeVar("T")
+
+
+class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle may drop the file name of code, which leaves a traceback without its lines."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:
+            return _make_code, (*self.dispatch_table[CodeType](value), value.co_filename)
+        return super().reducer_override(value)
+
+
+def _make_code(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:
+    return make(*arguments).replace(co_filename=filename)
+
+
+def dump_by_value(value: Any) -> bytes:
+    """Pickle anything that can be: lambdas, closures and the classes of the main script too."""
+    file = io.BytesIO()
+    ValuePickler(file).dump(value)
+    return file.getvalue()
 
 
 class Sealed(Generic[T]):
@@ -26,7 +48,7 @@ class Sealed(Generic[T]):
 
     def __init__(self, value: T, *, remote: bool) -> None:
         self._remote = remote
-        self._content: Any = cloudpickle.dumps(value) if remote else value
+        self._content: Any = dump_by_value(value) if remote else value
 
     def open(self) -> T:
         value: T = pickle.loads(self._content) if self._remote else self._content
@@ -49,8 +71,7 @@ def dump_result(value: Any) -> bytes:
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception:
-        blob: bytes = cloudpickle.dumps(value)
-        return blob
+        return dump_by_value(value)
 
 
 # A NumPy scalar takes microseconds to pickle, and most infos are a few of them under the same

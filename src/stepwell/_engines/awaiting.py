@@ -1,0 +1,243 @@
+"""The loop over Python envs, for envs whose `reset` and `step` may be `async def`.
+
+Such an env's call becomes a task, and the request returns with it under way. The worker then runs
+the event loop through `desk.unfinished`, and takes up further requests as they come. So envs wait
+side by side, whichever requests they belong to. Plain envs run outside the event loop, as ever.
+"""
+
+import inspect
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+from stepwell._engines.async_env import AsyncEnv, is_async
+from stepwell._engines.base import Abandoned
+from stepwell._engines.loop import EnvLoop, _Unreadable
+from stepwell._engines.roster import Member
+from stepwell._transport.messages import Failure, Reset, Step
+from stepwell._transport.pulse import DOING, ROW, SINCE, TICKET, Doing
+
+
+@dataclass
+class _Call:
+    """One row's share of a request."""
+
+    row: int
+    ticket: int
+    doing: Doing
+    since: float = field(default_factory=monotonic)
+    task: Any = None
+
+
+class AwaitingLoop(EnvLoop):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._async_envs: dict[int, AsyncEnv] = {}
+        self._calls: dict[int, _Call] = {}  # By row, with the oldest clock first.
+        self._ring_is_due = self._stops_when_done = False
+
+    def reset(self, rows: Sequence[int], request: Reset) -> None:
+        members = self._roster.members
+        if not self._async_envs and all(
+            row in members and not (members[row].newly_built or members[row].failed) for row in rows
+        ):
+            super().reset(rows, request)
+            return
+        for row in rows:
+            self._finish(row)  # A request that this one replaces still runs.
+            self.desk.ticket = self.desk.pulse[TICKET] = request.ticket
+            try:
+                member = self._roster.sound_member(row)
+                if member.newly_built:
+                    self._adopt(row, member)
+            except BaseException as error:
+                self._fail(row, error)
+                continue
+            if row in self._async_envs:
+                self._start(_Call(row, request.ticket, Doing.RESETTING), self._reset, request)
+            else:
+                super().reset([row], request)
+
+    def step(self, rows: Sequence[int], request: Step) -> None:
+        if not self._async_envs:
+            super().step(rows, request)
+            return
+        for row, action in zip(rows, self._actions(rows, request), strict=False):
+            if row in self._async_envs:
+                call = _Call(row, request.ticket, Doing.STEPPING)
+                self._start(call, self._step, action, request.autoreset)
+        if plain := [row for row in rows if row not in self._async_envs]:
+            super().step(plain, request._replace(rows=plain))
+
+    def env(self, row: int) -> Any:
+        self._finish(row)
+        return super().env(row)
+
+    def close(self) -> dict[int, Failure]:
+        if self.desk.unfinished:
+            self._carry_on(None)
+        try:
+            return super().close()
+        finally:
+            for env in self._async_envs.values():
+                env.release()
+
+    def _adopt(self, row: int, member: Member) -> None:
+        if (earlier := self._async_envs.pop(row, None)) is not None:
+            earlier.release()
+        if is_async(member.env):
+            self._async_envs[row] = AsyncEnv(
+                member.env, self.desk.event_loop, lambda call: self._in_view(row, call)
+            )
+
+    # One call
+
+    def _start(
+        self, call: _Call, work: Callable[..., Coroutine[Any, Any, None]], *args: Any
+    ) -> None:
+        self._calls[call.row] = call
+        call.task = self.desk.event_loop.create_task(self._answer(call, work, args))
+        self.desk.unfinished = self._carry_on
+        self.desk.waits = self._describe_waits
+
+    async def _answer(
+        self, call: _Call, work: Callable[..., Coroutine[Any, Any, None]], args: tuple[Any, ...]
+    ) -> None:
+        try:
+            try:
+                await work(call, *args)
+            except BaseException as error:
+                self._show(call)
+                self._fail(call.row, error)
+            else:
+                self.desk.answer(call.row, monotonic())
+        except Abandoned:
+            pass
+        finally:
+            del self._calls[call.row]
+            self._show_oldest()
+            if not self._ring_is_due:  # One ring for all that end in this turn of the event loop.
+                self._ring_is_due = True
+                self.desk.event_loop.call_soon(self._ring)
+
+    async def _reset(self, call: _Call, request: Reset) -> None:
+        self._begin(call, Doing.RESETTING)
+        arguments = self._reset_arguments(call.row, self._roster.members[call.row], request)
+        result = await self._async_envs[call.row].call("reset", **arguments)
+        self._show(call)
+        self._record_reset(call.row, result, call.since)
+
+    async def _step(self, call: _Call, action: Any, autoreset: bool) -> None:
+        row, env = call.row, self._async_envs[call.row]
+        self._begin(call, Doing.STEPPING)
+        if type(action) is _Unreadable:
+            raise action.error
+        result = await env.call("step", action)
+        self._show(call)
+        needs_reset = self._record_step(row, result, autoreset)
+        self._step_seconds[row] += monotonic() - call.since
+        if needs_reset:
+            self._begin(call, Doing.AUTORESETTING)
+            result = await env.call("reset")
+            self._show(call)
+            self._record_reset(row, result, call.since)
+
+    def _ring(self) -> None:
+        self._ring_is_due = False
+        self.desk.ring()
+        if self._stops_when_done and not self._calls:
+            self.desk.event_loop.stop()
+
+    # The pulse shows the env that is running, which a crash would be blamed on. While all wait,
+    # it shows the one that has waited longest, which is the first to pass a time limit.
+
+    def _begin(self, call: _Call, doing: Doing) -> None:
+        call.doing, call.since = doing, self.desk.begin(doing, call.row)
+        self._calls[call.row] = self._calls.pop(call.row)
+        self._show(call)
+
+    def _show(self, call: _Call) -> None:
+        pulse = self.desk.pulse
+        self.desk.rest()  # Lest one env be seen with another's clock.
+        self.desk.ticket = pulse[TICKET] = call.ticket
+        pulse[ROW], pulse[SINCE] = call.row, call.since
+        pulse[DOING] = call.doing
+
+    def _show_oldest(self) -> None:
+        if self._calls:
+            self._show(next(iter(self._calls.values())))
+        else:
+            self.desk.rest()
+
+    def _in_view(self, row: int, call: Awaitable[Any]) -> Awaitable[Any]:
+        isolated = self._roster.members[row].isolated
+
+        def resume(advance: Callable[[Any], Any], value: Any) -> Any:
+            if row not in self._calls:  # The caller's own `call`, which the pulse shows already.
+                return advance(value)
+            self._show(self._calls[row])
+            try:
+                return isolated.around(advance)(value) if isolated else advance(value)
+            finally:
+                self._show_oldest()
+
+        return _Resumed(call, resume)
+
+    def _describe_waits(self) -> str:
+        """A thread's stack ends in the event loop, so say what the oldest call is awaiting."""
+        if not self._calls:
+            return ""
+        link: Any = self._async_envs[next(iter(self._calls))].latest
+        frames = []
+        while inspect.iscoroutine(link) and link.cr_frame is not None:
+            frames.append((link.cr_frame, link.cr_frame.f_lineno))
+            link = link.cr_await
+        return "".join(traceback.StackSummary.extract(frames).format())
+
+    # Running the event loop
+
+    def _finish(self, row: int) -> None:
+        if (call := self._calls.get(row)) is not None:
+            self._show_oldest()
+            self.desk.event_loop.run_until_complete(call.task)
+
+    def _carry_on(self, interruption: int | None) -> None:
+        loop = self.desk.event_loop
+        if interruption is not None:
+            loop.add_reader(interruption, loop.stop)
+        self._stops_when_done = True
+        try:
+            if self._calls:
+                self._show_oldest()
+                loop.run_forever()
+        finally:
+            self._stops_when_done = False
+            if interruption is not None:
+                loop.remove_reader(interruption)
+        if not self._calls:
+            self.desk.unfinished = None
+        self.desk.rest()
+        if self._ring_is_due:
+            self.desk.ring()
+
+
+class _Resumed:
+    """Awaits `call`, and runs each stretch of it between two waits through `resume`."""
+
+    def __init__(self, call: Awaitable[Any], resume: Callable[[Any, Any], Any]) -> None:
+        self._steps, self._resume = call.__await__(), resume
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        advance: Callable[[Any], Any] = self._steps.send
+        value = None
+        while True:
+            try:
+                awaited = self._resume(advance, value)
+            except StopIteration as end:
+                return end.value
+            try:
+                advance, value = self._steps.send, (yield awaited)
+            except BaseException as error:
+                advance, value = self._steps.throw, error

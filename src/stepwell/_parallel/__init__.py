@@ -1,0 +1,94 @@
+"""`parallel_map`: parallel work that is safe to start from inside an env."""
+
+import math
+from collections.abc import Callable, Iterable
+from time import monotonic
+from typing import Any, TypeVar
+
+from stepwell._backends.ray.connection import is_connected
+from stepwell._errors import UsageError, WorkerDied
+from stepwell._parallel.jobs import Death, Job, Runner, open_outcome, pack, spell
+from stepwell._platform import usable_cores
+from stepwell._pool.arguments import check_count, check_seconds
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MOST_NAMED = 4
+
+
+def parallel_map(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    *,
+    workers: int | None = None,
+    timeout: float | None = None,
+) -> list[Result]:
+    """Return `[function(item) for item in items]`, computed in other processes.
+
+    In a process that is connected to Ray the items run as tasks that ask for no CPU, outside any
+    placement group, so they cannot starve. Elsewhere they run in local processes, which are
+    kept for the next call. Lambdas, closures and functions of the main script all work.
+
+    The first item to fail raises its own exception, with a note of the item and the traceback.
+    A child that dies raises `WorkerDied`. However the call ends, no item is left running.
+
+    Args:
+        function: Called with one item.
+        items: Read to their end before any is run.
+        workers: How many items may run at once. By default the usable cores.
+        timeout: Seconds for the whole call, starting processes included. Then `TimeoutError`.
+    """
+    if not callable(function):
+        raise UsageError(f"parallel_map takes a function first, not {function!r:.80}.")
+    if not isinstance(items, Iterable):
+        raise UsageError(f"items must be a list or another iterable, not {items!r:.80}.")
+    workers = usable_cores() if workers is None else check_count(workers, "workers")
+    seconds = check_seconds(timeout, "timeout") or math.inf
+    listed = list(items)
+    packed = pack(function, "the function")
+    jobs = [Job(packed, pack(item, f"item {index}")) for index, item in enumerate(listed)]
+    runner = _runner()
+    try:
+        return _run(runner, jobs, listed, workers, seconds)
+    finally:
+        runner.stop()
+
+
+def _runner() -> Runner:
+    if is_connected():
+        from stepwell._parallel.tasks import TaskRunner
+
+        return TaskRunner()
+    from stepwell._parallel.children import ChildRunner
+
+    return ChildRunner()
+
+
+def _run(
+    runner: Runner, jobs: list[Job], items: list[Any], workers: int, seconds: float
+) -> list[Any]:
+    deadline = monotonic() + seconds
+    results: dict[int, Any] = {}
+    started = 0
+    while len(results) < len(jobs):
+        while started < min(len(jobs), len(results) + workers):
+            runner.start(started, jobs[started])
+            started += 1
+        left = deadline - monotonic()
+        outcomes = runner.wait(None if left == math.inf else left) if left > 0 else {}
+        if not outcomes:
+            running = [index for index in range(started) if index not in results]
+            named = ", ".join(spell(index, items[index]) for index in running[:_MOST_NAMED])
+            raise TimeoutError(
+                f"parallel_map finished {len(results)} of {len(jobs)} items within "
+                f"timeout={seconds:g}, and stopped the {len(running)} that were running: {named}."
+            )
+        for index, outcome in sorted(outcomes.items()):
+            if isinstance(outcome, Death):
+                raise WorkerDied(
+                    f"the child of parallel_map that ran {spell(index, items[index])} "
+                    f"{outcome.ending}."
+                )
+            results[index] = open_outcome(outcome, index, items[index])
+    return [results[index] for index in range(len(jobs))]

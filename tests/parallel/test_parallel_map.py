@@ -1,0 +1,86 @@
+import os
+import signal
+
+import gymnasium
+import psutil
+import pytest
+
+import stepwell
+from stepwell import parallel_map
+from stepwell._parallel.children import end_idle_children
+from tests.parallel.map_contract import *  # noqa: F403
+from tests.support.envs import Counter
+from tests.support.processes import assert_ended, children, started_script, wait_until
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_process_left():
+    """The children are kept from test to test, as they are from call to call."""
+    before = children()
+    yield
+    end_idle_children()
+    assert_ended(
+        child for child in children() - before if "resource_tracker" not in str(child.cmdline())
+    )
+
+
+def test_children_are_reused_and_one_that_died_idle_is_replaced():
+    (first,) = parallel_map(lambda item: os.getpid(), [0])
+    assert first != os.getpid()
+    assert parallel_map(lambda item: os.getpid(), range(3), workers=1) == [first] * 3
+    os.kill(first, signal.SIGKILL)
+    wait_until(lambda: not psutil.pid_exists(first))
+    assert parallel_map(lambda item: os.getpid(), [0]) != [first]
+
+
+def test_children_follow_the_working_directory(tmp_path, monkeypatch):
+    parallel_map(abs, [0])
+    monkeypatch.chdir(tmp_path)
+    assert parallel_map(lambda item: os.getcwd(), [0]) == [str(tmp_path)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        (([1], abs), {}, "takes a function first"),
+        ((abs, 3), {}, "items must be"),
+        ((abs, [1]), {"workers": 0}, "workers must be"),
+        ((abs, [1]), {"timeout": -1}, "timeout must be"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, options, message):
+    with pytest.raises(stepwell.UsageError, match=message):
+        parallel_map(*arguments, **options)
+
+
+class Mapping(Counter):
+    def step(self, action):
+        self.gain = sum(parallel_map(abs, [-1, -2], workers=1))
+        return super().step(action)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_it_works_in_a_forked_daemon_whose_parent_has_children():
+    parallel_map(abs, [0])
+    envs = gymnasium.vector.AsyncVectorEnv([Mapping], context="fork", daemon=True)
+    envs.reset()
+    assert envs.step([0])[1].tolist() == [3]
+    envs.close()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_children_end_with_the_script(tmp_path, number):
+    source = """
+        import os, time, stepwell
+
+        def report_and_sleep(item):
+            print(os.getpid(), flush=True)
+            time.sleep(1000)
+
+        stepwell.parallel_map(report_and_sleep, [0])
+    """
+    with started_script(tmp_path, source) as script:
+        child = int(script.stdout.readline())
+        script.send_signal(number)
+        assert script.wait(60) == -number
+        assert_ended([child], seconds=30)
