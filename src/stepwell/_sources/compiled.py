@@ -6,12 +6,17 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import gymnasium
+
 from stepwell import kernels
 from stepwell._engines import classic
+from stepwell._engines.atari.options import Options as AtariOptions
+from stepwell._engines.atari.options import atari_game_step
 from stepwell._engines.kernel.simulator import KernelSimulator
+from stepwell._engines.mujoco.tasks import TASKS as MUJOCO_TASKS
 from stepwell._engines.options import like_default, refuse_unknown
 from stepwell._errors import UsageError, missing_extra
-from stepwell._sources.base import Recipe, SimulatorSource, Source
+from stepwell._sources.base import PythonSource, Recipe, SimulatorSource, Source
 from stepwell._sources.registry import suggest
 
 PREFIX = "stepwell/"
@@ -27,21 +32,31 @@ def has_engine(task: str) -> bool:
 
 
 def resolve(env_id: str, recipe: Recipe) -> Source:
-    task, options = env_id.removeprefix(PREFIX), dict(recipe.env_kwargs)
+    task, options, name = env_id.removeprefix(PREFIX), recipe.env_kwargs, repr(env_id)
     if task in classic.TASKS:
-        return kernel_source(classic.TASKS[task], options, repr(env_id))
-    advice = suggest(task, classic.TASKS, PREFIX)
-    raise UsageError(f"there is no compiled env {env_id!r}. {advice}")
+        return kernel_source(classic.TASKS[task], options, name)
+    if task in MUJOCO_TASKS:
+        return _mujoco_source(task, options, name)
+    games, advice = {}, "Without the prefix, the id is looked up in Gymnasium."
+    try:
+        games = _atari_roms(name)
+    except UsageError as error:
+        if task.endswith("-v5"):
+            advice = f"If it is an Atari game, {error}"
+    if task in games:
+        return _atari_source(games[task], options, name)
+    close = suggest(task, [*classic.TASKS, *MUJOCO_TASKS, *games], PREFIX)
+    raise UsageError(" ".join(filter(None, [f"there is no compiled env {name}.", close, advice])))
 
 
 def kernel_source(env: kernels.Env, options: Mapping[str, Any], name: str) -> SimulatorSource:
-    options, fields = _without_rendering(options, name), ("max_episode_steps", "compiled")
+    options, fields = _for_a_block(options, name), ("max_episode_steps", "compiled")
     refuse_unknown(options, [*env.params, *fields], f"env_kwargs of {name}")
     params = {
         key: like_default(key, options.get(key, default), default)
         for key, default in env.params.items()
     }
-    replaced = {key: options[key] for key in fields if options.get(key) is not None}
+    replaced = {key: options[key] for key in fields if key in options}
     env = dataclasses.replace(env, params=params, **replaced)
     if env.compiled:
         _require(name, "fast", "numba")
@@ -52,8 +67,40 @@ def kernel_source(env: kernels.Env, options: Mapping[str, Any], name: str) -> Si
     )
 
 
-def _without_rendering(options: Mapping[str, Any], name: str) -> dict[str, Any]:
+def _mujoco_source(task: str, options: Mapping[str, Any], name: str) -> SimulatorSource:
+    _require(name, "mujoco", "mujoco.batch", "gymnasium.envs.mujoco")
+    from stepwell._engines.mujoco.simulator import MujocoSimulator, complete_options
+
+    options = complete_options(task, _for_a_block(options, name), f"env_kwargs of {name}")
+    return SimulatorSource(
+        partial(MujocoSimulator, task, options),
+        default_backend="thread",
+        step_seconds=MUJOCO_TASKS[task][1],
+    )
+
+
+def _atari_roms(name: str) -> dict[str, str]:
+    """The name of each game's ROM, by task."""
+    _require(name, "atari", "ale_py")
+    return {
+        env_id.removeprefix("ALE/"): spec.kwargs["game"]
+        for env_id, spec in gymnasium.registry.items()
+        if spec.namespace == "ALE" and "game" in spec.kwargs
+    }
+
+
+def _atari_source(rom: str, options: Mapping[str, Any], name: str) -> PythonSource:
+    from stepwell._engines.atari.env import AtariEnv
+
+    checked = AtariOptions.of(options, f"env_kwargs of {name}")
+    return PythonSource([partial(AtariEnv, rom, checked)], game_step=atari_game_step(options))
+
+
+def _for_a_block(options: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Without the options that are None, which to `gymnasium.make` means the default."""
     rest = dict(options)
+    if rest.get("max_episode_steps") is None:
+        rest.pop("max_episode_steps", None)
     if rest.pop("render_mode", None) is not None:
         raise UsageError(
             f"{name} takes no render_mode. To watch an episode, play it in Gymnasium's env "
@@ -66,5 +113,5 @@ def _require(name: str, extra: str, *modules: str) -> None:
     try:
         for module in modules:
             importlib.import_module(module)
-    except ImportError as error:
-        raise missing_extra(name, extra, error) from None
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        raise missing_extra(name, extra, ImportError(error)) from None

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from stepwell._engines.atari.options import atari_game_step
 from stepwell._engines.options import refuse_unknown
 from stepwell._errors import UsageError
 from stepwell._sources.base import Recipe, SimulatorSource
@@ -40,5 +41,8 @@ def resolve(env_id: str, recipe: Recipe) -> SimulatorSource:
             "Use EnvPool itself for this task."
         )
     return SimulatorSource(
-        partial(EnvPoolSimulator, task, config), default_backend="thread", takes_seeds=False
+        partial(EnvPoolSimulator, task, config),
+        default_backend="thread",
+        takes_seeds=False,
+        game_step=atari_game_step(config) if "noop_max" in defaults else None,
     )

@@ -1,0 +1,131 @@
+"""One emulator with all its preprocessing. It holds the GIL, so it runs in a worker process."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from ale_py import Action, ALEInterface, LoggerMode, roms
+from gymnasium.spaces import Box, Discrete
+
+from stepwell._engines.atari.options import Options
+from stepwell._engines.atari.resize import AreaResizer
+from stepwell._engines.options import refuse_unknown
+from stepwell._errors import UsageError
+from stepwell._transport.spaces import Array
+
+_NOOP, _FIRE = Action.NOOP.value, Action.FIRE.value
+
+
+class AtariEnv(gymnasium.Env[Array, Any]):
+    """Seeds, frames and ends are those of Gymnasium's `AtariPreprocessing` over `ALE/<Game>-v5`."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, rom: str, options: Options) -> None:
+        self._rom, self._options = rom, options
+        self.render_mode = options.render_mode
+        self.metadata = {**self.metadata, "render_fps": max(1, round(60 / options.frame_skip))}
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        self.ale = ale = ALEInterface()
+        ale.setFloat("repeat_action_probability", options.repeat_action_probability)
+        self._load(None)
+
+        actions = ale.getLegalActionSet if options.full_action_space else ale.getMinimalActionSet
+        self._actions = [action.value for action in actions()]
+        self.action_space = Discrete(len(self._actions))
+        self._channels = channels = 1 if options.gray_scale else 3
+        size, screen = (options.img_height, options.img_width), tuple(ale.getScreenDims())
+        self._stack = np.zeros((options.stack_num * channels, *size), np.uint8)
+        self.observation_space = Box(0, 255, self._stack.shape, np.uint8)
+
+        self._grab = ale.getScreenGrayscale if options.gray_scale else ale.getScreenRGB
+        self._last, self._before_last = np.zeros(
+            (2, *screen) if options.gray_scale else (2, *screen, 3), np.uint8
+        )
+        self._planes = self._last.reshape(*screen, channels).transpose(2, 0, 1)
+        self._resizer = AreaResizer((channels, *screen), *size)
+        self._steps = self._lives = 0
+        self._between_lives = False
+
+    def _load(self, seed: int | None) -> None:
+        """The emulator takes up a seed only when it loads a game."""
+        own_seed, emulator_seed = np.random.SeedSequence(seed).generate_state(2)
+        self.np_random = np.random.default_rng(int(own_seed))
+        ale = self.ale
+        ale.setInt("random_seed", int(emulator_seed.astype(np.int32)))
+        ale.loadROM(roms.get_rom_path(self._rom))
+        for name, available, choose in [
+            ("mode", ale.getAvailableModes, ale.setMode),
+            ("difficulty", ale.getAvailableDifficulties, ale.setDifficulty),
+        ]:
+            if (value := getattr(self._options, name)) != -1:
+                if value not in available():
+                    raise UsageError(f"{name} must be one of {available()}, not {value}.")
+                choose(value)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        """Start a game. After a lost life with `episodic_life`, and no seed, play on instead."""
+        refuse_unknown(options or (), (), "options of an Atari env's reset")
+        ale, noop_max = self.ale, self._options.noop_max
+        if seed is not None:
+            self._load(seed)
+        if seed is not None or not self._between_lives:
+            ale.reset_game()
+            self._steps = 0
+        opening = [_NOOP] * (int(self.np_random.integers(1, noop_max + 1)) if noop_max else 0)
+        if self._options.use_fire_reset and _FIRE in self._actions:
+            opening.append(_FIRE)
+        for action in opening:
+            ale.act(action)
+            if ale.game_over():
+                ale.reset_game()
+                self._steps = 0
+        self._lives, self._between_lives = ale.lives(), False
+
+        self._grab(self._last)
+        self._before_last.fill(0)
+        frames = self._stack.reshape(-1, self._channels, *self._stack.shape[1:])
+        self._resizer.resize(self._planes, frames[0])
+        frames[1:] = frames[0]
+        return self._stack.copy(), self._info(0.0, False)
+
+    def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        ale, options, pressed = self.ale, self._options, self._actions[action]
+        score, game_over, lost_life = 0.0, False, False
+        for frames_left in range(options.frame_skip - 1, -1, -1):
+            score += ale.act(pressed)
+            game_over = ale.game_over()
+            if options.episodic_life:
+                lives = ale.lives()
+                lost_life, self._lives = lives < self._lives, lives
+            if game_over or lost_life:
+                break  # As in Gymnasium, the screens that were not reached stay as they were.
+            if frames_left < 2:
+                self._grab(self._before_last if frames_left else self._last)
+
+        np.maximum(self._last, self._before_last, out=self._last)  # Sprites flicker.
+        stack, channels = self._stack, self._channels
+        stack[:-channels] = stack[channels:]
+        self._resizer.resize(self._planes, stack[-channels:])
+        self._steps += 1
+        truncated = self._steps >= options.max_episode_steps
+        self._between_lives = lost_life and not game_over and not truncated
+        reward = min(max(score, -1.0), 1.0) if options.reward_clip else score
+        return stack.copy(), reward, game_over or lost_life, truncated, self._info(score, game_over)
+
+    def _info(self, score: float, game_over: bool) -> dict[str, Any]:
+        return {
+            "lives": self.ale.lives(),
+            "reward": score,
+            "terminated": int(game_over),
+            "elapsed_step": self._steps,
+            "ram": self.ale.getRAM(),
+        }
+
+    def render(self) -> Any:
+        return self.ale.getScreenRGB() if self.render_mode else None
+
+    def get_action_meanings(self) -> list[str]:
+        return [Action(action).name for action in self._actions]
