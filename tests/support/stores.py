@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 import stepwell
+from stepwell._cli import main
 from stepwell._episodes.store.writer import open_writer
 from tests.support.envs import Walk
 
@@ -45,6 +46,12 @@ def store_as_agents(folder, units):
         for index, unit in enumerate(units):
             writer.write(index, [dataclasses.replace(e, index=index, agent=a) for a, e in unit])
     return stepwell.EpisodeStore(folder)
+
+
+def command(capsys, *arguments):
+    """The exit code, stdout and stderr of `stepwell ARGUMENTS`."""
+    code = main([*map(str, arguments)])
+    return code, *capsys.readouterr()
 
 
 def file_of(folder, index):

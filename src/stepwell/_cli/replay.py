@@ -19,6 +19,7 @@ from stepwell._episodes.store.manifest import Manifest
 from stepwell._errors import UsageError
 from stepwell._pool.envs import Envs
 from stepwell._pool.pool import Pool
+from stepwell._sources.compiled import PREFIX
 from stepwell._transport.spaces import Array, Layout
 
 _WORD = re.compile(r"[\w-]*", re.ASCII)
@@ -46,14 +47,18 @@ def choose_env(
             f"episode {episode.index} has no images, and cannot be replayed without {lack}."
         )
     stored_id, stored_kwargs = manifest.env_of(episode.index) if manifest else (None, {})
+    if stored_id and stored_id.startswith(PREFIX):  # Gymnasium's env plays the same, and renders.
+        stored_id = stored_id.removeprefix(PREFIX)
+        stored_kwargs.pop("compiled", None)
     if env is None:
-        if stored_id is None or not (
-            stored_id in gymnasium.registry or _ATARI_ID.fullmatch(stored_id)
-        ):
-            origin = "a factory" if stored_id is None else repr(stored_id)
+        if stored_id is None:
             raise NotReplayable(
-                f"episode {episode.index} has no images, and its env ({origin}) is not in "
-                f"Gymnasium's registry, so it is not built unasked. {_NAME_THE_ENV}"
+                f"episode {episode.index} has no images, and its env has no id. {_NAME_THE_ENV}"
+            )
+        if stored_id not in gymnasium.registry and not _ATARI_ID.fullmatch(stored_id):
+            raise NotReplayable(
+                f"episode {episode.index} has no images, and {stored_id!r} is not in Gymnasium's "
+                f"own registry, so it is not built unasked. {_NAME_THE_ENV}"
             )
         env = stored_id
     if kwargs is None:
@@ -112,16 +117,16 @@ def _frames(pool: Envs, episode: Episode, name: str, steps: Container[int]) -> I
         )
 
     layout = Layout(pool.action_space)
-    try:
-        actions = layout.split(episode.actions, "actions")
-    except ValueError:
-        raise diverged(0, "action space") from None
     batch = pool.reset(seed=[episode.seed])
     for t in range(len(episode) + 1):
         if t:
             if batch.done[0]:
                 raise diverged(t - 1, "ending")
-            batch = pool.step(layout.join([column[t - 1 : t] for column in actions]))
+            try:
+                columns = layout.split(episode.actions, "actions")
+                batch = pool.step(layout.join([column[t - 1 : t] for column in columns]))
+            except (UsageError, ValueError) as error:
+                raise diverged(t, "action space") from error
             if not _close(batch.rewards[0], episode.rewards[t - 1]):
                 raise diverged(t, "reward")
         if not _same_obs(batch.obs, episode.obs, t):

@@ -88,10 +88,11 @@ def show(
             with film(played, manifest, env, env_kwargs) as footage:
                 notes.append(_save(video, encode_gif(footage), "Video", footage.about))
 
-    if as_json:
-        print_json(_facts(store, manifest, survey, failures))
-    else:
-        _print_report(name, manifest, survey, files[:, 0] if episode is None else None, notes)
+    with np.errstate(invalid="ignore", over="ignore"):  # Returns may be infinite.
+        if as_json:
+            print_json(_facts(store, manifest, survey, failures))
+        else:
+            _print_report(name, manifest, survey, files[:, 0] if episode is None else None, notes)
     for failure in failures[:_MOST_FAILURES]:
         print(f"error: {failure}", file=sys.stderr)
     if len(failures) > _MOST_FAILURES:

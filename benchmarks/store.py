@@ -1,0 +1,85 @@
+"""The episode store: its cost and size on Pong, its memory, and opening 100,000 episodes."""
+
+import contextlib
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+import stepwell
+from benchmarks.tables import table
+from stepwell._bench.race import Lap, abbreviate, race
+from stepwell._episodes.store.folder import episode_path
+from stepwell._platform import resident_memory
+
+PONGS = ("ALE/Pong-v5", "stepwell/Pong-v5")
+PONG_EPISODES = 4
+PLAYED, OPENED = 20_000, 100_000
+
+
+@contextlib.contextmanager
+def collecting(pool: stepwell.Pool, *, stored: bool) -> Iterator[Lap]:
+    def lap(_seconds: float) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            before, started = pool.stats().steps.sum(), perf_counter()
+            stepwell.collect(pool, episodes=PONG_EPISODES, seed=0, store=folder if stored else None)
+            return (pool.stats().steps.sum() - before) / (perf_counter() - started)
+
+    yield lap
+
+
+def pong_row(env: str) -> list[str]:
+    with stepwell.Pool(env, PONG_EPISODES) as pool, tempfile.TemporaryDirectory() as folder:
+        contenders = {name: collecting(pool, stored=name == "store") for name in ("list", "store")}
+        rates = race(contenders, rounds=5)
+        store = stepwell.collect(pool, episodes=PONG_EPISODES, seed=0, store=folder)
+        raw = sum(e.obs.nbytes + e.actions.nbytes + e.rewards.nbytes for e in store)
+        size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+    pairs = zip(rates["store"].laps, rates["list"].laps, strict=True)
+    cost = 1 - statistics.median(stored / kept for stored, kept in pairs)
+    return [f"`{env}`", str(rates["list"]), str(rates["store"]), f"{cost:.0%}", f"{size / raw:.2%}"]
+
+
+def many_episodes_rows(folder: Path) -> list[list[str]]:
+    resident: dict[int, int] = {}  # By the episodes begun, in tenths of all.
+    begun = 0
+
+    def policy(batch: stepwell.Batch) -> np.ndarray:
+        nonlocal begun
+        begun += np.count_nonzero(batch.first)
+        if (tenth := 10 * begun // PLAYED) not in resident:
+            resident[tenth] = resident_memory()
+        return np.zeros(len(batch), int)
+
+    with stepwell.Pool("stepwell/CartPole-v1", 64) as pool:
+        started = perf_counter()
+        stepwell.collect(pool, policy, episodes=PLAYED, seed=0, store=folder)
+        rate = PLAYED / (perf_counter() - started)
+    # Opening reads names and no content, so links stand in for the rest at a fraction of the time.
+    for index in range(PLAYED, OPENED):
+        os.link(episode_path(folder, index % PLAYED, 1), episode_path(folder, index, 1))
+    seconds = []
+    for _ in range(5):
+        started = perf_counter()
+        count = len(stepwell.EpisodeStore(folder))
+        seconds.append(perf_counter() - started)
+    growth = f"{(resident[10] - resident[1]) / 1e6:+.1f} MB"
+    opening = f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
+    return [
+        ["Episodes played and stored per second", abbreviate(rate), ""],
+        [f"Resident memory, from episode {PLAYED // 10:,} to {PLAYED:,}", growth, "flat"],
+        [f"Opening {count:,} episodes", opening, "under 1 s"],
+    ]
+
+
+def report() -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        many = many_episodes_rows(Path(folder))
+    header = ["Env", "In memory, steps/s", "Stored, steps/s"]
+    header += ["Cost (goal: 33% at most)", "Of raw size (goal: 5% at most)"]
+    pongs = table(header, map(pong_row, PONGS))
+    return f"{pongs}\n\n{table(['Short CartPole episodes', 'Measured', 'Goal'], many)}"
