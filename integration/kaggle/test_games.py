@@ -1,0 +1,191 @@
+"""The `kaggle/<name>` source on the real games."""
+
+import gc
+import json
+import random
+import sys
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import stepwell
+from stepwell import EnvError, Pool, UsageError
+from tests.support.processes import run_script
+
+# Opponents with a memory, where the game has some: two games in one worker must not share it.
+OPPONENTS = {
+    "halite": "random",
+    "football": "random",
+    "connectx": "random",
+    "hungry_geese": "greedy",
+    "kore_fleets": ["random"],
+    "rps": "reactionary",
+}
+INVALID = {
+    "halite": ({"0-1": "FLY"}, "'FLY' is not one of"),
+    "football": ([99], "[99]"),
+    "connectx": (7, "Invalid column: 7"),
+    "hungry_geese": ("UP", "'UP' is not one of"),
+    "rps": (3, "refused 3"),
+}
+
+
+def make_pool(game, num_envs=1, steps=12, backend="inline", opponents=None, **options):
+    configuration = {"episodeSteps": steps + 1, **options.pop("configuration", {})}
+    settings = {"opponents": opponents or OPPONENTS[game], "configuration": configuration}
+    return Pool(f"kaggle/{game}", num_envs, env_kwargs=settings, backend=backend, **options)
+
+
+def story(episode):
+    return list(episode.obs), list(episode.actions), episode.rewards.tolist()
+
+
+@pytest.mark.parametrize("game", OPPONENTS)
+def test_a_seed_gives_the_same_game_wherever_it_runs(game):
+    with make_pool(game) as pool:
+        expected = [story(episode) for episode in stepwell.collect(pool, episodes=4, seed=1)]
+    with make_pool(game, 3, backend="process", workers=2) as pool:
+        episodes = stepwell.collect(pool, episodes=4, seed=1)
+    assert [story(episode) for episode in episodes] == expected
+    assert len({json.dumps(obs) for obs, _, _ in expected}) == 4
+    assert len({json.dumps(actions) for _, actions, _ in expected}) > 1
+    for episode in episodes:
+        assert episode.terminated
+        assert not any("reason" in info or "failed_opponents" in info for info in episode.infos)
+
+
+@pytest.mark.parametrize(("game", "key"), [("halite", "halite"), ("kore_fleets", "kore")])
+def test_each_seed_and_each_reset_gives_another_board(game, key):
+    with make_pool(game) as pool:
+        env = pool.env(0)
+        boards = [env.reset(seed=seed)[0][key] for seed in (1, None, 2, None, 1, None)]
+    assert boards[:2] == boards[4:]
+    assert len({tuple(board) for board in boards}) == 4
+
+
+def test_a_board_that_the_configuration_fixes_stays_and_is_kaggles_own():
+    from kaggle_environments import make
+
+    trainer = make("halite", {"randomSeed": 7, "episodeSteps": 13}).train([None, *["random"] * 3])
+    first = trainer.reset()
+    expected = [trainer.step({"0-1": "NORTH"}) for _ in range(5)]
+    with make_pool("halite", configuration={"randomSeed": 7}) as pool:
+        env = pool.env(0)
+        for seed in (1, 2):
+            assert env.reset(seed=seed)[0] == first
+            steps = [env.step({"0-1": "NORTH"}) for _ in range(5)]
+            assert [[obs, reward, done, info] for obs, reward, done, _, info in steps] == expected
+
+
+def test_a_game_that_hides_its_seed_follows_ours():
+    with Pool("kaggle/orbit_wars", 1, backend="inline") as pool:
+        maps = [pool.reset(seed=[seed]).obs[0].planets for seed in (1, 2, 1)]
+    assert maps[0] == maps[2] != maps[1]
+
+
+@pytest.mark.parametrize("game", INVALID)
+def test_an_invalid_action_ends_the_episode_and_says_why(game):
+    action, reason = INVALID[game]
+    with make_pool(game, seed=0) as pool:
+        pool.reset()
+        batch = pool.step([action])
+    assert (batch.terminated[0], batch.rewards[0], batch.first[0]) == (True, 0, True)
+    assert batch.step_infos[0]["reason"].startswith("invalid action")
+    assert reason in batch.step_infos[0]["reason"]
+    assert batch.infos[0] == {}
+
+
+def test_an_opponent_that_fails_is_named():
+    def broken(observation):
+        raise KeyError("no plan")
+
+    with make_pool("halite", opponents=["random", broken, "random"], seed=0) as pool:
+        pool.reset()
+        infos = [pool.step([{}]).infos[0] for _ in range(2)]
+    assert infos == [{"failed_opponents": ["player 2: error: KeyError: 'no plan'"]}, {}]
+
+
+def test_numpy_values_are_legal_actions():
+    with make_pool("connectx", 2, action_space=spaces.Discrete(7), seed=0) as pool:
+        pool.reset()
+        batch = pool.step(np.array([2, 5]))
+    assert [obs.board[35:].index(1) for obs in batch.obs] == [2, 5]
+    with make_pool("football") as pool:
+        pool.reset()
+        assert not pool.step(np.array([[5]])).done[0]
+
+
+def test_the_learner_may_sit_anywhere_and_face_a_file(tmp_path):
+    agent = tmp_path / "mon agent é.py"
+    agent.write_text("def act(observation, configuration):\n    return 6\n")
+    with make_pool("connectx", opponents=[agent, None]) as pool:
+        (obs,) = pool.reset().obs
+        assert (obs.mark, obs.board[-1]) == (2, 1)
+        assert "| 1 |" in pool.render()[0]
+        assert json.loads(pool.call("render", mode="json")[0])["name"] == "connectx"
+        assert pool.get_attr("name") == ["connectx"]
+
+
+@pytest.mark.parametrize(
+    ("game", "settings", "error", "message"),
+    [
+        ("hallite", {}, UsageError, "Did you mean 'halite'"),
+        ("halite", {"size": 9}, UsageError, "go into 'configuration'"),
+        ("halite", {"configuration": 9}, UsageError, "must be a dict"),
+        ("halite", {"configuration": {"episode_steps": 9}}, EnvError, "mean 'episodeSteps'"),
+        ("halite", {"configuration": {"size": "big"}}, EnvError, "'big' is not of type"),
+        ("halite", {"opponents": ["random"] * 2}, EnvError, "takes 0 or 1 or 3 opponents"),
+        ("halite", {"opponents": [None, None]}, EnvError, "one None"),
+        ("connectx", {"opponents": "negamx"}, EnvError, "Did you mean 'negamax'"),
+    ],
+)
+def test_bad_settings_are_refused(game, settings, error, message):
+    with pytest.raises(error, match=message):
+        Pool(f"kaggle/{game}", 1, env_kwargs=settings, backend="inline")
+
+
+def test_threads_are_refused():
+    with pytest.raises(UsageError, match=r"sys\.stdout"):
+        make_pool("halite", backend="thread")
+
+
+def test_the_callers_generators_are_left_alone():
+    import kaggle_environments  # noqa: F401
+
+    random.seed(3)
+    np.random.seed(3)
+    with make_pool("halite", steps=3) as pool:
+        stepwell.collect(pool, episodes=1)
+    assert random.random() == random.Random(3).random()
+    assert np.random.rand() == np.random.RandomState(3).rand()
+
+
+def test_the_caller_does_not_import_kaggle(tmp_path):
+    source = """
+        import sys, stepwell
+        with stepwell.Pool("kaggle/halite", 1) as pool:
+            print(pool.reset().obs[0].step, "kaggle_environments" in sys.modules)
+    """
+    assert run_script(tmp_path, source).stdout == "0 False\n"
+
+
+def test_memory_stays_flat_over_hundreds_of_episodes():
+    def allocated_after(episodes):
+        stepwell.evaluate(pool, episodes=episodes, seed=0)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    with make_pool("halite", steps=1, opponents=["random"], configuration={"size": 7}) as pool:
+        before = allocated_after(20)
+        assert allocated_after(200) - before < 200
+
+
+def test_football_engines_do_not_pile_up():
+    from kaggle_environments.envs.football import football
+
+    before = len(football.m_envs)
+    with make_pool("football", 2, steps=1) as pool:
+        stepwell.evaluate(pool, episodes=8)
+        assert len(football.m_envs) == before + 2
+    assert len(football.m_envs) == before

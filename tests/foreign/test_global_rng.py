@@ -1,0 +1,118 @@
+"""`isolate_rng`: envs that draw from `random` and `numpy.random`."""
+
+import random
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from stepwell import EnvError, Pool, UsageError
+
+
+def draw():
+    return np.array([random.random(), np.random.rand()])
+
+
+class Global(gymnasium.Env):
+    def __init__(self):
+        self.observation_space = spaces.Box(0, 1, (2,), np.float64)
+        self.action_space = spaces.Discrete(2)
+        self.drawn_when_built = draw().tolist()
+
+    def reset(self, *, seed=None, options=None):
+        return draw(), {}
+
+    def step(self, action):
+        obs = draw()
+        if action:
+            raise ValueError("told to")
+        return obs, 0, obs[0] < 0.3, False, {}
+
+
+class Declared(Global):
+    uses_global_rng = True
+
+
+class Seedless:
+    """An old Gym env that has no way to take a seed."""
+
+    def reset(self):
+        return draw()
+
+    def step(self, action):
+        obs = draw()
+        return obs, 0, obs[0] < 0.3, {}
+
+
+def trajectories(pool, seeds=(1, 2, 3)):
+    batches = [pool.reset(seed=list(seeds)), *(pool.step([0] * len(seeds)) for _ in range(8))]
+    return np.stack([batch.obs for batch in batches], axis=1)
+
+
+def plain_trajectory(seed):
+    env = Global()
+    random.seed(seed)
+    np.random.seed(seed)
+    observations = [env.reset()[0]]
+    for _ in range(8):
+        obs, _, terminated, _, _ = env.step(0)
+        observations.append(env.reset()[0] if terminated else obs)
+    return observations
+
+
+@pytest.mark.parametrize(
+    ("factory", "isolate"), [(Global, True), (Declared, None), (Seedless, None)]
+)
+@pytest.mark.parametrize(("backend", "workers"), [("inline", 1), ("process", 2)])
+def test_each_env_draws_as_if_it_were_alone(factory, isolate, backend, workers):
+    with Pool(factory, 3, isolate_rng=isolate, backend=backend, workers=workers) as pool:
+        found = trajectories(pool)
+    np.testing.assert_array_equal(found, [plain_trajectory(seed) for seed in (1, 2, 3)])
+
+
+@pytest.mark.parametrize(("factory", "isolate"), [(Global, None), (Declared, False)])
+def test_when_off_the_envs_of_a_worker_share_a_stream(factory, isolate):
+    with Pool(factory, 2, isolate_rng=isolate, backend="inline", workers=1) as pool:
+        first, second = pool.reset(seed=[1, 1]).obs
+    assert (first != second).all()
+
+
+def test_constructors_follow_the_seed():
+    def drawn(num_envs, seed):
+        with Pool(Global, num_envs, isolate_rng=True, backend="inline", seed=seed) as pool:
+            return pool.get_attr("drawn_when_built")
+
+    first, second = drawn(2, 0)
+    assert drawn(1, 0) == [first] != drawn(1, 1)
+    assert first != second
+
+
+def test_unseeded_envs_differ():
+    with Pool(Declared, 4, backend="inline") as pool:
+        assert len(set(pool.reset().obs.flat)) == 8
+
+
+def test_a_call_uses_the_generators_of_its_env():
+    with Pool(Declared, 2, backend="inline") as pool:
+        pool.call(lambda env: (random.seed(9), np.random.seed(9)))
+        np.testing.assert_array_equal(pool.reset().obs, [plain_trajectory(9)[0]] * 2)
+
+
+def test_the_callers_generators_survive_even_a_failure():
+    expected = plain_trajectory(5)[0]
+    random.seed(5)
+    np.random.seed(5)
+    with Pool(Global, 3, isolate_rng=True, backend="inline") as pool:
+        trajectories(pool, [1, 2, 2**40])
+        with pytest.raises(EnvError, match="told to"):
+            pool.step([0, 1, 0])
+    np.testing.assert_array_equal(draw(), expected)
+
+
+def test_threads_never_swap_the_generators():
+    with pytest.raises(UsageError, match="isolate_rng"):
+        Pool(Global, 2, isolate_rng=True, backend="thread")
+    with Pool(Declared, 2, backend="thread") as pool:
+        generators = pool.call(lambda env: np.random.get_bit_generator())
+    assert generators == [np.random.get_bit_generator()] * 2
