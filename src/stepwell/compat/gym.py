@@ -120,7 +120,7 @@ def _for_gym(space: Space[Any]) -> Any:
         # Versions before 0.22 know no start.
         return old.Discrete(int(space.n), **({"start": int(space.start)} if space.start else {}))
     if isinstance(space, spaces.MultiDiscrete) and not space.start.any():
-        return old.MultiDiscrete(space.nvec, space.dtype)
+        return old.MultiDiscrete(space.nvec)
     if isinstance(space, spaces.MultiBinary):
         return old.MultiBinary(space.n)
     if isinstance(space, spaces.Dict | spaces.Tuple):
