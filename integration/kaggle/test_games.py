@@ -125,6 +125,7 @@ def test_the_learner_may_sit_anywhere_and_face_a_file(tmp_path):
         assert "| 1 |" in pool.render()[0]
         assert json.loads(pool.call("render", mode="json")[0])["name"] == "connectx"
         assert pool.get_attr("name") == ["connectx"]
+        assert len(stepwell.collect(pool, episodes=1, seed=0)[0]) >= 3
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ UNSAFE_IN_THREADS = "Kaggle's games replace the process's sys.stdout during each
 GAME_KEY = "kaggle_game"  # In the metadata of a trainer: the name of its game.
 
 _FAILED = ("INVALID", "ERROR", "TIMEOUT")
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 _SEED_KEYS = ("randomSeed", "seed")
 
 
@@ -62,7 +63,7 @@ class Record(dict[str, Any]):
 
 
 def _as_json(value: Any, mapping: type[dict[str, Any]]) -> Any:
-    if isinstance(value, int | str | None):
+    if type(value) in _SCALARS:
         return value
     if isinstance(value, np.ndarray | np.generic) or hasattr(type(value), "detach"):
         return value.tolist()
@@ -198,8 +199,10 @@ class _Trainer:
         agent = random_agent_of(self.env)
         if agent is None:
             raise UsageError(f"{self.env.name} has no random agent. Pass a policy.")
+        # In the trainer's own observation, what the players share is no attribute.
+        observation = _as_json(self._observation, Record)
         # Its own generators, or asking for an action would change what the opponents do.
-        return IsolatedGlobals(seed).around(act)(agent, self._observation, self.env.configuration)
+        return IsolatedGlobals(seed).around(act)(agent, observation, self.env.configuration)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
