@@ -1,12 +1,19 @@
 """The checks that need environments of their own, because the libraries' pins conflict."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import nox
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "stepwell"
 TORCH = "torch==2.13.0"  # Pinned, because a newer one can mean gigabytes of CUDA.
+FOOTBALL_PACKAGES = [
+    *("build-essential", "cmake", "libegl1-mesa-dev", "libgl1-mesa-dev"),
+    *(f"libsdl2{part}-dev" for part in ("", "-gfx", "-image", "-ttf")),
+    *(f"libboost-{part}-dev" for part in ("filesystem", "python", "system", "thread")),
+]
 
 nox.options.envdir = str(CACHE / "nox")
 nox.options.reuse_venv = "yes"
@@ -43,9 +50,37 @@ def libraries(session: nox.Session) -> None:
 
 @nox.session
 def kaggle(session: nox.Session) -> None:
-    """Kaggle's games, on the Gymnasium that they pin."""
+    """Kaggle's games, on the Gymnasium that they pin, and three releases of old Gym."""
+    install_system_packages(session, FOOTBALL_PACKAGES)
     session.install("-e", ".[test,kaggle]")
+    # gfootball is installed without its dependencies, whose pins are stale.
+    session.install("gym==0.25.2", "absl-py", "opencv-python-headless", "scipy", "six")
+    session.install("wheel", "setuptools<70")
+    wheels = CACHE / "wheels"
+    if not any(wheels.glob("gfootball-2.10.2-cp{}{}-*.whl".format(*sys.version_info))):
+        build = ("pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", str(wheels))
+        session.run_install(*build, "gfootball==2.10.2")
+    session.install("--no-deps", "--no-index", "--find-links", str(wheels), "gfootball==2.10.2")
+    other_gyms = {release: CACHE / f"gym-{release}" for release in ("0.17.3", "0.26.2")}
+    for release, folder in other_gyms.items():
+        if not folder.exists():
+            session.install("--no-deps", "--target", str(folder), f"gym=={release}")
     run_tests(session, "integration/kaggle")
+    for folder in () if session.posargs else other_gyms.values():
+        session.run(
+            "pytest", "integration/kaggle/test_real_gym.py", env={"PYTHONPATH": str(folder)}
+        )
+
+
+def install_system_packages(session: nox.Session, packages: list[str]) -> None:
+    """With Debian's tools, and only if one is missing."""
+    query = ["dpkg-query", "--show", "--showformat=${db:Status-Status} ", *packages]
+    states = subprocess.run(query, capture_output=True, text=True).stdout.split()
+    if states != ["installed"] * len(packages):
+        as_root = ["sudo"] if os.geteuid() else []
+        apt = [*as_root, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+        session.run_install(*apt, "update", external=True)
+        session.run_install(*apt, "install", "--no-install-recommends", *packages, external=True)
 
 
 @nox.session
