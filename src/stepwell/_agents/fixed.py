@@ -64,7 +64,7 @@ class FixedSeat(Envs):
         for world, vote in votes.items():
             rows = self._worlds == world
             asked = chosen[rows[chosen]]
-            is_plain = vote.seed is None and vote.options is None
+            is_plain = vote.seed is None and not options
             if self._renewed[asked].all() and (is_plain or not self._unshown[asked].any()):
                 continue
             self._seat.async_reset(asked[:1], seed=[vote.seed], options=options)
