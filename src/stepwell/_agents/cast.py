@@ -74,7 +74,10 @@ def check_roles(roles: Any) -> dict[str, list[Agent]] | None:
             raise UsageError(
                 f"role {name!r} needs a list of one or more agents, not {agents!r:.80}."
             )
-    counts = Counter(agent for agents in roles.values() for agent in agents)
+    try:
+        counts = Counter(agent for agents in roles.values() for agent in agents)
+    except TypeError:
+        raise UsageError(f"roles must list the names of agents, not {roles!r:.80}.") from None
     if repeated := [agent for agent, count in counts.items() if count > 1]:
         raise UsageError(f"roles name the agents {repeated} more than once. Give each one role.")
     return {name: list(agents) for name, agents in roles.items()}

@@ -9,10 +9,12 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
+from stepwell._agents.pool import MultiAgentPool
 from stepwell._cli import options
 from stepwell._cli.loading import building, load_env, load_policy
 from stepwell._cli.output import console, count_of, figure, print_json, stdout_kept_clean
 from stepwell._cli.returns import facts_of, print_fact, print_returns
+from stepwell._cli.roles import RoleResult, facts_by_role, open_pool, play_roles, print_roles
 from stepwell._episodes.collect import collect
 from stepwell._episodes.evaluate import evaluate
 from stepwell._episodes.evaluation import Evaluation
@@ -49,6 +51,14 @@ def run(
         int | None, options.count_option("Truncate each episode at this length.")
     ] = None,
     kwargs: options.Kwargs = None,
+    roles: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help="The agents of each role, for a multi-agent env."),
+    ] = None,
+    role: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The one role that --policy plays. By default all."),
+    ] = None,
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="Store each episode here as it ends.")
     ] = None,
@@ -71,51 +81,67 @@ def run(
     with stdout_kept_clean(as_json):
         source, act = load_env(env), load_policy(policy)
         with building(env):
-            pool = Pool(
-                source, num_envs, env_kwargs=env_kwargs, seed=seed, workers=workers, backend=backend
-            )
+            pool = open_pool(
+                source, num_envs, roles, env_kwargs=env_kwargs, seed=seed, workers=workers,
+                backend=backend,
+            )  # fmt: skip
+        core = pool if isinstance(pool, Pool) else pool._hub.core
+        by_role = None
         with pool:
             arguments: dict[str, Any] = {
                 "episodes": episodes,
-                "seed": seed if pool._origin.source.takes_seeds else None,
+                "seed": seed if core._origin.source.takes_seeds else None,
                 "max_episode_steps": max_episode_steps,
                 "progress": sys.stderr.isatty(),
             }
             started = perf_counter()
-            if folder is None:
+            if isinstance(pool, MultiAgentPool):
+                by_role = play_roles(pool, act, role, folder, resume=resume, **arguments)
+            elif role is not None:
+                raise UsageError(f"--role is for multi-agent envs, and {env!r} has one agent.")
+            elif folder is None:
                 evaluation = evaluate(pool, act, **arguments)
             else:
                 store = collect(pool, act, store=folder, resume=resume, **arguments)
             seconds = perf_counter() - started
-            steps_played = int(pool.stats().steps.sum())
-    if folder is not None:
-        survey = Survey.of(folder, store._files)
-        if survey.failures:
-            raise survey.failures[0]
-        evaluation = survey.evaluation
+            steps_played = int(core.stats().steps.sum())
+    stored = {} if folder is None else {"store": out, "steps_played": steps_played}
+    if by_role is not None:
+        results = {"episodes": episodes, "steps": steps_played, "roles": facts_by_role(by_role)}
+    else:
+        if folder is not None:
+            survey = Survey.of(folder, store._files)
+            if survey.failures:
+                raise survey.failures[0]
+            evaluation, stored["bytes"] = survey.evaluation, survey.size
+        results = facts_of(evaluation)
     facts = {
         "env": env,
         "seed": seed,
         "num_envs": num_envs,
-        "workers": pool._origin.workers,
-        "backend": pool._origin.backend,
-        **facts_of(evaluation),
+        "workers": core._origin.workers,
+        "backend": core._origin.backend,
+        **results,
         "seconds": seconds,
         "steps_per_second": steps_played / seconds,
+        **stored,
     }
-    if folder is not None:
-        facts |= {"store": out, "bytes": survey.size, "steps_played": steps_played}
     if as_json:
         print_json(facts)
     else:
-        _print_report(facts, evaluation, policy)
+        _print_report(facts, by_role or evaluation, policy)
 
 
-def _print_report(facts: dict[str, Any], evaluation: Evaluation, policy: str | None) -> None:
+def _print_report(
+    facts: dict[str, Any], returns: Evaluation | list[RoleResult], policy: str | None
+) -> None:
     out = console()
     played = f"{count_of(facts['episodes'], 'episode')} of {policy or 'random actions'}"
     out.print(f"{facts['env']}: {played}, seed {facts['seed']}\n", soft_wrap=True)
-    print_returns(out, evaluation)
+    if isinstance(returns, Evaluation):
+        print_returns(out, returns)
+    else:
+        print_roles(out, returns)
     steps = facts.get("steps_played", facts["steps"])  # A resumed store has more than were played.
     print_fact(
         out,
@@ -126,4 +152,5 @@ def _print_report(facts: dict[str, Any], evaluation: Evaluation, policy: str | N
     workers = count_of(facts["workers"], f"{facts['backend']} worker")
     print_fact(out, "Pool", "", f"{count_of(facts['num_envs'], 'env')} on {workers}")
     if "store" in facts:
-        print_fact(out, "Store", facts["store"], f"  ({decimal(facts['bytes'])})")
+        size = decimal(facts["bytes"]) if "bytes" in facts else "a folder per role"
+        print_fact(out, "Store", facts["store"], f"  ({size})")
