@@ -58,7 +58,7 @@ class Wait:
                     hub.crew.wait(self._turn, self._look, self._awaited, self._deadline)
                 if monotonic() >= self._deadline and not (roles and self._fallbacks_to_play()):
                     break
-            hub.crew.issue_warnings()
+            hub.crew.issue_notices()
             return self._take()
         finally:
             hub.waits.remove(self)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 
 from stepwell._backends.base import Backend, BackendOptions, Link
+from stepwell._backends.output import OutputSettings
 from stepwell._backends.process_main import STACK_SIGNAL, WAITS_HEADING, Inheritance
 from stepwell._backends.ray.connection import joining_variables
 from stepwell._backends.warden import Warden
@@ -154,7 +155,9 @@ class ProcessBackend(Backend):
     def __init__(self, options: BackendOptions) -> None:
         # Taken once, so that a worker's successor starts as the first one did.
         path = [os.path.abspath(entry) for entry in sys.path]
-        self._inheritance = Inheritance(path, os.getcwd(), sys.argv[:], export_registrations())
+        self._inheritance = Inheritance(
+            path, os.getcwd(), sys.argv[:], export_registrations(), OutputSettings.here()
+        )
         self._environments = [worker_environment(own, path[0]) for own in options.variables]
         self._warden = Warden()
         super().__init__(options)

@@ -1,13 +1,16 @@
 """The program that a worker process runs."""
 
 import faulthandler
-import io
 import os
 import pickle
 import signal
 import sys
+import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
+from stepwell._backends.debugger import refuse_breakpoints
+from stepwell._backends.output import OutputSettings
 from stepwell._backends.script_functions import send_by_value
 from stepwell._backends.worker import Worker
 from stepwell._engines.base import Desk
@@ -17,7 +20,7 @@ from stepwell._seeding import derive_seed
 from stepwell._sources.registry import import_registrations
 from stepwell._transport.channel import Channel
 from stepwell._transport.memory import SharedMemory
-from stepwell._transport.messages import Hire, Request, Reset
+from stepwell._transport.messages import Farewell, Hire, Notice, Reply, Request, Reset
 from stepwell._transport.pulse import PULSE_BYTES, Pulse
 
 # Ignored by default, so asking for the stack is harmless if an env has put the default back.
@@ -32,6 +35,7 @@ class Inheritance(NamedTuple):
     directory: str
     argv: list[str]
     registrations: list[bytes]
+    output: OutputSettings = OutputSettings([], {}, False)
 
     def write(self, descriptor: int) -> None:
         with open(descriptor, "wb", closefd=False) as file:
@@ -55,8 +59,7 @@ def main() -> None:
     faulthandler.enable(stack_file)
     # Not SIG_IGN, which the env's children would inherit.
     signal.signal(signal.SIGINT, lambda number, frame: None)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # A killed worker's prints are not lost.
+    refuse_breakpoints(only_in_worker_threads=False)
     yield_to_the_caller()
 
     inheritance = Inheritance.read(start_file)
@@ -64,10 +67,40 @@ def main() -> None:
     import_registrations(inheritance.registrations)
     send_by_value()
 
-    channel = Channel(requests, replies)
+    channel = _WorkerChannel(requests, replies)
     desk = Desk(Pulse(SharedMemory(pulse_memory).map(PULSE_BYTES)), channel.send, channel.ring)
     _answer_stack_requests(stack_file, desk)
+    inheritance.output.apply_in_worker(lambda issue: channel.forward(desk, issue))
     _serve(channel, Worker(desk, SharedMemory(memory).map, remote=True))
+
+
+class _WorkerChannel(Channel):
+    """An env may print from any thread, from a forked child, or from a finalizer during a send."""
+
+    def __init__(self, read_descriptor: int, write_descriptor: int) -> None:
+        super().__init__(read_descriptor, write_descriptor)
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self._said_farewell = False
+
+    def send(self, message: Request | Reply) -> None:
+        with self._lock:
+            self._said_farewell |= type(message) is Farewell
+            super().send(message)
+
+    def ring(self) -> None:
+        with self._lock:
+            super().ring()
+
+    def forward(self, desk: Desk, issue: Callable[[], None]) -> bool:
+        if os.getpid() != self._pid:
+            return False
+        with self._lock:
+            if self.backlog or self._said_farewell:
+                return False
+            in_the_envs_thread = threading.current_thread() is threading.main_thread()
+            (desk.send_aside if in_the_envs_thread else self.send)(Notice(issue))
+        return True
 
 
 def _answer_stack_requests(stack_file: int, desk: Desk) -> None:

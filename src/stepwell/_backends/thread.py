@@ -7,6 +7,7 @@ from collections import deque
 from queue import SimpleQueue
 
 from stepwell._backends.base import Backend, Link
+from stepwell._backends.debugger import THREAD_PREFIX, refuse_breakpoints
 from stepwell._backends.worker import Worker
 from stepwell._engines.base import Desk
 from stepwell._platform import usable_cores
@@ -33,7 +34,9 @@ class ThreadLink(Link):
             Desk(self.pulse, self._send, self._bell.ring), memory.map, remote=False
         )
         # A daemon, because a thread cannot be killed and a stuck env must not block the exit.
-        self._thread = threading.Thread(target=self._serve, name=f"stepwell-{index}", daemon=True)
+        self._thread = threading.Thread(
+            target=self._serve, name=f"{THREAD_PREFIX}{index}", daemon=True
+        )
         self._thread.start()
 
     def _send(self, reply: Reply) -> None:
@@ -97,4 +100,5 @@ class ThreadBackend(Backend):
         return max(1, min(usable_cores(), int(num_envs * step_seconds / _WORTH_A_THREAD) + 1))
 
     def start(self, index: int) -> Link:
+        refuse_breakpoints(only_in_worker_threads=True)
         return ThreadLink(index, self.memory, self.options.step_seconds)

@@ -20,7 +20,7 @@ from stepwell._transport.messages import (
     Spilled,
     Step,
 )
-from stepwell._transport.pulse import DOING, ROW, SINCE, STOP, TICKET, Doing, Pulse
+from stepwell._transport.pulse import DOING, ROW, SINCE, STOP, TICKET, WHOLE_BLOCK, Doing, Pulse
 
 if TYPE_CHECKING:
     import asyncio
@@ -110,6 +110,14 @@ class Desk:
         self._send(message)
         self.pulse[SINCE] = monotonic()
         self.pulse[DOING] = doing
+
+    def send_aside(self, message: Reply) -> None:
+        """Send from within an env's call, whose clock stops meanwhile and then runs on."""
+        since, started = self.pulse[SINCE], monotonic()
+        self.send(message)
+        self.pulse[SINCE] = since + (monotonic() - started)
+        if self.pulse[ROW] != WHOLE_BLOCK:
+            self._answer_by_message.add(int(self.pulse[ROW]))
 
     def put(self, parcels: Parcels, row: int, blob: bytes) -> None:
         if not parcels.put(row, blob):

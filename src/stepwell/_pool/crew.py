@@ -18,7 +18,7 @@ from stepwell._pool.rows import Awaited, Blocks
 from stepwell._pool.shutdown import dismiss
 from stepwell._pool.switchboard import Switchboard
 from stepwell._pool.turn import Turn
-from stepwell._transport.messages import Reply, Request
+from stepwell._transport.messages import Notice, Reply, Request
 from stepwell._transport.pulse import WHOLE_BLOCK, Doing
 
 # A waiter looks up this often. It thereby finds late workers, dead ones whose pipes a child still
@@ -50,7 +50,8 @@ class Crew:
     ) -> None:
         self.backend, self.blocks = backend, blocks
         self.stall_after = stall_after or math.inf
-        self.warnings: deque[str] = deque()  # Issued between moves: a filter may make them raise.
+        # Warnings and envs' output, issued between moves: a filter or a handler may raise.
+        self.notices: deque[Callable[[], None]] = deque()
         self.seconds_waited = 0.0
         self.switchboard = Switchboard(self._hear)
         self._deadlines = deadlines
@@ -103,8 +104,8 @@ class Crew:
                 now = monotonic()
                 if now >= self._next_patrol:
                     self._patrol(now)
-                if self.warnings:
-                    self.issue_warnings()
+                if self.notices:
+                    self.issue_notices()
                 if done() or (now >= deadline and not self._has_inline_work()):
                     return
                 if now - started >= stall_after:
@@ -117,9 +118,9 @@ class Crew:
     def _has_inline_work(self) -> bool:
         return any(link.write_descriptor is None for link in self.switchboard.backlogged.values())
 
-    def issue_warnings(self) -> None:
-        while self.warnings:
-            warn(self.warnings.popleft())
+    def issue_notices(self) -> None:
+        while self.notices:
+            self.notices.popleft()()
 
     def _hear(self, worker: int) -> None:
         link = self._links[worker]
@@ -131,8 +132,15 @@ class Crew:
             self._lose(worker, link)
             return
         self._deadlines.heard_from(worker)
-        for reply in replies or ():
-            self.listener.on_reply(worker, reply)
+        if replies:
+            self._pass_on(worker, replies)
+
+    def _pass_on(self, worker: int, replies: list[Reply]) -> None:
+        for reply in replies:
+            if type(reply) is Notice:
+                self.notices.append(reply.issue)
+            else:
+                self.listener.on_reply(worker, reply)
 
     def _patrol(self, now: float) -> None:
         self._next_patrol = now + _PATROL_INTERVAL
@@ -152,8 +160,7 @@ class Crew:
         activity, stack = late or (link.pulse.read(), link.stack())
         try:  # What it said before its end still counts.
             while (replies := link.receive()) is not None:
-                for reply in replies:
-                    self.listener.on_reply(worker, reply)
+                self._pass_on(worker, replies)
         except EOFError:
             pass
         self.switchboard.disconnect(worker, link)
@@ -193,7 +200,7 @@ class Crew:
                 self.switchboard.close()
                 self.listener.on_close()
             # No other thread touches the links from here on, so this wait needs no lock.
-            complaints = dismiss(links, self.blocks)
+            self.notices += dismiss(links, self.blocks)
         finally:
             if links is not None:
                 with self.turn():
@@ -202,8 +209,7 @@ class Crew:
                         link.close()
                     self._links.clear()
                     self.backend.close()
-        for complaint in complaints:
-            warn(complaint)
+        self.issue_notices()
 
     def _disown(self) -> None:
         self._lock = threading.RLock()  # A thread that the fork left behind may hold the old one.

@@ -132,8 +132,8 @@ class Exchange:
 
             if not done():
                 self.crew.wait(turn, done, scope.awaiting(rows.numbers.tolist))
-        if self.crew.warnings:
-            self.crew.issue_warnings()
+        if self.crew.notices:
+            self.crew.issue_notices()
 
     # Replies
 
@@ -203,8 +203,8 @@ class Exchange:
 
     def _take(self, turn: Turn, scope: Scope, rows: Rows, owner: int) -> Batch:
         recovery = self.recovery
-        if self.crew.warnings:
-            self.crew.issue_warnings()
+        if self.crew.notices:
+            self.crew.issue_notices()
         if recovery.errors and (error := recovery.take_error(owner, scope)):
             raise error
         batch = self.harvester.take(turn, rows)

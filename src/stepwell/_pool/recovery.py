@@ -1,11 +1,12 @@
 """Gives every request that a fault has hit its one reply: an error, a retry or a cut episode."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from time import monotonic
 
 import numpy as np
 
-from stepwell._errors import EnvError, WorkerDied, name_envs
+from stepwell._errors import EnvError, WorkerDied, name_envs, warn
 from stepwell._pool.crew import Crew
 from stepwell._pool.faults import Fault, Loss, compose_error
 from stepwell._pool.harvest import Harvester
@@ -189,4 +190,5 @@ class Recovery:
     def _warn(self, fault: Fault, consequence: str) -> None:
         if not fault.reported:
             fault.reported = True
-            self._crew.warnings.append(f"{fault.tell()}\n{consequence}\n\n{fault.detail}".rstrip())
+            message = f"{fault.tell()}\n{consequence}\n\n{fault.detail}".rstrip()
+            self._crew.notices.append(partial(warn, message))

@@ -1,12 +1,14 @@
 """Asks workers to close their envs and end, and waits for that within bounds."""
 
 import select
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from time import monotonic
 
 from stepwell._backends.base import Link
+from stepwell._errors import warn
 from stepwell._pool.rows import Blocks
-from stepwell._transport.messages import Close, Farewell
+from stepwell._transport.messages import Close, Farewell, Notice
 from stepwell._transport.pulse import STOP, Doing
 
 STEP_GRACE = 2.0
@@ -17,7 +19,7 @@ _EXIT_GRACE = 1.0  # For the interpreter's own exit, which a thread of an env's 
 class _Leaving:
     def __init__(self, link: Link, rows: range) -> None:
         self.link, self._rows = link, rows
-        self.complaints: list[str] = []
+        self.notices: list[Callable[[], None]] = []
         self._closing = self._said_farewell = False
         link.pulse.cells[STOP] = 1
         link.post(Close())
@@ -37,22 +39,27 @@ class _Leaving:
         late = monotonic() > self._deadline
         if late and self._closing and not self._said_farewell:
             row = self._rows[max(activity.row, 0)]
-            self.complaints.append(f"gave up on env {row}'s close() after {CLOSE_GRACE:g} s.")
+            self._complain(f"gave up on env {row}'s close() after {CLOSE_GRACE:g} s.")
         return late or not alive
 
     def _read_farewell(self) -> None:
         while (replies := self.link.receive()) is not None:
             for reply in replies:
-                if type(reply) is Farewell:
+                if type(reply) is Notice:
+                    self.notices.append(reply.issue)
+                elif type(reply) is Farewell:
                     self._said_farewell, self._deadline = True, monotonic() + _EXIT_GRACE
-                    self.complaints += [
-                        f"env {self._rows[row]} failed in close():\n{failure.traceback}"
-                        for row, failure in reply.failures.items()
-                    ]
+                    for row, failure in reply.failures.items():
+                        self._complain(
+                            f"env {self._rows[row]} failed in close():\n{failure.traceback}"
+                        )
+
+    def _complain(self, message: str) -> None:
+        self.notices.append(partial(warn, message))
 
 
-def dismiss(links: Mapping[int, Link], blocks: Blocks) -> list[str]:
-    """Return what went wrong. Whoever is left is for the caller to kill."""
+def dismiss(links: Mapping[int, Link], blocks: Blocks) -> list[Callable[[], None]]:
+    """Return the warnings and output to issue. Whoever is left is for the caller to kill."""
     everyone = [_Leaving(link, blocks.ranges[worker]) for worker, link in links.items()]
     remaining = everyone
     while remaining := [leaving for leaving in remaining if not leaving.is_over()]:
@@ -61,4 +68,4 @@ def dismiss(links: Mapping[int, Link], blocks: Blocks) -> list[str]:
             if leaving.link.read_descriptor is not None:
                 poll.register(leaving.link.read_descriptor, select.POLLIN)
         poll.poll(10)
-    return [complaint for leaving in everyone for complaint in leaving.complaints]
+    return [notice for leaving in everyone for notice in leaving.notices]

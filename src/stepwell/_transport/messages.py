@@ -143,9 +143,15 @@ class Called(NamedTuple):
     results: dict[int, Sealed[Any] | Failure | Unsendable]
 
 
+class Notice(NamedTuple):
+    """An env's print, warning or log record. `issue` makes it happen again, in the caller."""
+
+    issue: Callable[[], None]
+
+
 class Farewell(NamedTuple):
     failures: dict[int, Failure]
 
 
 Request: TypeAlias = Hire | Describe | Open | Reset | Step | Call | Close
-Reply: TypeAlias = Described | Opened | Failed | Spilled | Answered | Called | Farewell
+Reply: TypeAlias = Described | Opened | Failed | Spilled | Answered | Called | Notice | Farewell
