@@ -69,11 +69,11 @@ def reset_arguments(
     ids = np.arange(num_envs)
     if isinstance(options, Mapping) and "reset_mask" in options:
         options = dict(options)
-        ids = ids[_check_mask(options.pop("reset_mask"), num_envs)]
+        ids = ids[check_mask(options.pop("reset_mask"), num_envs)]
     return ids, [seeds[env_id] for env_id in ids.tolist()], options
 
 
-def _check_mask(mask: Any, num_envs: int) -> Array:
+def check_mask(mask: Any, num_envs: int) -> Array:
     if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
         raise TypeError(f"reset_mask must be a NumPy array of bools, not {mask!r:.80}.")
     if mask.shape != (num_envs,):

@@ -1,0 +1,65 @@
+"""EnvPool's interface: `from stepwell.compat import envpool` in place of `import envpool`.
+
+A task runs on stepwell's compiled engine where there is one, else on EnvPool's own, else as
+Gymnasium's env. Resets are legal at any time, and no `recv` waits for what cannot come.
+"""
+
+from typing import Any
+
+from stepwell._errors import UsageError
+from stepwell._pool.envs import Envs
+from stepwell.compat.envpool._gym import GymnasiumEnvPool, LegacyEnvPool
+from stepwell.compat.envpool._plan import plan_for
+from stepwell.compat.envpool._spec import EnvSpec
+
+__all__ = ["make", "make_dm", "make_gym", "make_gymnasium", "make_spec"]
+
+_ENV_TYPES = ("gymnasium", "gym", "gym_legacy", "dm")
+
+
+def make(task_id: str | Envs, env_type: str, **config: Any) -> Any:
+    """Make a pool with EnvPool's calls.
+
+    Args:
+        task_id: A task's name; or a pool, a view or a seat, which is closed with the result.
+        env_type: "gymnasium" or its alias "gym"; "dm"; or "gym_legacy" for the four-value
+            results of EnvPool 0.5.
+        **config: EnvPool's options for the task, and those of `stepwell.Pool`.
+    """
+    if env_type not in _ENV_TYPES:
+        raise UsageError(f"env_type must be one of {_ENV_TYPES}, not {env_type!r:.80}.")
+    if env_type == "gym_legacy":
+        return LegacyEnvPool(plan_for(task_id, {"gym_reset_return_info": False, **config}))
+    if not config.get("gym_reset_return_info", True):
+        raise ValueError("gym_reset_return_info=False needs env_type='gym_legacy'.")
+    if env_type == "dm":
+        from stepwell.compat.envpool._dm import DmEnvPool
+
+        return DmEnvPool(plan_for(task_id, config))
+    return GymnasiumEnvPool(plan_for(task_id, config))
+
+
+def make_gymnasium(task_id: str | Envs, **config: Any) -> GymnasiumEnvPool:
+    """`make` with Gymnasium's five-value results."""
+    pool: GymnasiumEnvPool = make(task_id, "gymnasium", **config)
+    return pool
+
+
+def make_gym(task_id: str | Envs, **config: Any) -> GymnasiumEnvPool:
+    """The same as `make_gymnasium`, as in today's EnvPool."""
+    return make_gymnasium(task_id, **config)
+
+
+def make_dm(task_id: str | Envs, **config: Any) -> Any:
+    """`make` with dm_env's `TimeStep`s."""
+    return make(task_id, "dm", **config)
+
+
+def make_spec(task_id: str, **config: Any) -> EnvSpec:
+    """The config and the spaces that `make` would give. One env is built to learn them."""
+    plan = plan_for(task_id, config)
+    lease = plan.lease_one()
+    try:
+        return EnvSpec(plan, lease.envs)
+    finally:
+        lease.close()

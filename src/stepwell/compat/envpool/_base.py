@@ -1,0 +1,139 @@
+"""The calls that all of EnvPool's flavours share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from stepwell._batch import Batch
+from stepwell._errors import EnvError, UsageError, warn
+from stepwell._pool.rows import Ids, check_ids
+from stepwell._transport.infos import Info
+from stepwell._transport.spaces import Array, Layout
+from stepwell.compat._rows import select_actions
+from stepwell.compat.envpool._infos import info_of
+from stepwell.compat.envpool._plan import Plan
+from stepwell.compat.envpool._spec import EnvSpec
+
+
+class EnvPoolBase(ABC):
+    """An env whose episode has ended is reset by its next action, which is ignored.
+
+    Attributes:
+        config: Every option, by name.
+        spec: The config and the spaces.
+        all_env_ids: 0 to `num_envs - 1`.
+        is_async: Whether `batch_size` is below `num_envs`.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._lease = plan, plan.lease()
+        self._envs = envs = self._lease.envs
+        self.config = dict(plan.config)
+        self.spec: Any = EnvSpec(plan, envs)
+        self.all_env_ids = np.arange(envs.num_envs, dtype=np.int32)
+        self._batch_size: int = plan.config["batch_size"]
+        self.is_async = self._batch_size < envs.num_envs
+        self._actions = Layout(envs.action_space)
+        self._is_discrete = isinstance(envs.observation_space, spaces.Discrete)
+        self._needs_reset = np.ones(envs.num_envs, np.bool_)
+        self._asked: list[Array] = []  # In sync mode, the ids in flight, in the caller's order.
+
+    @abstractmethod
+    def _result(self, batch: Batch) -> Any:
+        """What `recv` and `step` return."""
+
+    def __len__(self) -> int:
+        return self._envs.num_envs
+
+    def async_reset(self) -> None:
+        """Ask for a reset of all envs. Steps in flight are dropped, so this is legal at any time."""
+        self._envs.async_reset()
+        self._needs_reset[:] = False
+        self._asked.clear()
+
+    def send(self, action: Any, env_id: Ids | None = None) -> None:
+        """Ask for a step of all envs, or of those in `env_id`, and return."""
+        if isinstance(action, Mapping) and "action" in action and not self._actions.nested:
+            action, env_id = action["action"], action.get("env_id") if env_id is None else env_id
+        envs, ids = self._envs, self._ids(env_id)
+        resetting = self._needs_reset[ids]
+        if np.count_nonzero(resetting):
+            live = (~resetting).nonzero()[0]
+            action = select_actions(self._actions, action, live, len(ids))
+            if len(live):  # The steps go first: if an action is refused, nothing has changed.
+                envs.send(action, ids[live])
+            envs.async_reset(ids[resetting])
+            self._needs_reset[ids] = False
+        else:
+            envs.send(action, None if ids is self.all_env_ids else ids)
+        if not self.is_async and ids is not self.all_env_ids:
+            self._asked.append(ids)
+
+    def recv(self) -> Any:
+        """Wait for `batch_size` rows, or for all that are in flight if those are fewer."""
+        batch = self._noting_ends(self._envs.recv, self._batch_size)
+        if self._asked:
+            order, self._asked = np.concatenate(self._asked), []
+            if len(order) == len(batch) and order.tobytes() != batch.ids.tobytes():
+                batch = batch[np.searchsorted(batch.ids, order)]
+        return self._result(batch)
+
+    def step(self, action: Any, env_id: Ids | None = None) -> Any:
+        """`send`, then `recv`. In async mode the rows may be those of other envs."""
+        self.send(action, env_id)
+        return self.recv()
+
+    def seed(self, seed: Any = None) -> None:
+        """Does nothing but warn, as in EnvPool."""
+        warn("seeds are fixed when the pool is made. Pass seed to make().", UserWarning)
+
+    def render(self, env_ids: Ids | int | None = None) -> Any:
+        """The frames of `env_ids`, or of env 0, as one array."""
+        if self._envs.render_mode is None:
+            raise UsageError("render() needs a render_mode. Pass render_mode='rgb_array' to make().")
+        frames = self._envs.render(self._ids(0 if env_ids is None else env_ids))
+        return None if self._envs.render_mode == "human" else np.array(frames)
+
+    def close(self) -> None:
+        """Close every env. A second call does nothing."""
+        self._lease.close()
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self.config.items())
+        return f"{type(self).__name__}({self._plan.source!r}, {options})"
+
+    __str__ = __repr__
+
+    def _ids(self, env_id: Ids | int | None) -> Array:
+        if env_id is None:
+            return self.all_env_ids
+        return check_ids([env_id] if isinstance(env_id, int | np.integer) else env_id, len(self))
+
+    def _reset(self, env_id: Ids | None) -> Batch:
+        """Reset envs, and return the first `batch_size` of them. `recv` has the rest."""
+        ids = self._ids(env_id)
+        first, rest = ids[: self._batch_size], ids[self._batch_size :]
+        if len(rest):
+            self._envs.async_reset(rest)
+        self._needs_reset[ids] = False
+        self._asked = [asked[~np.isin(asked, ids)] for asked in self._asked]
+        return self._noting_ends(self._envs.reset, first)
+
+    def _noting_ends(self, wait: Any, argument: Any) -> Batch:
+        try:
+            batch: Batch = wait(argument)
+        except EnvError as error:
+            self._needs_reset[error.ids] = True
+            self._asked.clear()
+            raise
+        self._needs_reset[batch.ids] = batch.done
+        return batch
+
+    def _observation(self, batch: Batch) -> Any:
+        return batch.obs.astype(np.int32) if self._is_discrete else batch.obs
+
+    def _info(self, batch: Batch) -> Info:
+        return info_of(batch, self._plan)

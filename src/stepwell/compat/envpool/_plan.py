@@ -1,0 +1,171 @@
+"""From a task's name and EnvPool's options to the engine that will run it, and its arguments."""
+
+import difflib
+import importlib.util
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from stepwell._errors import UsageError
+from stepwell._pool.arguments import check_count
+from stepwell._pool.envs import Envs
+from stepwell._sources import compiled
+from stepwell._sources.registry import suggest
+from stepwell.compat._lease import POOL_OPTIONS, Lease
+from stepwell.compat.envpool._tasks import ATARI, TASKS, Task
+
+_COMMON = {
+    "num_envs": 1,
+    "batch_size": 0,
+    "num_threads": 0,
+    "max_num_players": 1,
+    "thread_affinity_offset": -1,
+    "seed": 42,
+    "env_seed": (),
+    "gym_reset_return_info": True,
+}
+# These act on single Python envs, and a block of compiled ones has none.
+_FOR_PYTHON_ENVS = ("render_mode", "wrappers", "observation_space", "action_space", "isolate_rng")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to run, and how it is to look.
+
+    Attributes:
+        config: Every option, as EnvPool would report it.
+        task: Set where the env is not EnvPool's own, but is to look like it.
+        native_spec: EnvPool's spec, where the env is its own.
+    """
+
+    source: str | Envs
+    config: dict[str, Any]
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    task: Task | None = None
+    native_spec: Any = None
+    pool_options: Mapping[str, Any] = field(default_factory=dict)
+
+    def lease(self) -> Lease:
+        if isinstance(self.source, Envs):
+            return Lease(self.source, self.pool_options, autoreset=False)
+        config = self.config
+        seeds = config["env_seed"] or range(config["seed"], config["seed"] + config["num_envs"])
+        options = {
+            "num_envs": config["num_envs"],
+            "seed": [seed % 2**32 for seed in seeds],  # EnvPool takes negative ones too.
+            "workers": config["num_threads"] or None,
+            **self.pool_options,
+            "env_kwargs": {**self.env_kwargs, **(self.pool_options.get("env_kwargs") or {})},
+        }
+        return Lease(self.source, options, autoreset=False)
+
+    def lease_one(self) -> Lease:
+        return replace(self, config=self.config | {"num_envs": 1, "env_seed": []}).lease()
+
+
+def plan_for(task_id: str | Envs, options: Mapping[str, Any]) -> Plan:
+    given = {name: value for name, value in options.items() if name not in _COMMON}
+    pool_options = {name: given.pop(name) for name in POOL_OPTIONS & given.keys()}
+    common = {name: options[name] for name in _COMMON if name in options}
+    if isinstance(task_id, Envs):
+        if fixed := sorted({*given, *common} - {"batch_size", "gym_reset_return_info"}):
+            raise UsageError(f"{fixed} cannot be applied to envs that are already running.")
+        plan = Plan(task_id, {})
+        common["num_envs"] = task_id.num_envs
+    elif isinstance(task_id, str):
+        needs_python = any(options.get(name) not in (None, (), []) for name in _FOR_PYTHON_ENVS)
+        plan = _choose(task_id, given, needs_python)
+    else:
+        raise UsageError(f"task_id must be a task's name or a pool, not {task_id!r:.80}.")
+    return replace(plan, config=_common_config(common) | plan.config, pool_options=pool_options)
+
+
+def _choose(task_id: str, given: dict[str, Any], needs_python: bool) -> Plan:
+    is_compiled = compiled.has_engine(task_id)
+    task = TASKS.get(task_id, ATARI if is_compiled else None)
+    rendering = {"render_mode": mode} if (mode := given.pop("render_mode", None)) else {}
+    if task is None:
+        if not needs_python and _envpool_has(task_id):
+            return _native(task_id, given)
+        _check_registered(task_id)
+        spec = gymnasium.registry.get(task_id)
+        known = ("max_episode_steps", "reward_threshold")
+        config = {name: getattr(spec, name, None) for name in known} | given
+        given.pop("reward_threshold", None)
+        return Plan(task_id, config, given | rendering)
+
+    defaults = {**task.options, **task.fixed}
+    if task.reward_threshold is not None:
+        defaults["reward_threshold"] = task.reward_threshold
+    changed = [name for name, value in given.items() if task.fixed.get(name, value) != value]
+    beyond_ours = bool(changed or given.keys() - defaults.keys())
+    if (beyond_ours or not is_compiled) and not needs_python and _envpool_has(task_id):
+        return _native(task_id, given)
+    _check_known(task_id, given, defaults)
+    if changed:
+        raise UsageError(
+            f"{changed[0]}={given[changed[0]]!r} needs EnvPool's own {task_id}, which takes no "
+            "wrappers and does not render here. Install it with: pip install envpool"
+        )
+    config = defaults | given
+    on_engine = is_compiled and (task is ATARI or not needs_python)
+    source = compiled.PREFIX + task_id if on_engine else task_id
+    return Plan(source, config, task.env_kwargs(config) | rendering, task)
+
+
+def _envpool_has(task_id: str) -> bool:
+    if importlib.util.find_spec("envpool") is None:
+        return False
+    return task_id in importlib.import_module("envpool").list_all_envs()
+
+
+def _native(task_id: str, given: dict[str, Any]) -> Plan:
+    spec = importlib.import_module("envpool").make_spec(task_id, **given)
+    config = {name: value for name, value in spec.config._asdict().items() if name not in _COMMON}
+    return Plan(f"envpool/{task_id}", config, given, native_spec=spec)
+
+
+def _check_registered(task_id: str) -> None:
+    if task_id not in gymnasium.registry and not {":", "/"} & set(task_id):
+        advice = suggest(task_id, gymnasium.registry)
+        raise UsageError(
+            f"there is no task {task_id!r}. {advice}{advice and ' '}Atari games need "
+            "pip install 'stepwell[atari]', and EnvPool's own tasks pip install envpool."
+        )
+
+
+def _check_known(task_id: str, given: Mapping[str, Any], known: Collection[str]) -> None:
+    for name in given.keys() - set(known):
+        close = difflib.get_close_matches(name, [*known, *_COMMON, *POOL_OPTIONS], n=1)
+        advice = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(known)}."
+        raise TypeError(f"{task_id} has no option {name!r}. {advice}")
+
+
+def _common_config(given: Mapping[str, Any]) -> dict[str, Any]:
+    config = _COMMON | dict(given)
+    count = config["num_envs"] = check_count(config["num_envs"], "num_envs")
+    config["batch_size"] = check_count(config["batch_size"] or count, "batch_size")
+    if config["batch_size"] > count:
+        raise UsageError(f"batch_size is {config['batch_size']}, but there are only {count} envs.")
+    if config["num_threads"] != 0:
+        check_count(config["num_threads"], "num_threads, unless it is 0,")
+    for name, instead in [
+        ("max_num_players", "For several agents in one env, use stepwell.MultiAgentPool."),
+        ("thread_affinity_offset", "To pin the program to some cores, start it with taskset."),
+    ]:
+        if config[name] != _COMMON[name]:
+            raise UsageError(f"{name} can only be {_COMMON[name]}. {instead}")
+    if isinstance(config["seed"], Sequence | np.ndarray):
+        config["seed"], config["env_seed"] = _COMMON["seed"], config["seed"]
+    config["seed"] = _check_seed(config["seed"])
+    config["env_seed"] = [_check_seed(seed) for seed in config["env_seed"]]
+    return config
+
+
+def _check_seed(seed: Any) -> int:
+    if not isinstance(seed, int | np.integer) or not -(2**31) <= seed < 2**31:
+        raise UsageError(f"a seed must be an integer that fits int32, not {seed!r:.80}.")
+    return int(seed)

@@ -1,0 +1,64 @@
+"""What EnvPool calls a spec: a task's config, spaces and dm_env specs."""
+
+from collections import namedtuple
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from stepwell._pool.envs import Envs
+from stepwell.compat.envpool._plan import Plan
+
+
+class EnvSpec:
+    """The spaces are those of one env. `config` is a named tuple of every option."""
+
+    def __init__(self, plan: Plan, envs: Envs) -> None:
+        self._plan = plan
+        self.config = named("Config", plan.config)
+        self.reward_threshold: float | None = plan.config.get("reward_threshold")
+        actions = envs.action_space
+        if plan.task and plan.task.action_dtype and isinstance(actions, spaces.Box):
+            dtype: Any = plan.task.action_dtype
+            actions = spaces.Box(actions.low.astype(dtype), actions.high.astype(dtype), dtype=dtype)
+        self.observation_space = self.gymnasium_observation_space = envs.observation_space
+        self.action_space = self.gymnasium_action_space = actions
+
+    def observation_spec(self) -> Any:
+        """The named tuple `State`: the ids, the observation and the task's info keys."""
+        return self._state
+
+    def action_spec(self) -> Any:
+        """The dm_env spec of one env's action."""
+        if self._plan.native_spec:
+            return self._plan.native_spec.action_spec()
+        return _dm_spec(self.action_space, "action")
+
+    @cached_property
+    def _state(self) -> Any:
+        from dm_env import specs
+
+        if self._plan.native_spec:
+            return self._plan.native_spec.observation_spec()
+        env_id = specs.Array((), np.int32, "env_id")
+        obs = _dm_spec(self.observation_space, "obs")
+        infos = self._plan.task.infos if self._plan.task else {}
+        fields = {"env_id": env_id, "players": named("players", {"env_id": env_id}), "obs": obs}
+        fields |= {name: specs.Array(key.shape, key.dtype, name) for name, key in infos.items()}
+        return named("State", fields)
+
+    def __repr__(self) -> str:
+        return f"EnvSpec{repr(self.config).removeprefix('Config')}"
+
+
+def named(name: str, fields: dict[str, Any]) -> Any:
+    return namedtuple(name, fields, rename=True)(*fields.values())  # type: ignore[misc]
+
+
+def _dm_spec(space: Space[Any], name: str) -> Any:
+    from stepwell.compat._specs import spec_of
+
+    if isinstance(space, spaces.Discrete):
+        return spec_of(space, name).replace(dtype=np.int32)
+    return spec_of(space, name)
