@@ -77,7 +77,9 @@ def test_a_compiled_task_looks_like_envpools(task, env_type):
 def test_gymnasiums_env_does_too_where_there_is_nothing_else(task, monkeypatch):
     monkeypatch.setattr("stepwell._sources.compiled.has_engine", lambda task: False)
     monkeypatch.setattr("stepwell.compat.envpool._plan._envpool_has", lambda task: False)
-    monkeypatch.setattr(envpool, "make", lambda *a, make=envpool.make, **k: make(*a, **k, backend="inline"))
+    monkeypatch.setattr(
+        envpool, "make", lambda *a, make=envpool.make, **k: make(*a, **k, backend="inline")
+    )
     assert_alike(task, "gymnasium", task)
 
 

@@ -40,7 +40,11 @@ def test_a_task_falls_back_on_gymnasiums_env_with_envpools_seeds(make):
     def first(seed):
         return gymnasium.make("CartPole-v1").reset(seed=seed)[0]
 
-    for config, seeds in [({}, [42, 43]), ({"seed": 7}, [7, 8]), ({"seed": [9, -1]}, [9, 2**32 - 1])]:
+    for config, seeds in [
+        ({}, [42, 43]),
+        ({"seed": 7}, [7, 8]),
+        ({"seed": [9, -1]}, [9, 2**32 - 1]),
+    ]:
         obs, info = make("CartPole-v1", num_envs=2, **config).reset()
         assert_same(obs, np.array([first(seed) for seed in seeds]))
     ids = np.array([0, 1], np.int32)
@@ -53,7 +57,10 @@ def test_a_step_resets_an_env_that_is_new_or_has_ended(make):
     obs, rewards, terminated, truncated = (np.array([s[i] for s in steps]).T for i in range(4))
     assert obs.tolist() == [[0, 1, 2, 0, 1], [0, 1, 2, 3, 0]]
     assert_same(rewards, np.array([[0, 1, 1, 0, 1], [0, 1, 1, 1, 0]], np.float32))
-    assert (np.argwhere(terminated).tolist(), np.argwhere(truncated).tolist()) == ([[0, 2]], [[1, 3]])
+    assert (np.argwhere(terminated).tolist(), np.argwhere(truncated).tolist()) == (
+        [[0, 2]],
+        [[1, 3]],
+    )
     assert [step[4]["elapsed_step"].tolist() for step in steps] == obs.T.tolist()
 
 
@@ -114,7 +121,11 @@ def test_the_legacy_flavour_gives_four_values(make):
     envs = make([partial(Counter, 1), partial(Counter, 1, truncates=True), Counter], "gym_legacy")
     assert envs.reset().tolist() == [0, 0, 0]
     obs, rewards, done, info = envs.step([0] * 3)
-    assert (obs.tolist(), rewards.dtype, done.tolist()) == ([1] * 3, np.float32, [True, True, False])
+    assert (obs.tolist(), rewards.dtype, done.tolist()) == (
+        [1] * 3,
+        np.float32,
+        [True, True, False],
+    )
     assert info["TimeLimit.truncated"].tolist() == [False, True, False]
     _, info = make([Counter], "gym_legacy", gym_reset_return_info=True).reset()
     assert info["env_id"].tolist() == [0]

@@ -49,7 +49,7 @@ class EnvPoolBase(ABC):
         return self._envs.num_envs
 
     def async_reset(self) -> None:
-        """Ask for a reset of all envs. Steps in flight are dropped, so this is legal at any time."""
+        """Ask for a reset of all envs. This is legal at any time: steps in flight are dropped."""
         self._envs.async_reset()
         self._needs_reset[:] = False
         self._asked.clear()
@@ -93,7 +93,9 @@ class EnvPoolBase(ABC):
     def render(self, env_ids: Ids | int | None = None) -> Any:
         """The frames of `env_ids`, or of env 0, as one array."""
         if self._envs.render_mode is None:
-            raise UsageError("render() needs a render_mode. Pass render_mode='rgb_array' to make().")
+            raise UsageError(
+                "render() needs a render_mode. Pass render_mode='rgb_array' to make()."
+            )
         frames = self._envs.render(self._ids(0 if env_ids is None else env_ids))
         return None if self._envs.render_mode == "human" else np.array(frames)
 

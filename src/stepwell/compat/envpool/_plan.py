@@ -17,7 +17,7 @@ from stepwell._sources.registry import suggest
 from stepwell.compat._lease import POOL_OPTIONS, Lease
 from stepwell.compat.envpool._tasks import ATARI, TASKS, Task
 
-_COMMON = {
+_COMMON: dict[str, Any] = {
     "num_envs": 1,
     "batch_size": 0,
     "num_threads": 0,

@@ -53,7 +53,7 @@ class EnvSpec:
 
 
 def named(name: str, fields: dict[str, Any]) -> Any:
-    return namedtuple(name, fields, rename=True)(*fields.values())  # type: ignore[misc]
+    return namedtuple(name, fields, rename=True)(*fields.values())
 
 
 def _dm_spec(space: Space[Any], name: str) -> Any:

@@ -236,7 +236,9 @@ TASKS = {
 def _atari() -> Task:
     options = asdict(AtariOptions())
     del options["render_mode"]
-    fixed = {name: options.pop(name) for name in ("use_inter_area_resize", "zero_discount_on_life_loss")}
+    fixed = {
+        name: options.pop(name) for name in ("use_inter_area_resize", "zero_discount_on_life_loss")
+    }
     infos = {
         "lives": InfoKey("lives", np.int32),
         "reward": InfoKey("reward", np.float32),

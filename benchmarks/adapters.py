@@ -1,0 +1,62 @@
+"""The Gymnasium and EnvPool adapters beside the classes that they replace."""
+
+from functools import partial
+
+import envpool
+import gymnasium
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from benchmarks.tables import table
+from stepwell._bench.contenders import vector_contender
+from stepwell._bench.race import race
+from stepwell.compat import envpool as our_envpool
+from stepwell.compat.gymnasium import VectorEnv
+
+# The env, how many, and the goals against AsyncVectorEnv and SyncVectorEnv.
+WORKLOADS = [("CartPole-v1", 64, 8, 1.1), ("HalfCheetah-v5", 32, 4, 1.6)]
+
+
+def gymnasium_rows(env_id, count, async_goal, sync_goal):
+    env_fns = [partial(gymnasium.make, env_id)] * count
+    makers = {
+        # It forks, so it goes first, before this process has other workers' pipes to pass on.
+        "async": partial(AsyncVectorEnv, env_fns, copy=False),
+        "sync": partial(SyncVectorEnv, env_fns, copy=False),
+        "NextStep": partial(VectorEnv, env_fns),
+        "SameStep": partial(VectorEnv, env_fns, autoreset_mode="SameStep"),
+    }
+    rates = race({name: vector_contender(make) for name, make in makers.items()}, rounds=9)
+    for mode in ("NextStep", "SameStep"):
+        ours = rates[mode].median
+        yield (
+            f"{env_id} x {count}, {mode}",
+            rates[mode],
+            rates["async"],
+            f"{ours / rates['async'].median:.1f} (goal {async_goal})",
+            rates["sync"],
+            f"{ours / rates['sync'].median:.2f} (goal {sync_goal})",
+        )
+
+
+def envpool_row(task, count):
+    makers = {
+        "ours": partial(our_envpool.make_gymnasium, task, num_envs=count),
+        **{
+            f"{threads} threads": partial(
+                envpool.make_gymnasium, task, num_envs=count, num_threads=threads
+            )
+            for threads in (1, 0)  # With 0 it takes all cores.
+        },
+    }
+    rates = race({name: vector_contender(make) for name, make in makers.items()}, seconds=0.3)
+    ours = rates.pop("ours")
+    theirs = max(rates.values(), key=lambda rate: rate.median)
+    return f"{task} x {count}", ours, theirs, f"{ours.median / theirs.median:.2f}"
+
+
+def report() -> str:
+    header = ["Steps per second", "stepwell", "AsyncVectorEnv", "Ratio", "SyncVectorEnv", "Ratio"]
+    first = table(header, [row for workload in WORKLOADS for row in gymnasium_rows(*workload)])
+    tasks = [("CartPole-v1", 64), ("CartPole-v1", 1024), ("HalfCheetah-v5", 32)]
+    header = ["Steps per second", "stepwell.compat.envpool", "EnvPool", "Ratio"]
+    return f"{first}\n\n{table(header, [envpool_row(*task) for task in tasks])}"
