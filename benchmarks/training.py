@@ -50,4 +50,6 @@ def report() -> str:
         )
         for name in makers
     ]
-    return table([f"PPO, {STEPS:,} steps of {ENV_ID} x {NUM_ENVS}", "Whole run", "Start", "Training"], rows)
+    return table(
+        [f"PPO, {STEPS:,} steps of {ENV_ID} x {NUM_ENVS}", "Whole run", "Start", "Training"], rows
+    )

@@ -135,16 +135,37 @@ def test_what_only_envpool_has_gives_envpools_very_numbers(task, options, env_ty
     with closing(envpool.make(task, env_type, num_envs=3, seed=5, **options)) as ours:
         assert engine_of(ours) == f"envpool/{task}"
         assert ours.config == theirs.config
-        assert_same(tuple(ours.reset()), tuple(theirs.reset()))
+        assert_same(numbers(ours.reset()), numbers(theirs.reset()))
         for _ in range(60):
             actions = zero_actions(theirs, 3) + 1
             result, expected = ours.step(actions), theirs.step(actions)
             assert outline(result) == outline(expected)
-            assert_same(plain(result), plain(expected))
+            assert_same(numbers(result), numbers(expected))
+
+
+def numbers(result):
+    """Without the reward of a first row: ours is 0, where EnvPool has a stale one on some tasks."""
+    if hasattr(result, "step_type"):
+        return plain(result._replace(reward=np.where(result.step_type == 0, 0, result.reward)))
+    if len(result) == 2:
+        return result
+    obs, reward, *rest, info = result
+    return obs, np.where(info["elapsed_step"] == 0, 0, reward), *rest, info
 
 
 def plain(value):
     return tuple(map(plain, value)) if isinstance(value, tuple) else value
+
+
+@pytest.mark.parametrize("module", [real, envpool])
+def test_with_episodic_life_the_game_and_its_step_count_go_on(module):
+    with closing(module.make_gym("Breakout-v5", episodic_life=True)) as envs:
+        envs.reset()
+        while not (last := envs.step(np.array([1])))[2][0]:
+            pass
+        info = envs.step(np.array([1]))[4]
+    assert info["lives"].tolist() == [4]
+    assert info["elapsed_step"].tolist() == last[4]["elapsed_step"].tolist() != [0]
 
 
 @pytest.mark.parametrize("env_type", ["gymnasium", "dm"])

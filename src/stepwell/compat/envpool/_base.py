@@ -37,7 +37,8 @@ class EnvPoolBase(ABC):
         self._batch_size: int = plan.config["batch_size"]
         self.is_async = self._batch_size < envs.num_envs
         self._actions = Layout(envs.action_space)
-        self._is_discrete = isinstance(envs.observation_space, spaces.Discrete)
+        leaves = Layout(envs.observation_space).leaves
+        self._discrete = [isinstance(leaf.space, spaces.Discrete) for leaf in leaves]
         self._needs_reset = np.ones(envs.num_envs, np.bool_)
         self._asked: list[Array] = []  # In sync mode, the ids in flight, in the caller's order.
 
@@ -135,7 +136,11 @@ class EnvPoolBase(ABC):
         return batch
 
     def _observation(self, batch: Batch) -> Any:
-        return batch.obs.astype(np.int32) if self._is_discrete else batch.obs
+        """EnvPool gives int32 for a `Discrete`, whose dtype is int64."""
+        if not any(self._discrete):
+            return batch.obs
+        pairs = zip(batch._columns, self._discrete, strict=True)
+        return batch._layout.batch([c.astype(np.int32) if narrow else c for c, narrow in pairs])
 
     def _info(self, batch: Batch) -> Info:
         return info_of(batch, self._plan)

@@ -15,6 +15,7 @@ from stepwell.compat.envpool._plan import Plan
 def info_of(batch: Batch, plan: Plan) -> Info:
     ids = batch.ids.astype(np.int32)
     info: Info = {"env_id": ids, "players": {"env_id": ids.copy()}}
+    task, elapsed = plan.task, batch.episode_lengths
     if plan.native_spec:
         for dotted, column in _columns(batch).items():
             *parents, key = dotted.split(".")
@@ -22,15 +23,17 @@ def info_of(batch: Batch, plan: Plan) -> Info:
             for parent in parents:
                 place = place.setdefault(parent, {})
             place[key] = column
-    elif plan.task is None:
+        elapsed = info.get("elapsed_step", elapsed)
+    elif task is None:
         info = _columns(batch) | info
-    elif plan.task.infos:
+    elif task.infos:
         columns = _columns(batch)
-        for name, (source, dtype, shape) in plan.task.infos.items():
+        for name, (source, dtype, shape) in task.infos.items():
             found = source(batch) if callable(source) else columns.get(source)
             blank = found is None  # Most keys are missing from the reply to a reset.
             info[name] = np.zeros((len(ids), *shape), dtype) if blank else np.asarray(found, dtype)
-    info["elapsed_step"] = batch.episode_lengths.astype(np.int32)
+        elapsed = columns.get("elapsed_step", elapsed)  # Atari's counts on after a lost life.
+    info["elapsed_step"] = elapsed.astype(np.int32)
     return info
 
 

@@ -59,6 +59,13 @@ def named(name: str, fields: dict[str, Any]) -> Any:
 def _dm_spec(space: Space[Any], name: str) -> Any:
     from stepwell.compat._specs import spec_of
 
-    if isinstance(space, spaces.Discrete):
-        return spec_of(space, name).replace(dtype=np.int32)
-    return spec_of(space, name)
+    return _narrowed(spec_of(space, name), space)
+
+
+def _narrowed(spec: Any, space: Space[Any]) -> Any:
+    """With EnvPool's int32 for each `Discrete`."""
+    if isinstance(space, spaces.Dict):
+        return {key: _narrowed(spec[key], part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_narrowed, spec, space))
+    return spec.replace(dtype=np.int32) if isinstance(space, spaces.Discrete) else spec
