@@ -144,7 +144,7 @@ def test_what_only_envpool_has_gives_envpools_very_numbers(task, options, env_ty
 
 
 def numbers(result):
-    """Without the reward of a first row: ours is 0, where EnvPool has a stale one on some tasks."""
+    """Without the reward of a first row: ours is 0, where EnvPool has one on some tasks."""
     if hasattr(result, "step_type"):
         return plain(result._replace(reward=np.where(result.step_type == 0, 0, result.reward)))
     if len(result) == 2:

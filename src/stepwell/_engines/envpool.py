@@ -39,22 +39,36 @@ class EnvPoolSimulator(Simulator):
             for stored in board.seeds.tolist()
         ]
         self._envs = envpool.make_gymnasium(self._task, seed=seeds, **self._config)
+        self._ended = np.zeros(len(seeds), np.bool_)
 
     def reset(
         self, rows: Array, seeds: Mapping[int, int], options: dict[str, Any] | None
     ) -> InfoColumns:
         refuse_unknown(options or (), (), "options of an EnvPool env's reset")
-        return self._record(rows, *self._envs.reset(rows.astype(np.int32)))
+        # An env that has ended resets at its next step, whatever the action. Only that way does an
+        # Atari game go on after a lost life: `reset` would start a new one.
+        ended, self._ended[rows] = self._ended[rows], False
+        parts = []
+        if len(running := rows[~ended]):
+            parts.append(self._record(running, *self._envs.reset(running.astype(np.int32))))
+        if len(over := rows[ended]):
+            obs, *_, info = self._envs.step(self._actions(over), over)
+            parts.append(self._record(over, obs, info))
+        order = np.concatenate([running, over]).argsort()
+        return {key: np.concatenate([part[key] for part in parts])[order] for key in parts[0]}
 
     def step(self, rows: Array, autoreset: bool) -> InfoColumns:
         board = self.board
-        actions = board.action_layout.join([column[rows] for column in board.actions])
-        obs, rewards, terminated, truncated, info = self._envs.step(actions, rows)
+        obs, rewards, terminated, truncated, info = self._envs.step(self._actions(rows), rows)
+        self._ended[rows] = terminated | truncated
         board.rewards[rows] = rewards
         board.terminated[rows], board.truncated[rows] = terminated, truncated
         return self._record(rows, obs, info)
 
-    def _record(self, rows: Array, obs: Any, info: Mapping[str, Any]) -> InfoColumns:
+    def _actions(self, rows: Array) -> Any:
+        return self.board.action_layout.join([column[rows] for column in self.board.actions])
+
+    def _record(self, rows: Array, obs: Any, info: Mapping[str, Any]) -> dict[str, Array]:
         parts = self.board.observation_layout.split(obs, "obs")
         for column, part in zip(self.board.now.arrays, parts, strict=True):
             column[rows] = part
