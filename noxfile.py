@@ -1,13 +1,17 @@
 """The checks that need environments of their own, because the libraries' pins conflict."""
 
+import json
 import os
 import subprocess
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
 
 import nox
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "stepwell"
+NEWEST_PYTHON = "3.15"
 TORCH = "torch==2.13.0"  # Pinned, because a newer one can mean gigabytes of CUDA.
 FOOTBALL_PACKAGES = [
     *("build-essential", "cmake", "libegl1-mesa-dev", "libgl1-mesa-dev"),
@@ -97,3 +101,28 @@ def oldest(session: nox.Session) -> None:
     session.install("-e", ".[test]", "gymnasium==1.2.0", "numpy==2.0.*")
     session.env["STEPWELL_PORTABLE"] = "1"
     run_tests(session, "tests")
+
+
+@nox.session(venv_backend="micromamba", python=NEWEST_PYTHON)
+def newest(session: nox.Session) -> None:
+    """The light suite on the newest Python, which comes from conda-forge."""
+    session.install("--upgrade", "--upgrade-strategy=eager", "-e", ".[test]")
+    run_tests(session, "tests")
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """The wheel, the sdist and the repository each install afresh elsewhere, and play episodes."""
+    session.install("build")
+    checkout = Path.cwd()
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run("python", "-m", "build", "--outdir", "dist", str(checkout), silent=True)
+        (wheel,), (sdist,) = Path("dist").glob("*-py3-none-any.whl"), Path("dist").glob("*.tar.gz")
+        assert "stepwell/py.typed" in zipfile.ZipFile(wheel).namelist()
+        for number, source in enumerate([wheel, sdist, f"git+{checkout.as_uri()}"]):
+            scripts = Path(folder, f"venv{number}", "bin")
+            session.run("python", "-m", "venv", str(scripts.parent))
+            session.run(scripts / "pip", "install", "--quiet", source, external=True)
+            job = ("run", "CartPole-v1", "--episodes", "1000", "--json")
+            output = session.run(scripts / "stepwell", *job, external=True, silent=True)
+            assert json.loads(output)["episodes"] == 1000
