@@ -1,12 +1,13 @@
 """A thread per worker, for engines that release the GIL."""
 
+import math
 import sys
 import threading
 import traceback
 from collections import deque
 from queue import SimpleQueue
 
-from stepwell._backends.base import Backend, Link
+from stepwell._backends.base import Backend, BackendOptions, Link
 from stepwell._backends.debugger import THREAD_PREFIX, refuse_breakpoints
 from stepwell._backends.worker import Worker
 from stepwell._engines.base import Desk
@@ -17,11 +18,40 @@ from stepwell._transport.messages import Close, Reply, Request, Reset, Step
 from stepwell._transport.pulse import Pulse
 
 # Work shorter than this is over before another thread would have woken up and reported back.
-_WORTH_A_THREAD = 150e-6
+_WORTH_A_THREAD = 60e-6
+# The caller's own work holds the pool's lock and puts off Ctrl-C, so it has to be brief.
+_LONGEST_IN_CALLER = 20e-3
+_RESET_SECONDS = 15e-6  # At the least, where a generator has to be seeded.
+
+
+class _Dispatcher:
+    """Decides which requests the calling thread carries out itself."""
+
+    def __init__(self, workers: int, step_seconds: float | None) -> None:
+        self._workers = workers
+        self._step_seconds = step_seconds or math.inf
+        self._ticket = self._whole_blocks = 0
+
+    def keeps(self, request: Request, worker: Worker) -> bool:
+        if type(request) is Reset:
+            seconds = max(self._step_seconds, _RESET_SECONDS)
+            return len(request.rows or worker.all_rows) * seconds < 2 * _WORTH_A_THREAD
+        if type(request) is not Step:
+            return False
+        seconds = len(request.rows or worker.all_rows) * self._step_seconds
+        if seconds < _WORTH_A_THREAD:
+            return True
+        if request.eager or request.rows is not None:
+            return False
+        # In a lockstep call on all envs, the caller would only wait and no other thread has
+        # anything in flight. So it takes the last share, and saves two wake-ups.
+        self._whole_blocks = self._whole_blocks + 1 if request.ticket == self._ticket else 1
+        self._ticket = request.ticket
+        return self._whole_blocks == self._workers and seconds < _LONGEST_IN_CALLER
 
 
 class ThreadLink(Link):
-    def __init__(self, index: int, memory: SharedMemory, step_seconds: float | None) -> None:
+    def __init__(self, index: int, memory: SharedMemory, dispatcher: _Dispatcher) -> None:
         self.pulse = Pulse()
         self._bell = Bell()
         self.read_descriptor = self._bell.descriptor
@@ -29,7 +59,7 @@ class ThreadLink(Link):
         self._replies: deque[Reply] = deque()
         self._posted = self._handled = 0  # Each is written by one thread only.
         self._ended = False
-        self._rows_to_run_here = _WORTH_A_THREAD / step_seconds if step_seconds else 0
+        self._dispatcher = dispatcher
         self._worker = Worker(
             Desk(self.pulse, self._send, self._bell.ring), memory.map, remote=False
         )
@@ -54,17 +84,12 @@ class ThreadLink(Link):
             self._bell.ring()
 
     def post(self, request: Request) -> bool:
-        if self._is_small(request) and self._handled == self._posted:
+        if self._handled == self._posted and self._dispatcher.keeps(request, self._worker):
             self._worker.handle(request)
         else:
             self._posted += 1
             self._requests.put(request)
         return True
-
-    def _is_small(self, request: Request) -> bool:
-        if type(request) is not Step and type(request) is not Reset:
-            return False
-        return len(request.rows or self._worker.all_rows) <= self._rows_to_run_here
 
     def receive(self) -> list[Reply] | None:
         ended, rang = self._ended, self._bell.silence()
@@ -93,12 +118,16 @@ class ThreadLink(Link):
 class ThreadBackend(Backend):
     descriptors_per_worker = 2
 
+    def __init__(self, options: BackendOptions) -> None:
+        super().__init__(options)
+        self._dispatcher = _Dispatcher(len(options.variables), options.step_seconds)
+
     @classmethod
     def default_workers(cls, num_envs: int, step_seconds: float | None) -> int:
         if step_seconds is None:
             return usable_cores()
-        return max(1, min(usable_cores(), int(num_envs * step_seconds / _WORTH_A_THREAD) + 1))
+        return max(1, min(usable_cores(), int(num_envs * step_seconds / _WORTH_A_THREAD)))
 
     def start(self, index: int) -> Link:
         refuse_breakpoints(only_in_worker_threads=True)
-        return ThreadLink(index, self.memory, self.options.step_seconds)
+        return ThreadLink(index, self.memory, self._dispatcher)
