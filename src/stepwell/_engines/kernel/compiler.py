@@ -30,7 +30,7 @@ _lock = threading.Lock()
 _compiled: dict[str, Any] = {}
 
 
-def compile_loop(loop: FunctionType, arguments: Sequence[Any]) -> Callable[..., None]:
+def compile_loop(loop: FunctionType, arguments: Sequence[Any]) -> Callable[..., Any]:
     """The result checks no types: its arguments must have those of `arguments`."""
     signature = tuple(map(numba.typeof, arguments))
     program = _Program()
@@ -42,7 +42,7 @@ def compile_loop(loop: FunctionType, arguments: Sequence[Any]) -> Callable[..., 
                 with suppress(RuntimeError):  # No folder can be written to.
                     dispatcher.enable_caching()
             _compiled[digest] = dispatcher, dispatcher.compile(signature)
-    entry_point: Callable[..., None] = _compiled[digest][1]
+    entry_point: Callable[..., Any] = _compiled[digest][1]
     return entry_point
 
 

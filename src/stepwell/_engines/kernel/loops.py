@@ -28,6 +28,7 @@ class Block(NamedTuple):
     rewards: Array
     terminated: Array
     truncated: Array
+    ended: Array
     cursor: Array
 
 
@@ -41,37 +42,45 @@ def generator_of(generators: Any, row: int) -> Any:
     return generators[row]
 
 
-def reset_rows(rows: Array, block: Block, params: Array) -> None:
-    states, obs = borrow(block.states), borrow(block.obs)
+def prefetch_generator(generators: Any, row: int) -> None:
+    """Compiled, this asks the processor for a generator's state, which is rarely in its cache."""
+
+
+def reset_rows(rows: Array, block: Block, params: Array, keep_last: bool) -> None:
+    states, obs, final_obs = borrow(block.states), borrow(block.obs), borrow(block.final_obs)
+    for position in range(len(rows)):
+        prefetch_generator(block.generators, rows[position])
     for position in range(len(rows)):
         block.cursor[0] = position
         row = rows[position]
-        block.lengths[row] = 0
-        states[row] = 0.0
-        reset(states[row], obs[row], params[position], generator_of(block.generators, row))
-
-
-def step_rows(rows: Array, block: Block, limit: int, autoreset: bool) -> None:
-    states, actions, obs = borrow(block.states), borrow(block.actions), borrow(block.obs)
-    final_obs, lengths = borrow(block.final_obs), block.lengths
-    for position in range(len(rows)):
-        block.cursor[0] = position
-        row = rows[position]
-        params, rng = block.params[row], generator_of(block.generators, row)
-        reward, terminated = step(states[row], actions[row], obs[row], params, rng)
-        lengths[row] += 1
-        truncated = lengths[row] == limit
-        block.rewards[row] = reward
-        block.terminated[row] = terminated
-        block.truncated[row] = truncated
-        if autoreset and (terminated or truncated):
+        if keep_last:
             last, kept = obs[row].flat, final_obs[row].flat
             for index in range(obs[row].size):
                 kept[index] = last[index]
-            lengths[row] = 0
-            states[row] = 0.0
-            reset(states[row], obs[row], params, rng)
+        block.lengths[row] = 0
+        states[row] = 0.0
+        reset(states[row], obs[row], params[row], generator_of(block.generators, row))
 
 
-def bind(loop: Callable[..., None], env: kernels.Env) -> FunctionType:
+def step_rows(rows: Array, block: Block, limit: int) -> int:
+    """Return how many rows ended, which `block.ended` then lists."""
+    states, actions, obs = borrow(block.states), borrow(block.actions), borrow(block.obs)
+    count = 0
+    for position in range(len(rows)):
+        block.cursor[0] = position
+        row = rows[position]
+        rng = generator_of(block.generators, row)
+        reward, terminated = step(states[row], actions[row], obs[row], block.params[row], rng)
+        block.lengths[row] += 1
+        truncated = block.lengths[row] == limit
+        block.rewards[row] = reward
+        block.terminated[row] = terminated
+        block.truncated[row] = truncated
+        # With no branch on the result, the processor can overlap this step with the next ones.
+        block.ended[count] = row
+        count += bool(terminated) | bool(truncated)
+    return count
+
+
+def bind(loop: Callable[..., Any], env: kernels.Env) -> FunctionType:
     return FunctionType(loop.__code__, {**globals(), "reset": env.reset, "step": env.step})

@@ -19,6 +19,7 @@ _BitGeneratorStruct = ctypes.c_size_t * 4  # The state's address, then three fun
 _open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_NO_ROWS = np.empty(0, np.int64)
 
 
 class KernelSimulator(Simulator):
@@ -52,46 +53,54 @@ class KernelSimulator(Simulator):
             rewards=board.rewards,
             terminated=board.terminated,
             truncated=board.truncated,
+            ended=np.zeros(count, np.int64),
             cursor=np.zeros(16, np.int64),  # Long enough to share no cache line with another's.
         )
         self._reset_rows: Callable[..., None] = loops.bind(loops.reset_rows, env)
-        self._step_rows: Callable[..., None] = loops.bind(loops.step_rows, env)
+        self._step_rows: Callable[..., int] = loops.bind(loops.step_rows, env)
         if env.compiled:
             from stepwell._engines.kernel.compiler import compile_loop
 
             rows = np.arange(count)
-            self._reset_rows = compile_loop(self._reset_rows, (rows, block, self.params))
-            self._step_rows = compile_loop(self._step_rows, (rows, block, self._limit, True))
+            self._reset_rows = compile_loop(self._reset_rows, (rows, block, self.params, True))
+            self._step_rows = compile_loop(self._step_rows, (rows, block, self._limit))
 
     def reset(self, rows: Array, seeds: Mapping[int, int], options: dict[str, Any] | None) -> None:
-        params, defaults = self.params[rows], self.definition.reset_options
+        defaults = self.definition.reset_options
+        params = self.params.copy() if options else self.params
         refuse_unknown(options or (), defaults, "options of this env's reset")
         for name, value in (options or {}).items():
             params[name] = like_default(name, value, defaults[name])
         unseeded = self._unseeded.intersection(rows.tolist()) if self._unseeded else ()
         for row in {*seeds, *unseeded}:
             self._seed(row, seeds.get(row))
+        self._reset(rows, params, False)
+
+    def _reset(self, rows: Array, params: Array, keep_last: bool) -> None:
         while len(rows):
             try:
-                return self._reset_rows(rows, self._block, params)
+                self._reset_rows(rows, self._block, params, keep_last)
+                return
             except Exception as error:
-                done = self._note_failure(rows, error)
-                rows, params = rows[done:], params[done:]
-        return None
+                _, rows = self._split_at_failure(rows, error)
 
     def step(self, rows: Array, autoreset: bool) -> None:
+        block = self._block
         while len(rows):
             try:
-                return self._step_rows(rows, self._block, self._limit, autoreset)
+                count = self._step_rows(rows, block, self._limit)
+                ended, rows = block.ended[:count], _NO_ROWS
             except Exception as error:
-                rows = rows[self._note_failure(rows, error) :]
-        return None
+                stepped, rows = self._split_at_failure(rows, error)
+                ended = stepped[block.terminated[stepped] | block.truncated[stepped]]
+            if autoreset:
+                self._reset(ended, self.params, True)
 
-    def _note_failure(self, rows: Array, error: Exception) -> int:
-        """Blame the row that was running, and return how many rows are dealt with."""
+    def _split_at_failure(self, rows: Array, error: Exception) -> tuple[Array, Array]:
+        """Blame the row that was running, and return those before it and those after."""
         position = int(self._block.cursor[0])
         self.failures[int(rows[position])] = error
-        return position + 1
+        return rows[:position], rows[position + 1 :]
 
     def _seed(self, row: int, seed: int | None) -> None:
         self._generators[row] = generator = np.random.default_rng(seed)
