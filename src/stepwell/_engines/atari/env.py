@@ -86,9 +86,7 @@ class AtariEnv(gymnasium.Env[Array, Any]):
 
         self._grab(self._last)
         self._before_last.fill(0)
-        frames = self._stack.reshape(-1, self._channels, *self._stack.shape[1:])
-        self._resizer.resize(self._planes, frames[0])
-        frames[1:] = frames[0]
+        self._stack = np.tile(self._resizer.resize(self._planes), (self._options.stack_num, 1, 1))
         return self._stack.copy(), self._info(0.0, False)
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
@@ -108,7 +106,7 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         np.maximum(self._last, self._before_last, out=self._last)  # Sprites flicker.
         stack, channels = self._stack, self._channels
         stack[:-channels] = stack[channels:]
-        self._resizer.resize(self._planes, stack[-channels:])
+        stack[-channels:] = self._resizer.resize(self._planes)
         self._steps += 1
         truncated = self._steps >= options.max_episode_steps
         self._between_lives = lost_life and not game_over and not truncated

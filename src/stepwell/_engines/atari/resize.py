@@ -8,28 +8,33 @@ from stepwell._transport.spaces import Array
 
 
 class AreaResizer:
-    """Within one grey level of OpenCV's `INTER_AREA`, in half its time.
+    """Within one grey level of OpenCV's `INTER_AREA`, in a fraction of its time.
 
-    The weights repeat: from 210 rows to 84, each five become two. So one period is all that has
-    to be multiplied.
+    The weights repeat: from 210 rows to 84, each band of five becomes two. So only one period of
+    them is needed, and only the bands that differ from the last screen's are worked out again.
     """
 
     def __init__(self, source: tuple[int, ...], height: int, width: int) -> None:
         """`source` is (channels, height, width)."""
-        self._down = _period_of_weights(source[1], height)
-        self._across = np.ascontiguousarray(_period_of_weights(source[2], width).T)
-        self._screen = np.empty(source, np.float32)
-        self._bands = self._screen.reshape(-1, self._down.shape[1], source[2])
-        self._lowered = np.empty((len(self._bands), len(self._down), source[2]), np.float32)
-        self._spans = self._lowered.reshape(-1, len(self._across))
-        self._shrunk = np.empty((source[0], height, width), np.float32)
-        self._shrunk_spans = self._shrunk.reshape(len(self._spans), -1)
+        channels, source_height, source_width = source
+        self._down = _period_of_weights(source_height, height)
+        self._across = np.ascontiguousarray(_period_of_weights(source_width, width).T)
+        self._band_shape = (-1, self._down.shape[1], source_width)
+        count = channels * height // len(self._down)
+        self._bands = np.zeros(source, np.uint8).reshape(count, -1)
+        self._shrunk = np.zeros((channels, height, width), np.uint8)
+        self._shrunk_bands = self._shrunk.reshape(count, -1)
 
-    def resize(self, screen: Array, out: Array) -> None:
-        self._screen[:] = screen
-        np.matmul(self._down, self._bands, out=self._lowered)
-        np.dot(self._spans, self._across, out=self._shrunk_spans)
-        out[:] = np.rint(self._shrunk, out=self._shrunk)
+    def resize(self, screen: Array) -> Array:
+        """The result is overwritten by the next call."""
+        bands = screen.reshape(self._bands.shape)
+        changed = np.logical_or.reduce(bands != self._bands, 1).nonzero()[0]
+        if len(changed):
+            self._bands[:] = bands
+            pixels = bands.take(changed, 0).astype(np.float32).reshape(self._band_shape)
+            shrunk = (self._down @ pixels).reshape(-1, len(self._across)).dot(self._across)
+            self._shrunk_bands[changed] = np.rint(shrunk).reshape(len(changed), -1)
+        return self._shrunk
 
 
 def _period_of_weights(source: int, target: int) -> Array:
