@@ -9,9 +9,9 @@ import numpy as np
 
 from stepwell._engines.base import Desk, Engine
 from stepwell._errors import UsageError
-from stepwell._transport.board import SLOT_BYTES, Board, Frame, Index
+from stepwell._transport.board import SLOT_BYTES, Board, Frame, Index, Parcels
 from stepwell._transport.messages import Description, Failure, Reset, Setter, Step
-from stepwell._transport.pickling import Sealed, encode_info_columns
+from stepwell._transport.pickling import Sealed, info_record_format
 from stepwell._transport.pulse import WHOLE_BLOCK, Doing
 from stepwell._transport.spaces import Array
 
@@ -22,8 +22,8 @@ class Simulator(ABC):
     """Many envs that are stepped together. `rows` are ascending int64 arrays.
 
     `reset` and `step` write observations to `board.now.arrays`, and return the infos as one
-    array per key with a row for each of `rows`. If either raises, all of its rows fail.
-    To fail single rows, it puts their exceptions in `failures` instead.
+    array per key with a row for each of `rows`, whose dtype and shape never change. If either
+    raises, all of its rows fail. To fail single rows, it puts their exceptions in `failures` instead.
     """
 
     # Whether `step` resets the envs that end, after it has copied their rows to `board.final`.
@@ -74,6 +74,32 @@ class BlockMember:
         """Compiled envs have no render mode."""
 
 
+class _InfoWriter:
+    """Writes columns of infos, whose keys, dtypes and shapes are those of `example`."""
+
+    def __init__(self, desk: Desk, parcels: Parcels, example: Mapping[str, Array]) -> None:
+        self._desk, self._parcels = desk, parcels
+        header, record = info_record_format(example)
+        self._size = size = len(header) + record.itemsize
+        self._fits = size <= SLOT_BYTES
+        count = len(parcels.sizes)
+        self._bytes = parcels.data[:, :size] if self._fits else np.empty((count, size), np.uint8)
+        self._header = np.frombuffer(header, np.uint8)
+        self._headers = self._bytes[:, : len(header)]
+        records = self._bytes[:, len(header) :].view(record)[:, 0]
+        self._columns = [records[name] for name in record.names or ()]
+
+    def write(self, index: Index, infos: Mapping[str, Array]) -> None:
+        self._headers[index] = self._header
+        for target, column in zip(self._columns, infos.values(), strict=True):
+            target[index] = column
+        if self._fits:
+            self._parcels.sizes[index] = self._size
+        else:
+            for row in np.arange(len(self._bytes))[index].tolist():
+                self._desk.put(self._parcels, row, self._bytes[row].tobytes())
+
+
 class BlockEngine(Engine):
     """Runs a simulator, and does what they all share: autoreset, infos, failures and timing."""
 
@@ -90,6 +116,7 @@ class BlockEngine(Engine):
         self._all_rows = np.arange(count)
         self._needs_new_seed = set(range(count))
         self._has_infos = False
+        self._info_writers: dict[tuple[str, ...], _InfoWriter] = {}
 
     def describe(self) -> Description:
         return self._simulator.describe()
@@ -119,7 +146,7 @@ class BlockEngine(Engine):
             started = self.desk.begin(Doing.RESETTING, WHOLE_BLOCK)
             options = request.options.open() if request.options else None
             infos = self._simulator.reset(numbers, self._seeds(rows, request), options)
-            self._write_infos(self.desk.board.now, numbers, infos)
+            self._write_infos(self.desk.board.now, index, infos)
         except BaseException as error:
             self._fail(rows, error)
         else:
@@ -132,7 +159,7 @@ class BlockEngine(Engine):
             started = self.desk.begin(Doing.STEPPING, WHOLE_BLOCK)
             infos = self._simulator.step(numbers, request.autoreset)
             if infos or self._has_infos:
-                self._write_infos(board.now, numbers, infos)
+                self._write_infos(board.now, index, infos)
             if request.autoreset and not self._simulator.resets_in_step:
                 ended = (board.terminated | board.truncated)[index].nonzero()[0]
                 if len(ended):
@@ -164,21 +191,17 @@ class BlockEngine(Engine):
         }
         return {row: seed for row, seed in seeds.items() if seed is not None}
 
-    def _write_infos(self, frame: Frame, rows: Array, infos: InfoColumns) -> None:
+    def _write_infos(self, frame: Frame, index: Index, infos: InfoColumns) -> None:
         parcels = frame.infos
         if not infos:
             if self._has_infos:
-                parcels.sizes[rows] = 0
+                parcels.sizes[index] = 0
             return
         self._has_infos = True
-        encoded = encode_info_columns(infos, len(rows))
-        size = encoded.shape[1]
-        if size <= SLOT_BYTES:
-            parcels.data[rows, :size] = encoded
-            parcels.sizes[rows] = size
-        else:
-            for row, blob in zip(rows.tolist(), encoded, strict=True):
-                self.desk.put(parcels, row, blob.tobytes())
+        writer = self._info_writers.get(key := (parcels.name, *infos))
+        if writer is None:
+            writer = self._info_writers[key] = _InfoWriter(self.desk, parcels, infos)
+        writer.write(index, infos)
 
     def _answer(self, rows: Sequence[int], index: Index, seconds: Array, started: float) -> None:
         now = monotonic()

@@ -145,16 +145,10 @@ def encode_info(info: Any) -> bytes:
         raise
 
 
-def encode_info_columns(columns: Mapping[str, Array], count: int) -> Array:
-    """Encode the infos of `count` envs at once, as a row of bytes each."""
+def info_record_format(columns: Mapping[str, Array]) -> tuple[bytes, np.dtype[np.void]]:
+    """The header, and the dtype of the numbers after it, for infos with a column per key."""
     header = _header(tuple((k, c.dtype.str, c.shape[1:], False) for k, c in columns.items()))
-    _, dtype = _parse_header(header)
-    encoded = np.empty((count, len(header) + dtype.itemsize), np.uint8)
-    encoded[:, : len(header)] = np.frombuffer(header, np.uint8)
-    records = encoded[:, len(header) :].view(dtype)[:, 0]
-    for name, column in zip(dtype.names or (), columns.values(), strict=True):
-        records[name] = column
-    return encoded
+    return header, _parse_header(header)[1]
 
 
 def decode_info(blob: bytes) -> dict[str, Any]:
