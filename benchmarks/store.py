@@ -18,7 +18,7 @@ from stepwell._platform import resident_memory
 
 PONGS = ("ALE/Pong-v5", "stepwell/Pong-v5")
 PONG_EPISODES = 4
-PLAYED, OPENED = 20_000, 100_000
+PLAYED, OPENED = 10_000, 100_000
 
 
 @contextlib.contextmanager
@@ -35,7 +35,7 @@ def collecting(pool: stepwell.Pool, *, stored: bool) -> Iterator[Lap]:
 def pong_row(env: str) -> list[str]:
     with stepwell.Pool(env, PONG_EPISODES) as pool, tempfile.TemporaryDirectory() as folder:
         contenders = {name: collecting(pool, stored=name == "store") for name in ("list", "store")}
-        rates = race(contenders, rounds=5)
+        rates = race(contenders, rounds=3)
         store = stepwell.collect(pool, episodes=PONG_EPISODES, seed=0, store=folder)
         raw = sum(e.obs.nbytes + e.actions.nbytes + e.rewards.nbytes for e in store)
         size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())

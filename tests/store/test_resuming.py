@@ -180,7 +180,7 @@ def test_a_view_of_a_list_stores_its_own_envs(tmp_path):
 
 def test_a_pool_whose_worker_died_resumes(tmp_path):
     with stepwell.Pool(Walk, 1) as pool:
-        stepwell.collect(pool, episodes=1, store=tmp_path)
+        play(tmp_path, episodes=1)
         with pytest.raises(stepwell.WorkerDied):
             pool.call(lambda env: os._exit(1))
         assert len(stepwell.collect(pool, episodes=2, store=tmp_path, resume=True)) == 2

@@ -72,9 +72,10 @@ def _find_images(value: Any, label: str, count: int) -> Iterator[tuple[str, Arra
             yield from _find_images(part, f"{label}[{key!r}]", count)
     elif isinstance(value, tuple):
         shapes = {getattr(part, "shape", ()) for part in value}
-        if len(value) == count and len(shapes) == 1 and len(shape := shapes.pop()) > 1:
-            if shape[0] != count:  # One array per step, from an env that declares no space.
-                yield from _find_images(np.stack(value), label, count)
+        shape: tuple[int, ...] = shapes.pop() if len(shapes) == 1 else ()
+        if len(value) == count and len(shape) > 1 and shape[0] != count:
+            # One array per step, from an env that declares no space.
+            yield from _find_images(np.stack(value), label, count)
         for position, part in enumerate(value):
             yield from _find_images(part, f"{label}[{position}]", count)
     elif isinstance(value, np.ndarray) and 3 <= value.ndim <= 5 and value.size:

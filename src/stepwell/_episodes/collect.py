@@ -3,8 +3,6 @@
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from itertools import chain
-from operator import attrgetter
 from typing import overload
 
 from stepwell._episodes.arguments import check_limit, check_players, check_run_seed
@@ -78,7 +76,7 @@ def collect(
 
     def playing(
         indices: Sequence[int], seed: int
-    ) -> AbstractContextManager[Iterable[list[Episode]]]:
+    ) -> AbstractContextManager[Iterable[tuple[int, list[Episode]]]]:
         recorder = EpisodeRecorder(envs)
         played = play_episodes(envs, policy, recorder, indices, seed=seed, max_episode_steps=limit)
         return counted(played, len(indices), shown=progress)
@@ -87,11 +85,11 @@ def collect(
         if resume:
             raise UsageError("resume=True needs store=, the folder to resume.")
         with playing(range(count), envs._origin.next_seed() if seed is None else seed) as played:
-            return sorted(chain.from_iterable(played), key=attrgetter("index"))
+            return [episode for _, by_agent in sorted(played) for episode in by_agent]
 
     folder = check_folder(store)
     with open_writer(folder, envs, seed=seed, max_episode_steps=limit, resume=resume) as writer:
         with playing(writer.missing(count), writer.seed) as played:
-            for by_agent in played:
-                writer.write(by_agent[0].index, by_agent)
+            for index, by_agent in played:
+                writer.write(index, by_agent)
         return EpisodeStore(folder)

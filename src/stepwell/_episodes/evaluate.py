@@ -38,7 +38,7 @@ def evaluate(
     keeper = _ScoreKeeper(envs)
     playing = play_episodes(envs, policy, keeper, indices, seed=seed, max_episode_steps=limit)
     with counted(playing, len(indices), shown=progress) as played:
-        scores = [score for by_agent in sorted(played) for score in by_agent]
+        scores = [score for _, by_agent in sorted(played) for score in by_agent]
     return Evaluation(
         np.array([score.total for score in scores], np.float64),
         np.array([score.length for score in scores], np.int64),

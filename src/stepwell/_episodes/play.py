@@ -73,7 +73,7 @@ class Player(Generic[T]):
         self._steps = np.zeros(envs.num_envs, np.int64)
         self._env_seeds: list[int | None] = [None] * envs.num_envs
 
-    def play(self) -> Generator[T, None, None]:
+    def play(self) -> Generator[tuple[int, T], None, None]:
         """However this is left, a reset is all that the envs need."""
         self._start(range(self._envs.num_envs))
         while self._schedule.playing:
@@ -115,7 +115,7 @@ class Player(Generic[T]):
         self._recorder.note_answer(ids, steps, answer)
         self._steps[ids] = steps + 1
 
-    def _finish(self, batch: Batch, rows: list[int]) -> Generator[T, None, None]:
+    def _finish(self, batch: Batch, rows: list[int]) -> Generator[tuple[int, T], None, None]:
         for row in rows:
             env = batch.ids.item(row)
             if batch.interrupted[row]:
@@ -126,4 +126,5 @@ class Player(Generic[T]):
             terminated = batch.terminated.item(row)
             truncated = batch.truncated.item(row) or length == self._limit
             seed = self._env_seeds[env]
-            yield self._recorder.finish(Ending(env, index, seed, length, terminated, truncated))
+            ending = Ending(env, index, seed, length, terminated, truncated)
+            yield index, self._recorder.finish(ending)

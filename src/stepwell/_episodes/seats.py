@@ -24,12 +24,12 @@ def play_episodes(
     *,
     seed: int,
     max_episode_steps: int | None,
-) -> Iterable[list[T]]:
-    """The results of each episode as it ends: one, or on a seat one per agent that took part."""
+) -> Iterable[tuple[int, list[T]]]:
+    """Each episode as it ends: its index, and one result, or one per agent that took part."""
     if isinstance(envs, Seat):
         return _SeatPlayer(envs, policy, recorder, indices, seed, max_episode_steps).play()
     player = Player(envs, policy, recorder, indices, seed=seed, max_episode_steps=max_episode_steps)
-    return ([result] for result in player.play())
+    return ((index, [result]) for index, result in player.play())
 
 
 class _SeatPlayer(Generic[T]):
@@ -54,15 +54,15 @@ class _SeatPlayer(Generic[T]):
         # By world and by row: whether the agent terminated, and whether it was truncated.
         self._ends: defaultdict[int, dict[int, tuple[bool, bool]]] = defaultdict(dict)
 
-    def play(self) -> Generator[list[T], None, None]:
+    def play(self) -> Generator[tuple[int, list[T]], None, None]:
         self._start(dict.fromkeys(self._worlds.tolist()))
         while self._schedule.playing:
             if len(batch := self._seat.recv()):
                 self._answer(batch)
             finished = [w for w in self._seat._finished_worlds() if w in self._schedule.playing]
             for world in finished:
-                if results := self._finish(world):
-                    yield results
+                if played := self._finish(world):
+                    yield played
             self._start(finished)
 
     def _start(self, worlds: Iterable[int]) -> None:
@@ -100,7 +100,7 @@ class _SeatPlayer(Generic[T]):
             self._recorder.note_answer(ids, steps[~over], answer)
             self._steps[ids] += 1
 
-    def _finish(self, world: int) -> list[T]:
+    def _finish(self, world: int) -> tuple[int, list[T]] | None:
         ends, barrier = self._ends.pop(world, {}), self._seat._hub.barriers[world]
         # Any other interrupted episode stands as truncated: some seat has gone on to its next.
         replay = barrier.replayable
@@ -109,9 +109,9 @@ class _SeatPlayer(Generic[T]):
             self._recorder.discard(row)
         if replay:
             self._schedule.interrupt(world)
-            return []
+            return None
         index, agents = self._schedule.finish(world), self._seat.agents
-        return [
+        return index, [
             self._recorder.finish(
                 Ending(row, index, barrier.seed, self._steps.item(row), *ends[row], agents[row][1])
             )

@@ -4,56 +4,65 @@ import enum
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
+from weakref import WeakKeyDictionary
 
+from stepwell._agents.seat import Seat
 from stepwell._episodes.store.values import Encoder, Json, Unstorable
-from stepwell._errors import Closed, Error
+from stepwell._errors import EnvError
+from stepwell._pool.crew import Crew
 from stepwell._pool.envs import Envs
 from stepwell._pool.view import View
+from stepwell._sources.proxy import Proxy
+
+# By the pool's numbers. A world that has died since cannot be asked again, and a seat cannot
+# reset one alone.
+_answers: WeakKeyDictionary[Crew, dict[int, dict[str, Json]]] = WeakKeyDictionary()
 
 
 def describe_envs(envs: Envs) -> list[dict[str, Json]]:
     """One entry for all envs, or for a list one each: episode k is played on entry k % count."""
     origin = envs._origin
-    sources = list(origin.env) if origin.is_list else [origin.env]
-    if origin.is_list and isinstance(envs, View):
-        sources = [sources[number] for number in envs._scope.all.numbers]
-    return [
-        {"id": source, "kwargs": _describe_arguments(origin.env_kwargs)}
-        if isinstance(source, str)
-        else _ask(envs, row) | {"factory_arguments": _factory_arguments(source, origin.env_kwargs)}
-        for source, row in zip(sources, _rows_to_ask(envs, len(sources)), strict=True)
-    ]
+    # A seat's episodes are dealt to the pool's worlds, not to its rows.
+    view = envs._hub.core if isinstance(envs, Seat) else cast(View, envs)
+    answers, entries = _answers.setdefault(view._crew, {}), []
+    for row, number in enumerate(view._scope.all.numbers[: None if origin.is_list else 1].tolist()):
+        source = origin.env[number] if origin.is_list else origin.env
+        if isinstance(source, str):
+            entries.append({"id": source, "kwargs": _describe_arguments(origin.env_kwargs)})
+            continue
+        if number not in answers:
+            answers[number] = _ask(view, row, may_reset=view is envs)
+        arguments = _factory_arguments(source, origin.env_kwargs)
+        entries.append({**answers[number], "factory_arguments": arguments})
+    return entries
 
 
-def _rows_to_ask(envs: Envs, count: int) -> range:
-    """A row of each of the first `count` envs. A seat has several rows to a world."""
-    stride = max(1, envs.num_envs // count)
-    return range(0, count * stride, stride)
-
-
-def _ask(envs: Envs, row: int) -> dict[str, Json]:
+def _ask(envs: Envs, row: int, *, may_reset: bool) -> dict[str, Json]:
     """A factory is known by what it makes: its own name may be `<lambda>`."""
     try:
-        [answer] = envs.call(_introduce, ids=[row])
-    except Closed:
-        raise
-    except Error:  # The env has failed, and is built again by a reset.
-        envs.reset([row])
-        [answer] = envs.call(_introduce, ids=[row])
-    return dict(answer)
+        return dict(envs.call(_introduce, ids=[row])[0])
+    except EnvError:
+        if not may_reset:
+            raise
+    envs.reset([row])  # The env has failed, and this builds it again.
+    return _ask(envs, row, may_reset=False)
 
 
 def _introduce(env: Any) -> dict[str, Json]:
     """Runs in the worker."""
-    name = type(getattr(env, "unwrapped", env)).__name__
-    spec = getattr(env, "spec", None)
+    inner = env.unwrapped
+    if isinstance(inner, Proxy):
+        inner = getattr(inner._real, "unwrapped", inner._real)
+    # Our own classes may be renamed, and stand for many envs. They print the real one's name.
+    name = str(inner) if type(inner).__module__.startswith("stepwell.") else type(inner).__name__
+    spec: Any = getattr(env, "spec", None)
     if not isinstance(getattr(spec, "id", None), str):
         return {"id": None, "kwargs": {}, "class": name}
     kwargs = dict(getattr(spec, "kwargs", {}))
     if steps := getattr(spec, "max_episode_steps", None):
         kwargs["max_episode_steps"] = steps
-    return {"id": spec.id, "kwargs": _describe_arguments(kwargs), "class": name}  # type: ignore[union-attr]
+    return {"id": spec.id, "kwargs": _describe_arguments(kwargs), "class": name}
 
 
 def _factory_arguments(factory: Any, env_kwargs: Mapping[str, Any]) -> Json:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from gymnasium import Space
 
+from stepwell._agents.seat import Seat
 from stepwell._episodes.store import values
 from stepwell._episodes.store.folder import FORMAT, MANIFEST, check_format, reading, writing
 from stepwell._episodes.store.identity import describe_envs
@@ -32,7 +33,7 @@ class Manifest:
 
     @classmethod
     def of(cls, envs: Envs, seed: int, max_episode_steps: int | None) -> Self:
-        pairs = getattr(envs, "agents", None)  # A seat's rows are (world, agent).
+        pairs = envs.agents if isinstance(envs, Seat) else None
         described = {
             "agents": pairs and list(dict.fromkeys(agent for _, agent in pairs)),
             "observation_space": describe_space(envs.observation_space),
@@ -74,11 +75,12 @@ class Manifest:
 
     def differences(self, other: Self) -> list[str]:
         """Each way in which `other` is not this, in words."""
-        stored, given = asdict(self), asdict(other)
-        for entries in (stored, given):
-            envs = entries.pop("envs")
-            entries["env"] = envs[0] if len(envs) == 1 else envs
+        stored, given = self._for_comparing(), other._for_comparing()
         return [line for name in stored for line in _differences(name, stored[name], given[name])]
+
+    def _for_comparing(self) -> dict[str, Json]:
+        rest = {name: value for name, value in asdict(self).items() if name != "envs"}
+        return {"env": self.envs[0] if len(self.envs) == 1 else self.envs, **rest}
 
 
 def _decode(encoded: Json) -> Any:

@@ -8,6 +8,7 @@ from time import monotonic
 
 import numpy as np
 
+from stepwell._agents.seat import Seat
 from stepwell._episodes.episode import Episode
 from stepwell._episodes.store.archive import read_summaries, write_episodes
 from stepwell._episodes.store.folder import (
@@ -35,9 +36,9 @@ class WriteError(StoreError, OSError):
 
 
 class Writer:
-    def __init__(self, folder: Path, seed: int, stored: Array) -> None:
+    def __init__(self, folder: Path, seed: int, stored: Array, checks_seeds: bool) -> None:
         self.seed = seed
-        self._folder, self._stored = folder, stored
+        self._folder, self._stored, self._checks_seeds = folder, stored, checks_seeds
         self._next_sync = monotonic() - 1 / _SYNC_SHARE  # A second's credit to begin with.
 
     def missing(self, episodes: int) -> Sequence[int]:
@@ -50,8 +51,15 @@ class Writer:
 
     def write(self, index: int, episodes: Sequence[Episode]) -> None:
         """Store episode `index`: one `Episode`, or one for each of a seat's agents."""
-        path, started = episode_path(self._folder, index, len(episodes)), monotonic()
-        sync = started >= self._next_sync
+        fitting = None, *spread_seed(self.seed, [index])
+        if self._checks_seeds and any(episode.seed not in fitting for episode in episodes):
+            raise UsageError(
+                f"cannot resume {self._folder}: episode {index} was played with another seat's "
+                "seed. Seats that resume together must lack the same episodes: delete from each "
+                "store those that another lacks."
+            )
+        path = episode_path(self._folder, index, len(episodes))
+        sync = monotonic() >= self._next_sync
         with _explained(path), writing(path, sync=sync) as file:
             write_episodes(file, index, episodes)
             started = monotonic()
@@ -76,15 +84,23 @@ def open_writer(
         if seed is None:
             seed = stored.seed if stored and resume else envs._origin.next_seed()
         with _explained(folder / MANIFEST):
-            manifest = Manifest.of(envs, seed, max_episode_steps)
-            if stored and resume:
-                _check_same(folder, stored, manifest)
-                _check_seed_fits(folder, seed, files)
-                _warn_of_repeats(envs, files)
-            else:
+            manifest, checks_seeds = Manifest.of(envs, seed, max_episode_steps), False
+        if stored and resume:
+            _check_same(folder, stored, manifest)
+            _warn_of_repeats(envs, files)
+            # This is the one damage to a manifest that would go unseen. But on a seat, the
+            # seed of another role may have won all along.
+            checks_seeds = _follows_seed(folder, seed, files)
+            if not checks_seeds and not isinstance(envs, Seat):
+                raise StoreError(
+                    f"cannot resume {folder}: its first episode was not played with the seed in "
+                    f"{MANIFEST}. One of them was changed, or is from another store."
+                )
+        with _explained(folder / MANIFEST):
+            if not (stored and resume):
                 manifest.write(folder)
             (folder / EPISODES).mkdir(exist_ok=True)
-        yield Writer(folder, seed, files[:, 0])
+        yield Writer(folder, seed, files[:, 0], checks_seeds)
 
 
 @contextlib.contextmanager
@@ -116,19 +132,13 @@ def _check_same(folder: Path, stored: Manifest, given: Manifest) -> None:
         )
 
 
-def _check_seed_fits(folder: Path, seed: int, files: Array) -> None:
-    """The manifest has no checksum, and a changed seed is the one damage that would go unseen."""
+def _follows_seed(folder: Path, seed: int, files: Array) -> bool:
+    """Whether the first readable episode, if any, was played as `seed` says."""
     for index, count in files[:10].tolist():
-        try:
-            seeds = {summary.seed for summary in read_summaries(folder, index, count)}
-        except StoreError:  # Reading it will say so.
-            continue
-        if not seeds <= {None, *spread_seed(seed, [index])}:
-            raise StoreError(
-                f"cannot resume {folder}: {episode_path(folder, index, count).name} was not played "
-                f"with the seed in {MANIFEST}. One of them was changed, or is from another store."
-            )
-        return
+        with contextlib.suppress(StoreError):  # Reading it will say so.
+            for summary in read_summaries(folder, index, count):
+                return summary.seed in (None, *spread_seed(seed, [index]))
+    return True
 
 
 def _warn_of_repeats(envs: Envs, files: Array) -> None:
