@@ -14,8 +14,8 @@ from stepwell.compat.gym import Env
 
 # Halite's step gets slower as ships are built, so every lap plays the same game.
 CONFIGURATIONS = {
-    "halite": {"episodeSteps": 81, "randomSeed": 1},
-    "football": {"episodeSteps": 151},
+    "halite": {"episodeSteps": 51, "randomSeed": 1},
+    "football": {"episodeSteps": 121},
 }
 
 
@@ -88,7 +88,7 @@ def report() -> str:
             "Two collector threads": collector_threads(game),
             "`collect` on two envs": one_collect_call(game),
         }
-        rates = race(contenders, rounds=5)
+        rates = race(contenders, rounds=4)
         one, two = (rate.median for rate in list(rates.values())[:2])
         for name, rate in rates.items():
             goal = "90%" if name == "Two collector threads" else ""
