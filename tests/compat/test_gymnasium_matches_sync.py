@@ -27,7 +27,7 @@ def resets(count):
 
 
 def play_both(data, mode, **pool_options):
-    count = data.draw(st.integers(1, 5))
+    count, in_two_calls = data.draw(st.integers(1, 5)), data.draw(st.booleans())
     env_fns = [data.draw(factories)] * count
     rounds = data.draw(st.lists(st.tuples(resets(count), st.integers(0, 8)), max_size=4))
     theirs = SyncVectorEnv(env_fns, autoreset_mode=mode)
@@ -35,7 +35,11 @@ def play_both(data, mode, **pool_options):
 
         def both(method, **arguments):
             expected = getattr(theirs, method)(**copy.deepcopy(arguments))
-            result = getattr(ours, method)(**arguments)
+            if in_two_calls:
+                getattr(ours, f"{method}_async")(**arguments)
+                result = getattr(ours, f"{method}_wait")()
+            else:
+                result = getattr(ours, method)(**arguments)
             assert_same(result, expected, method)
             scribble(result)
             return expected

@@ -121,3 +121,27 @@ def test_with_restarts_a_failure_is_a_truncation(mode, after):
         with pytest.warns(RuntimeWarning, match="broken"):
             assert envs.step([1, 1])[3].tolist() == [False, True]
         assert envs.step([0, 0])[0].tolist() == [2, after]
+
+
+class FailsSecondReset(Counter):
+    """Ends at every step. Until it is built again, it fails as `Fragile` does when it is reset."""
+
+    def __init__(self, error):
+        super().__init__(1)
+        self.fragile = Fragile(error)
+
+    def reset(self, **arguments):
+        if self.resets:
+            self.fragile.step(1)
+        return super().reset(**arguments)
+
+
+@pytest.mark.parametrize("error", [ValueError("broken"), None])
+def test_a_next_step_reset_that_fails_is_tried_again_as_a_reset(error):
+    with closing(VectorEnv([partial(FailsSecondReset, error)], on_error="restart")) as envs:
+        envs.reset()
+        envs.step([0])
+        with pytest.warns(RuntimeWarning, match="Restarting env 0"):
+            *arrays, _ = envs.step([0])
+        assert [array.item() for array in arrays] == [0, 0, False, False]
+        assert envs.step([0])[2].item()

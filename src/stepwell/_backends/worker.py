@@ -93,7 +93,14 @@ class Worker:
 
     def _on_step(self, request: Step) -> None:
         self.desk.take_up(request.ticket, request.eager)
-        self.engine.step(request.rows or self.all_rows, request)
+        rows = request.rows or self.all_rows
+        if resets := request.resets:
+            self.engine.reset(resets, Reset(request.ticket, resets, request.eager, {}, None))
+            skipped = set(resets)
+            rows = [row for row in rows if row not in skipped]
+            request = request._replace(rows=rows)
+        if rows:
+            self.engine.step(rows, request)
 
     def _on_call(self, request: Call) -> None:
         self.desk.take_up(request.ticket, eager=False)

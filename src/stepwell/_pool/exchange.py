@@ -68,19 +68,38 @@ class Exchange:
         objects: Sequence[Sealed[list[Any]]] | None,
         autoreset: bool,
         eager: bool,
+        resets_ended: bool = False,
     ) -> None:
-        """`arrays` are the actions' fixed-size columns, and `objects` the rest, row by row."""
+        """`arrays` are the actions' fixed-size columns, and `objects` the rest, row by row.
+
+        With `resets_ended`, an env that has ended is reset, in the same message as the steps.
+        """
         index, parts = rows.index, rows.parts
-        ticket = self.ledger.post_step(index, rows.ids, owner)
+        ended = self.ledger.ended(index) if resets_ended else None
+        ticket = self.ledger.post_step(index, rows.ids, owner, ended)
         for target, column in zip(self.board.actions, arrays, strict=False):
             target[index] = column
         self.harvester.kinds[index] = not autoreset
+        resets = {} if ended is None else self._expect_resets(rows.numbers[ended], ticket)
         if self.recovery.lost:
             parts = self._without(rows, self.recovery.intercept_steps(rows))
         by_worker = None if objects is None else self._by_worker(rows, objects)
         for worker, local in parts:
             own_objects = None if by_worker is None else by_worker[worker]
-            self.crew.post(worker, Step(ticket, local, eager, autoreset, own_objects))
+            step = Step(ticket, local, eager, autoreset, own_objects, resets.get(worker, ()))
+            self.crew.post(worker, step)
+
+    def _expect_resets(self, numbers: Array, ticket: int) -> dict[int, list[int]]:
+        """Note that these rows of a step are resets, and return each worker's own."""
+        shares: dict[int, list[int]] = {}
+        if len(numbers):
+            self.harvester.expect_reset(numbers)
+            request = Reset(ticket, None, False, {}, None)
+            for row in sorted(numbers.tolist()):
+                self.recovery.latest_resets[row] = request
+                worker, local = self.crew.blocks.locate(row)
+                shares.setdefault(worker, []).append(local)
+        return shares
 
     def post_reset(
         self,

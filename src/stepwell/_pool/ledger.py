@@ -26,7 +26,7 @@ class State(IntEnum):
     FAILED = 4
 
 
-_BUSY = int(State.BUSY)
+_BUSY, _ENDED = int(State.BUSY), int(State.ENDED)
 _NOBODY = 0
 
 _WHY_NO_STEP = {
@@ -52,9 +52,12 @@ class Ledger:
         self._last_number += 1
         return self._last_number
 
-    def post_step(self, rows: Index, ids: Array, owner: int) -> int:
-        """Return the ticket, or refuse the whole step, calling the rows `ids`."""
-        states = self.states[rows]
+    def post_step(self, rows: Index, ids: Array, owner: int, resetting: Array | None = None) -> int:
+        """Return the ticket, or refuse the whole step, calling the rows `ids`.
+
+        The rows of the mask `resetting` have ended, and get a reset instead.
+        """
+        states = self.states[rows] if resetting is None else self.states[rows] * ~resetting
         if np.count_nonzero(states):
             reasons = [
                 f"{name_envs(ids[states == state])}: {why}"
@@ -63,6 +66,10 @@ class Ledger:
             ]
             raise UsageError(f"cannot step {'. Cannot step '.join(reasons)}. No env was stepped.")
         return self._post(rows, owner)
+
+    def ended(self, rows: Index) -> Array:
+        mask: Array = self.states[rows] == _ENDED
+        return mask
 
     def post_reset(self, rows: Index, owner: int) -> int:
         if np.count_nonzero(self.owners[rows]):

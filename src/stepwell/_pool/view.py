@@ -20,6 +20,9 @@ from stepwell._transport.spaces import Array, Layout
 
 
 class View(Envs):
+    # For adapters with next-step autoreset: the action for an env that has ended resets it.
+    _resets_ended = False
+
     def __init__(
         self,
         exchange: Exchange,
@@ -59,7 +62,9 @@ class View(Envs):
         arrays, objects = self._step_arguments(rows, actions)
         with self._crew.turn() as turn:
             self._crew.check_open()
-            self._exchange.post_step(rows, self._scope.owner, arrays, objects, self.autoreset, True)
+            self._exchange.post_step(
+                rows, self._scope.owner, arrays, objects, self.autoreset, True, self._resets_ended
+            )
             self._exchange.flush(turn, self._scope, rows)
 
     def recv(self, n: int | None = None, *, timeout: float | None = None) -> Batch:
@@ -87,7 +92,9 @@ class View(Envs):
         with self._crew.turn() as turn:
             self._crew.check_open()
             owner = exchange.ledger.new_number()
-            exchange.post_step(rows, owner, arrays, objects, self.autoreset, False)
+            exchange.post_step(
+                rows, owner, arrays, objects, self.autoreset, False, self._resets_ended
+            )
             return exchange.await_rows(turn, self._scope, rows, owner)
 
     def view(self, ids: Ids | None = None, *, autoreset: bool | None = None) -> Envs:

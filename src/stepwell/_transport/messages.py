@@ -90,6 +90,7 @@ class Step(NamedTuple):
     eager: bool
     autoreset: bool
     objects: dict[int, Sealed[list[Any]]] | None  # Each row's pickled action leaves.
+    resets: Sequence[int] = ()  # Those of `rows` that get a plain reset instead.
 
 
 class Call(NamedTuple):

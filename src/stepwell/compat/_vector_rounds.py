@@ -1,5 +1,6 @@
 """One reset or step of a Gymnasium vector env: requests to the pool, and its rows put together."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -7,10 +8,11 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from stepwell._batch import Batch
-from stepwell._errors import EnvError, name_envs
+from stepwell._errors import EnvError, UsageError, name_envs
 from stepwell._pool.envs import Envs
 from stepwell._transport.spaces import Array, Layout
-from stepwell.compat._rows import endings, select_actions
+from stepwell.compat._endings import endings
+from stepwell.compat._next_step import NextStep
 from stepwell.compat._vector_infos import AddInfo, merge_infos
 
 StepResult: TypeAlias = tuple[Any, Array, Array, Array, dict[str, Any]]
@@ -19,10 +21,8 @@ StepResult: TypeAlias = tuple[Any, Array, Array, Array, dict[str, Any]]
 class Rounds:
     def __init__(self, envs: Envs, mode: AutoresetMode, add_info: AddInfo, *, copy: bool) -> None:
         self._envs, self._mode, self._add_info, self._copy = envs, mode, add_info, copy
-        self._observations, self._actions = (
-            Layout(envs.observation_space),
-            Layout(envs.action_space),
-        )
+        self._observations = Layout(envs.observation_space)
+        self._next_step = NextStep(envs) if mode is AutoresetMode.NEXT_STEP else None
         # Every env's latest observation, for the rows that a masked reset leaves alone.
         self._columns = [
             np.zeros((envs.num_envs, *leaf.shape), leaf.dtype) for leaf in self._observations.leaves
@@ -46,28 +46,41 @@ class Rounds:
         self._batches, self._rows_due, self._why_reset = [], len(ids), None
 
     def ask_step(self, actions: Any) -> None:
-        envs = self._envs
-        if self._why_reset:
-            raise ResetNeeded(f"{self._why_reset}. Call reset() before step().")
-        ended = self._ended.nonzero()[0]
-        if not len(ended):
-            envs.send(actions)
-        elif self._mode is AutoresetMode.DISABLED:
-            raise ResetNeeded(
-                f"the episode is over in {name_envs(ended)}, and autoreset is disabled. "
-                "Call reset(options={'reset_mask': terminated | truncated}) first."
-            )
+        self._check_steppable()
+        if self._next_step:
+            self._next_step.send(actions, None, self._ended)
         else:
-            # The steps go first: if an action is refused, nothing has changed.
-            live = (~self._ended).nonzero()[0]
-            envs.send(select_actions(self._actions, actions, live, envs.num_envs), live)
-            envs.async_reset(ended)
-        self._rows_due = envs.num_envs
+            self._envs.send(actions)
+        self._rows_due = self._envs.num_envs
+
+    def step(self, actions: Any) -> StepResult | None:
+        """`ask_step` and `collect`: if it can be, in one call to the pool, which is faster."""
+        if self._next_step is None or self._next_step.is_built_in:
+            self._check_steppable()
+            self._rows_due = self._envs.num_envs
+            try:
+                return self._take(self._envs.step, actions)
+            except UsageError:  # Nothing has changed. The long way ignores what it should.
+                self._rows_due = 0
+        self.ask_step(actions)
+        return self.collect(None)
 
     def collect(self, timeout: float | None) -> StepResult | None:
         """The round's results, or None if some are still due after `timeout`."""
+        return self._take(self._envs.recv, timeout=timeout)
+
+    def _check_steppable(self) -> None:
+        if self._why_reset:
+            raise ResetNeeded(f"{self._why_reset}. Call reset() before step().")
+        if self._mode is AutoresetMode.DISABLED and np.count_nonzero(self._ended):
+            raise ResetNeeded(
+                f"the episode is over in {name_envs(self._ended.nonzero()[0])}, and autoreset is "
+                "disabled. Call reset(options={'reset_mask': terminated | truncated}) first."
+            )
+
+    def _take(self, wait: Callable[..., Batch], *args: Any, **kwargs: Any) -> StepResult | None:
         try:
-            batch = self._envs.recv(timeout=timeout)
+            batch = wait(*args, **kwargs)
         except EnvError as error:
             self._rows_due, self._why_reset = 0, f"{name_envs(error.ids)} failed"
             raise

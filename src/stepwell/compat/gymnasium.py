@@ -117,8 +117,9 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> StepResult:
         """Step all envs. The actions are cast to the dtype of their space."""
-        self.step_async(actions)
-        return self._wait("step", None)
+        self._check_free("step")
+        self._pending = "step"
+        return self._wait("step", None, partial(self._rounds.step, actions))
 
     def step_async(self, actions: Any) -> None:
         """Ask for a step, and return."""
@@ -201,10 +202,14 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             raise NoAsyncCallError(f"{call}_wait() needs a {call}_async() before it.", call)
         self._gave_up = True
 
-    def _wait(self, call: _Call, timeout: float | None) -> StepResult:
+    def _wait(
+        self, call: _Call, timeout: float | None, collect: Callable[[], Any] | None = None
+    ) -> StepResult:
         self._begin_wait(call)
         try:
-            result: StepResult | None = unwrapping(self._rounds.collect, timeout)
+            result: StepResult | None = unwrapping(
+                collect or partial(self._rounds.collect, timeout)
+            )
         finally:
             if not self._rounds.in_progress:
                 self._pending, self._gave_up = None, False

@@ -12,8 +12,8 @@ from stepwell._pool.calls import get_attribute
 from stepwell._transport.infos import Infos
 from stepwell._transport.spaces import Array
 from stepwell.compat import _sb3_calls
+from stepwell.compat._endings import endings
 from stepwell.compat._lease import EnvsOrFactories, Lease, unwrapping
-from stepwell.compat._rows import endings
 
 __all__ = ["VecEnv"]
 

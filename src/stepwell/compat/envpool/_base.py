@@ -12,7 +12,7 @@ from stepwell._errors import EnvError, UsageError, warn
 from stepwell._pool.rows import Ids, check_ids
 from stepwell._transport.infos import Info
 from stepwell._transport.spaces import Array, Layout
-from stepwell.compat._rows import select_actions
+from stepwell.compat._next_step import NextStep
 from stepwell.compat.envpool._infos import info_of
 from stepwell.compat.envpool._plan import Plan
 from stepwell.compat.envpool._spec import EnvSpec
@@ -36,7 +36,8 @@ class EnvPoolBase(ABC):
         self.all_env_ids = np.arange(envs.num_envs, dtype=np.int32)
         self._batch_size: int = plan.config["batch_size"]
         self.is_async = self._batch_size < envs.num_envs
-        self._actions = Layout(envs.action_space)
+        self._next_step = NextStep(envs)
+        self._takes_dicts = isinstance(envs.action_space, spaces.Dict)
         leaves = Layout(envs.observation_space).leaves
         self._discrete = [isinstance(leaf.space, spaces.Discrete) for leaf in leaves]
         self._needs_reset = np.ones(envs.num_envs, np.bool_)
@@ -57,21 +58,17 @@ class EnvPoolBase(ABC):
 
     def send(self, action: Any, env_id: Ids | None = None) -> None:
         """Ask for a step of all envs, or of those in `env_id`, and return."""
-        if isinstance(action, Mapping) and "action" in action and not self._actions.nested:
+        if isinstance(action, Mapping) and "action" in action and not self._takes_dicts:
             action, env_id = action["action"], action.get("env_id") if env_id is None else env_id
-        envs, ids = self._envs, self._ids(env_id)
-        resetting = self._needs_reset[ids]
-        if np.count_nonzero(resetting):
-            live = (~resetting).nonzero()[0]
-            action = select_actions(self._actions, action, live, len(ids))
-            if len(live):  # The steps go first: if an action is refused, nothing has changed.
-                envs.send(action, ids[live])
-            envs.async_reset(ids[resetting])
-            self._needs_reset[ids] = False
+        if env_id is None:
+            self._next_step.send(action, None, self._needs_reset)
+            self._needs_reset.fill(False)
         else:
-            envs.send(action, None if ids is self.all_env_ids else ids)
-        if not self.is_async and ids is not self.all_env_ids:
-            self._asked.append(ids)
+            ids = self._ids(env_id)
+            self._next_step.send(action, ids, self._needs_reset[ids])
+            self._needs_reset[ids] = False
+            if not self.is_async:
+                self._asked.append(ids)
 
     def recv(self) -> Any:
         """Wait for `batch_size` rows, or for all that are in flight if those are fewer."""

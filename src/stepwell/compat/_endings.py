@@ -1,0 +1,15 @@
+"""The last step of the rows that ended and were reset, which hosts keep in their infos."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from stepwell._batch import Batch
+from stepwell._transport.infos import Info
+
+
+def endings(batch: Batch) -> Iterator[tuple[int, Any, Info]]:
+    """The position, last observation and last info of each such row."""
+    if batch._finals is not None:
+        positions, columns, infos = batch._finals
+        for row, position in enumerate(positions.tolist()):
+            yield position, batch._layout.row(columns, row), infos[row]
