@@ -23,7 +23,7 @@ class Simulator(ABC):
 
     `reset` and `step` write observations to `board.now.arrays`, and return the infos as one
     array per key with a row for each of `rows`, whose dtype and shape never change. If either
-    raises, all of its rows fail. To fail single rows, it puts their exceptions in `failures` instead.
+    raises, all of its rows fail. To fail single rows, it puts their exceptions in `failures`.
     """
 
     # Whether `step` resets the envs that end, after it has copied their rows to `board.final`.
