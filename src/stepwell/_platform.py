@@ -138,4 +138,5 @@ def _keep_watch() -> None:
 
 
 if __name__ == "__main__":
-    _keep_watch()
+    if "detach" not in sys.argv[1:] or os.fork() == 0:
+        _keep_watch()

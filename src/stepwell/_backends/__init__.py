@@ -4,7 +4,7 @@ from stepwell._backends.base import Backend, BackendOptions
 from stepwell._backends.inline import InlineBackend
 from stepwell._backends.process import ProcessBackend
 from stepwell._backends.thread import ThreadBackend
-from stepwell._errors import UsageError
+from stepwell._errors import UsageError, missing_extra
 
 _BACKENDS: dict[str, type[Backend]] = {
     "process": ProcessBackend,
@@ -16,6 +16,12 @@ __all__ = ["Backend", "BackendOptions", "backend_class"]
 
 
 def backend_class(name: str) -> type[Backend]:
+    if name == "ray":
+        try:
+            from stepwell._backends.ray.backend import RayBackend
+        except ImportError as error:
+            raise missing_extra("backend='ray'", "ray", error) from None
+        return RayBackend
     if name not in _BACKENDS:
-        raise UsageError(f"there is no backend {name!r}. Choose from {', '.join(_BACKENDS)}.")
+        raise UsageError(f"there is no backend {name!r}. Choose from {', '.join(_BACKENDS)}, ray.")
     return _BACKENDS[name]

@@ -10,12 +10,10 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 
 from stepwell._backends.base import Backend, BackendOptions, Link
-from stepwell._backends.output import OutputSettings
 from stepwell._backends.process_main import STACK_SIGNAL, WAITS_HEADING, Inheritance
 from stepwell._backends.ray.connection import joining_variables
 from stepwell._backends.warden import Warden
 from stepwell._platform import MARK_PREFIX, kill_family, nameless_file, usable_cores
-from stepwell._sources.registry import export_registrations
 from stepwell._transport.channel import Channel
 from stepwell._transport.memory import SharedMemory
 from stepwell._transport.messages import Reply, Request
@@ -38,6 +36,9 @@ _EXIT_WAIT = 5.0  # A killed process can linger in the kernel, on a dead disk or
 
 
 class ProcessLink(Link):
+    read_descriptor: int
+    write_descriptor: int
+
     def __init__(
         self, inheritance: Inheritance, environment: Mapping[str, str], memory: int, warden: Warden
     ) -> None:
@@ -154,11 +155,9 @@ class ProcessBackend(Backend):
 
     def __init__(self, options: BackendOptions) -> None:
         # Taken once, so that a worker's successor starts as the first one did.
-        path = [os.path.abspath(entry) for entry in sys.path]
-        self._inheritance = Inheritance(
-            path, os.getcwd(), sys.argv[:], export_registrations(), OutputSettings.here()
-        )
-        self._environments = [worker_environment(own, path[0]) for own in options.variables]
+        self._inheritance = Inheritance.here()
+        script_folder = self._inheritance.path[0]
+        self._environments = [worker_environment(own, script_folder) for own in options.variables]
         self._warden = Warden()
         super().__init__(options)
 

@@ -17,7 +17,7 @@ from stepwell._engines.base import Desk
 from stepwell._engines.global_rng import seed_globals
 from stepwell._platform import yield_to_the_caller
 from stepwell._seeding import derive_seed
-from stepwell._sources.registry import import_registrations
+from stepwell._sources.registry import export_registrations, import_registrations
 from stepwell._transport.channel import Channel
 from stepwell._transport.memory import SharedMemory
 from stepwell._transport.messages import Farewell, Hire, Notice, Reply, Request, Reset
@@ -36,6 +36,11 @@ class Inheritance(NamedTuple):
     argv: list[str]
     registrations: list[bytes]
     output: OutputSettings = OutputSettings([], {}, False)
+
+    @classmethod
+    def here(cls) -> "Inheritance":
+        path = [os.path.abspath(entry) for entry in sys.path]
+        return cls(path, os.getcwd(), sys.argv[:], export_registrations(), OutputSettings.here())
 
     def write(self, descriptor: int) -> None:
         with open(descriptor, "wb", closefd=False) as file:

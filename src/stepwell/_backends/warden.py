@@ -15,11 +15,12 @@ from stepwell import _platform
 
 
 class Warden:
-    def __init__(self) -> None:
+    def __init__(self, *, detached: bool = False) -> None:
+        """`detached`: not as a child, for a process whose children are killed along with it."""
         read_descriptor, self._descriptor = os.pipe()
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", _platform.__file__],
+                [sys.executable, "-I", "-S", _platform.__file__, *["detach"] * detached],
                 stdin=read_descriptor,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,

@@ -77,7 +77,7 @@ class Worker:
             self.engine.open(hire.num_envs, build=False)
             return
         try:
-            self.engine.open(hire.num_envs, build=True)
+            self.engine.open(hire.envs_on_machine or hire.num_envs, build=True)
         except BaseException as error:
             self._fail_to_start(error)
         else:

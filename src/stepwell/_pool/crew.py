@@ -11,6 +11,7 @@ from typing import Protocol
 
 from stepwell._backends import Backend
 from stepwell._backends.base import Link, Stillborn
+from stepwell._backends.ray.starvation import explain_stall
 from stepwell._errors import Closed, StallWarning, UsageError, warn
 from stepwell._pool.deadlines import Deadlines
 from stepwell._pool.faults import Loss
@@ -187,6 +188,7 @@ class Crew:
                     f"Worker {worker} has been in {doing.label} of {who} for {lasted:.3g} s."
                 )
             lines.append(link.stack())
+        lines.append(explain_stall("\n".join(lines)))
         return "\n".join(line for line in lines if line)
 
     def close(self) -> None:

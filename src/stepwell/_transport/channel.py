@@ -14,19 +14,21 @@ _READ_BYTES = 65536
 
 # A class costs microseconds to pickle by name, so a message travels as a number and its fields.
 _KINDS: tuple[type[Any], ...] = (*get_args(Request), *get_args(Reply))
-_NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 
 
 class Channel:
     """One end. On non-blocking pipes no method waits, and what does not fit stays in `backlog`."""
 
-    def __init__(self, read_descriptor: int, write_descriptor: int) -> None:
+    def __init__(
+        self, read_descriptor: int, write_descriptor: int, kinds: tuple[type[Any], ...] = _KINDS
+    ) -> None:
+        self._kinds, self._numbers = kinds, {kind: number for number, kind in enumerate(kinds)}
         self.read_descriptor, self.write_descriptor = read_descriptor, write_descriptor
         self.backlog: deque[bytes | memoryview] = deque()
         self._unread = bytearray()
 
-    def send(self, message: Request | Reply) -> None:
-        body = pickle.dumps((_NUMBERS[type(message)], *message), pickle.HIGHEST_PROTOCOL)
+    def send(self, message: Any) -> None:
+        body = pickle.dumps((self._numbers[type(message)], *message), pickle.HIGHEST_PROTOCOL)
         self.backlog.append(_LENGTH.pack(len(body)) + body)
         self.flush()
 
@@ -66,7 +68,7 @@ class Channel:
                 break
             if end > _LENGTH.size:
                 fields = pickle.loads(unread[_LENGTH.size : end])
-                messages.append(tuple.__new__(_KINDS[fields[0]], fields[1:]))
+                messages.append(tuple.__new__(self._kinds[fields[0]], fields[1:]))
             del unread[:end]
         return messages
 

@@ -63,6 +63,7 @@ class Hire(NamedTuple):
     num_envs: int
     seed: int | None  # For the worker's global generators.
     setters: dict[int, dict[str, Setter]]  # What `set_attr` gave each env, if it lived before.
+    envs_on_machine: int | None = None  # Where that is not all of them.
 
 
 class Describe(NamedTuple):

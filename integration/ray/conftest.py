@@ -1,0 +1,66 @@
+"""One cluster of two nodes, with two CPUs each, for all the tests here."""
+
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from benchmarks.local_ray import local_cluster, offline
+from stepwell._platform import MARK_PREFIX
+from tests.support.processes import assert_ended, wait_until
+
+_offline = ExitStack()
+_offline.enter_context(offline())  # Before any test module imports Ray.
+
+
+def pytest_unconfigure():
+    _offline.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cluster():
+    with local_cluster(2, 2) as started:
+        yield started
+
+
+@pytest.fixture
+def joined(cluster):
+    """The variables with which a script's `ray.init()` joins the cluster."""
+    return {"RAY_ADDRESS": cluster.address}
+
+
+@pytest.fixture
+def backend():
+    return "ray"
+
+
+@pytest.fixture
+def killable_backend():
+    return "ray"
+
+
+@pytest.fixture
+def concurrent_backend():
+    return "ray"
+
+
+def is_a_workers(process):
+    try:
+        return any(name.startswith(MARK_PREFIX) for name in process.environ())
+    except psutil.Error:
+        return False
+
+
+@pytest.fixture(autouse=True)
+def no_process_left(cluster):
+    """Ray's own processes come and go, so only a pool's workers and actors are looked for."""
+    import ray
+
+    yield
+    assert_ended(filter(is_a_workers, psutil.Process().children(recursive=True)), seconds=30)
+
+    def actors():
+        alive = ray._private.state.actors(actor_state_name="ALIVE").values()
+        return [actor for actor in alive if actor["ActorClassName"] == "StepwellWorker"]
+
+    wait_until(lambda: not actors())

@@ -1,0 +1,71 @@
+"""One actor per worker, on the cluster that this process is connected to."""
+
+import os
+
+import ray
+
+from stepwell._backends.base import Backend, BackendOptions, Link
+from stepwell._backends.process_main import Inheritance
+from stepwell._backends.ray.connection import is_connected
+from stepwell._backends.ray.doorway import Doorway
+from stepwell._backends.ray.link import RayLink
+from stepwell._backends.ray.placement import Placement, live_nodes
+from stepwell._backends.ray.relay import StepwellWorker
+from stepwell._errors import UsageError
+
+_Actor = ray.remote(StepwellWorker)
+
+
+class RayBackend(Backend):
+    remote = True
+    descriptors_per_worker = 4
+
+    def __init__(self, options: BackendOptions) -> None:
+        _check_cluster()
+        given = options.ray_options or {}
+        try:
+            _Actor.options(**given)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"Ray does not accept these ray_options: {error}") from None
+        self._placement = Placement(given, len(options.variables))
+        self._placement.check_possible()
+        self._inheritance = ray.put(Inheritance.here())
+        self._links: dict[int, RayLink] = {}
+        super().__init__(options)
+
+    @classmethod
+    def default_workers(cls, num_envs: int, step_seconds: float | None) -> int:
+        _check_cluster()
+        return max(1, int(sum(node.get("CPU", 0) for node in live_nodes().values())))
+
+    def start(self, index: int) -> Link:
+        _check_cluster()
+        lost = index in self._links and self._links[index].lost_its_actor
+        actor = _Actor.options(**self._placement.options_for(index, avoid_its_node=lost)).remote()
+        doorway = Doorway(ray.util.get_node_ip_address(), self.options.variables[index])
+        try:
+            serving = actor.serve.remote(doorway.invitation, self._inheritance)
+        except BaseException:
+            doorway.close()
+            raise
+        self._links[index] = RayLink(self, doorway, actor, serving)
+        return self._links[index]
+
+
+def _check_cluster() -> None:
+    """Before any other call of Ray's, which would start a cluster of its own."""
+    if not is_connected():
+        raise UsageError(
+            "backend='ray' needs a cluster, and this process is connected to none. Call "
+            "ray.init(address='auto') first to join a running one, or ray.init() to start one."
+        )
+    if ray.util.client.ray.is_connected():
+        raise UsageError(
+            "backend='ray' cannot work through Ray Client (ray://), as the nodes have to reach "
+            "this process. Run the program on the cluster, for example with `ray job submit`."
+        )
+    if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+        raise UsageError(
+            "this cluster uses TLS, but backend='ray' would send its steps unencrypted. "
+            "Use backend='process' inside Ray actors of your own."
+        )

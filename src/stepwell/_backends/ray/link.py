@@ -1,0 +1,183 @@
+"""The caller's end of a worker on a Ray node."""
+
+import contextlib
+import select
+from collections.abc import Callable
+from concurrent.futures import Future
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import ray
+
+from stepwell._backends.base import Backend, Link
+from stepwell._backends.ray import wire
+from stepwell._backends.ray.connection import is_connected
+from stepwell._backends.ray.doorway import Doorway
+from stepwell._backends.ray.starvation import NO_ACTOR_YET
+from stepwell._backends.ray.wire import Ask, Forward, News
+from stepwell._transport.channel import Channel
+from stepwell._transport.messages import Close, Hire, Open, Reply, Request, Step
+from stepwell._transport.pulse import Activity, Doing, Pulse
+
+_NEWS_DELAY = 2.0  # A relay that is silent for longer than this may be stuck itself.
+_KILL_WAIT = 5.0
+
+
+class _ReportedPulse(Pulse):
+    """An env's clock runs as the relay reports it, so that late news makes no env look late."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.report = int(Doing.STARTING), 0, 0.0, 0
+        self.heard_at = monotonic()
+
+    def read(self) -> Activity:
+        doing, row, seconds, ticket = self.report
+        if doing in (Doing.STARTING, Doing.WAITING):
+            return Activity(Doing(doing), row, self.heard_at, ticket)
+        return Activity(
+            Doing(doing), row, min(monotonic(), self.heard_at + _NEWS_DELAY) - seconds, ticket
+        )
+
+
+class RayLink(Link):
+    pulse: _ReportedPulse
+    read_descriptor: int
+    write_descriptor: int
+
+    def __init__(self, backend: Backend, doorway: Doorway, actor: Any, serving: Any) -> None:
+        self.pulse = _ReportedPulse()
+        self.read_descriptor = doorway.read_descriptor
+        self.write_descriptor = doorway.write_descriptor
+        self.lost_its_actor = False
+        self._backend, self._doorway, self._actor = backend, doorway, actor
+        self._serving: Future[None] = serving.future()
+        self._channel = Channel(self.read_descriptor, self.write_descriptor, wire.KINDS)
+        self._held: list[Forward] | None = []  # Until the relay has connected.
+        self._replies: list[Reply] = []
+        self._is_cut = False
+        self._stack: str | None = None
+        self._ending: str | None = None
+
+    def post(self, request: Request) -> bool:
+        if type(request) is Hire:
+            self._rows = request.rows
+        message = Forward(request, self._inputs(request))
+        if self._held is None:
+            self._send(message)
+            return not self._channel.backlog
+        self._held.append(message)
+        if type(request) is Close:
+            self._ending = "was never started"
+        return False
+
+    def _inputs(self, request: Request) -> list[bytes]:
+        if type(request) is not Step and type(request) is not Open:
+            return []
+        board, block = self._backend.board, slice(self._rows.start, self._rows.stop)
+        if type(request) is not Step:
+            return wire.dump_rows(wire.carried_over(board), block)
+        rows = block if request.rows is None else np.add(request.rows, block.start)
+        return wire.dump_rows(board.actions, rows)
+
+    def _send(self, message: Forward | Ask) -> None:
+        with contextlib.suppress(OSError):  # Reading will tell.
+            self._channel.send(message)
+
+    def flush(self) -> bool:
+        with contextlib.suppress(OSError):
+            self._channel.flush()
+        return self._held is None and not self._channel.backlog
+
+    def receive(self) -> list[Reply] | None:
+        heard = self._listen()
+        replies, self._replies = self._replies, []
+        if heard or replies:
+            return replies
+        if self._is_cut or self._ending is not None:
+            raise EOFError
+        return None
+
+    def _listen(self) -> bool:
+        """Take in all that has arrived, and return whether there was anything."""
+        if not self._is_connected():
+            return False
+        heard = False
+        try:
+            while (messages := self._channel.receive()) is not None:
+                heard = True
+                for news in messages:
+                    self._take_in(news)
+        except (EOFError, OSError):
+            self._is_cut = True
+        return heard
+
+    def _is_connected(self) -> bool:
+        if self._held is not None and self._ending is None and self._doorway.admit():
+            held, self._held = self._held, None
+            for message in held:
+                self._send(message)
+        return self._held is None
+
+    def _take_in(self, news: News) -> None:
+        now, board = monotonic(), getattr(self._backend, "board", None)
+        if board is not None and hasattr(board, "answered"):  # A closing pool has released it.
+            for shipment in news.shipments:
+                rows = np.add(shipment.rows, self._rows.start)
+                wire.unload(board, shipment, rows)
+                if shipment.part == wire.ANSWER:
+                    board.answered_at[rows] += now - news.clock
+        self._replies += news.replies
+        self.pulse.report, self.pulse.heard_at = news.activity, now
+        if news.stack is not None:
+            self._stack = news.stack
+        self._ending = self._ending or news.ending
+
+    def is_alive(self) -> bool:
+        self._is_connected()
+        return self._ending is None and not self._is_cut and not self._serving.done()
+
+    def _ask(self, question: Ask, answered: Callable[[], bool], seconds: float) -> None:
+        deadline = monotonic() + seconds
+        poll = select.poll()
+        poll.register(self.read_descriptor, select.POLLIN)
+        self._send(question)
+        while self.is_alive() and not answered() and monotonic() < deadline:
+            poll.poll(5)
+            self.flush()
+            self._listen()
+
+    def stack(self) -> str:
+        if not self.is_alive():
+            return self._stack or ""
+        if self._held is not None:
+            return NO_ACTOR_YET
+        self._stack = None
+        self._ask(Ask(stack=True), lambda: self._stack is not None, _NEWS_DELAY)
+        if self._replies:
+            self._send(Ask())  # They were read on the way, so no waiter would wake for them.
+        stack, self._stack = self._stack, self._stack if self._ending else None
+        return "Its actor does not answer." if stack is None else stack
+
+    def kill(self) -> str:
+        self._listen()
+        if self._held is None and self.is_alive():
+            self._ask(Ask(kill=True), lambda: False, _KILL_WAIT)
+        if self._ending is None:
+            self.lost_its_actor = True
+            self._ending = self._describe_loss()
+        if self._actor is not None and is_connected():  # Otherwise the call would start a cluster.
+            with contextlib.suppress(Exception):  # It may be of a connection that has been closed.
+                ray.kill(self._actor)
+        self._actor = None
+        return self._ending
+
+    def _describe_loss(self) -> str:
+        error = self._serving.exception() if self._serving.done() else None
+        cause = " ".join(str(error).split()) if error else "the actor or its node is gone"
+        verb = "was lost" if self._held is None else "could not be started"
+        return f"{verb} with its Ray actor ({cause})"
+
+    def close(self) -> None:
+        self._doorway.close()
