@@ -1,9 +1,11 @@
 """The usual contenders. Each takes random actions that were drawn before the clock starts."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from time import thread_time
 from typing import Any
 
 import gymnasium
@@ -12,58 +14,87 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from stepwell._bench.race import Lap, lap_of
+from stepwell._errors import UsageError
 from stepwell._platform import usable_cores
 from stepwell._pool.pool import Pool
+from stepwell._transport.spaces import Layout, ObjectSpace
 
 Factory = Callable[[], gymnasium.Env[Any, Any]]
 
 _DRAWS = 251  # A prime, so that the cycle falls in step with no episode length.
+_FOOD_FOR_THOUGHT = bytes(16384)  # Enough for hashlib to release the GIL.
 
 
 def random_actions(space: gymnasium.Space[Any], count: int | None = None) -> Iterator[Any]:
     """Single actions without end, or batches of `count`."""
+    if any(isinstance(leaf.space, ObjectSpace) for leaf in Layout(space).leaves):
+        raise UsageError(
+            "this env declares no action space, so no actions can be drawn ahead of the clock. "
+            "`stepwell run` prints its speed."
+        )
     space = space if count is None else batch_space(space, count)
     space.seed(0)
     draws = _DRAWS if count is None or count <= 1024 else 31
     return itertools.cycle([space.sample() for _ in range(draws)])
 
 
+def think(seconds: float) -> None:
+    """Stand in for a policy: use this much CPU time, mostly without the GIL, as torch would."""
+    if seconds:
+        until = thread_time() + seconds
+        while thread_time() < until:
+            hashlib.md5(_FOOD_FOR_THOUGHT, usedforsecurity=False)
+
+
+def pool_lap(pool: Pool, recv: int | None = None, policy_seconds: float = 0.0) -> Lap:
+    """Lockstep, or async use with `recv` rows at a time. It finds and leaves all envs idle."""
+    everyone = random_actions(pool.action_space, pool.num_envs)
+
+    def step() -> int:
+        think(policy_seconds)
+        return len(pool.step(next(everyone)))
+
+    if recv is None:
+        return lap_of(step)
+    actions = random_actions(pool.action_space, recv)
+
+    def advance() -> int:
+        ids = pool.recv(recv).ids
+        think(policy_seconds)
+        pool.send(next(actions), ids)
+        return recv
+
+    def lap(seconds: float) -> float:
+        # Start as the lap will end, with every env just asked, so no work is counted unpaid.
+        pool.send(next(everyone))
+        rate = lap_of(advance)(seconds)
+        pool.recv()
+        return rate
+
+    return lap
+
+
 @contextmanager
 def pool_contender(
-    env: Any, num_envs: int, recv: int | None = None, **options: Any
+    env: Any, num_envs: int, recv: int | None = None, *, policy_seconds: float = 0.0, **options: Any
 ) -> Iterator[Lap]:
     """A pool in lockstep, or in async use with `recv` rows at a time."""
     with Pool(env, num_envs, seed=0, **options) as pool:
-        actions = random_actions(pool.action_space, recv or num_envs)
-        if recv is None:
-            pool.reset()
-            yield lap_of(lambda: len(pool.step(next(actions))))
-            return
-
-        def advance() -> int:
-            pool.send(next(actions), pool.recv(recv).ids)
-            return recv
-
-        def lap(seconds: float) -> float:
-            # Start as the lap will end, with every env just asked, so no work is counted unpaid.
-            pool.send(next(everyone))
-            rate = lap_of(advance)(seconds)
-            pool.recv()
-            return rate
-
-        everyone = random_actions(pool.action_space, num_envs)
         pool.reset()
-        yield lap
+        yield pool_lap(pool, recv, policy_seconds)
 
 
 @contextmanager
-def vector_contender(make: Callable[[], VectorEnv[Any, Any, Any]]) -> Iterator[Lap]:
+def vector_contender(
+    make: Callable[[], VectorEnv[Any, Any, Any]], *, policy_seconds: float = 0.0
+) -> Iterator[Lap]:
     """Anything with Gymnasium's vector interface."""
     with closing(make()) as envs:
         actions = random_actions(envs.single_action_space, envs.num_envs)
         envs.reset(seed=0)
 
         def advance() -> int:
+            think(policy_seconds)
             envs.step(next(actions))
             return envs.num_envs
 

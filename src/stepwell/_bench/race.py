@@ -53,10 +53,15 @@ def lap_of(advance: Callable[[], int]) -> Lap:
 
 
 def race(
-    contenders: Mapping[str, Contender], *, rounds: int = 5, seconds: float = 0.4
+    contenders: Mapping[str, Contender],
+    *,
+    rounds: int = 5,
+    seconds: float = 0.4,
+    warm_up: bool = True,
 ) -> dict[str, Rate]:
     """Start them all, warm each up, then give each one lap per round."""
     with ExitStack() as stack:
         laps = {name: stack.enter_context(contender) for name, contender in contenders.items()}
-        results = [{name: lap(seconds) for name, lap in laps.items()} for _ in range(rounds + 1)]
-    return {name: Rate([result[name] for result in results[1:]]) for name in laps}
+        count = rounds + warm_up
+        results = [{name: lap(seconds) for name, lap in laps.items()} for _ in range(count)]
+    return {name: Rate([result[name] for result in results[-rounds:]]) for name in laps}

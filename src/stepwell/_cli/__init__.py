@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from stepwell import __version__
+from stepwell._cli.bench import bench
+from stepwell._cli.check import check
 from stepwell._cli.run import run
 from stepwell._cli.show import show
 from stepwell._errors import Error, UsageError
@@ -16,6 +18,8 @@ _ParseError: Any = typer.BadParameter.__base__
 
 _app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _app.command()(run)
+_app.command()(bench)
+_app.command()(check)
 _app.command()(show)
 
 

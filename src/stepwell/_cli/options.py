@@ -1,11 +1,17 @@
 """The arguments and options that several commands take."""
 
 import json
+import math
 from typing import Annotated, Any
 
 import typer
 
 from stepwell._errors import UsageError
+
+
+def count_option(purpose: str) -> Any:
+    return typer.Option(min=1, metavar="N", help=purpose)
+
 
 Env = Annotated[
     str,
@@ -14,6 +20,13 @@ Env = Annotated[
         help="An id such as CartPole-v1, or module:factory. The working directory is importable.",
     ),
 ]
+PolicyName = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MODULE:FUNCTION", help="From a Batch to actions. By default they are random."
+    ),
+]
+STEP_LIMIT = count_option("Truncate each episode at this length.")
 Kwargs = Annotated[
     str | None,
     typer.Option("--kwargs", metavar="JSON", help="Keyword arguments of the env, as an object."),
@@ -21,10 +34,6 @@ Kwargs = Annotated[
 AsJson = Annotated[
     bool, typer.Option("--json", help="Print one JSON object, and all else to stderr.")
 ]
-
-
-def count_option(purpose: str) -> Any:
-    return typer.Option(min=1, metavar="N", help=purpose)
 
 
 def parse_kwargs(text: str | None) -> dict[str, Any]:
@@ -36,3 +45,8 @@ def parse_kwargs(text: str | None) -> dict[str, Any]:
     if not isinstance(kwargs, dict):
         raise UsageError(f"--kwargs must be a JSON object, {example}, not {text!r:.80}.")
     return kwargs
+
+
+def check_duration(seconds: float, option: str) -> None:
+    if not 0 < seconds < math.inf:
+        raise UsageError(f"{option} must be more than 0 seconds, not {seconds}.")

@@ -4,11 +4,14 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
 
 _PIPED_WIDTH = 100
 
@@ -46,6 +49,13 @@ def _flush_c_streams() -> None:
     ctypes.CDLL(None).fflush(None)
 
 
+def print_table(out: Console, table: Table) -> None:
+    """With an empty line after it, and without the spaces that Rich pads lines with."""
+    with out.capture() as captured:
+        out.print(table, "")
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n", flush=True)
+
+
 def print_json(facts: dict[str, Any]) -> None:
     print(json.dumps(_finite(facts), allow_nan=False))
 
@@ -66,3 +76,28 @@ def count_of(count: int, noun: str) -> str:
 def figure(number: float) -> str:
     """Four digits, or all that stand before the point: 0.1235, 22.65, 12,346."""
     return f"{number:,.0f}" if 1000 <= abs(number) < 1e12 else f"{number:.4g}"
+
+
+@contextmanager
+def status(text: str) -> Iterator[Callable[[str], None]]:
+    """Say on a terminal what is going on, and yield a function that changes the words.
+
+    A spinner would need a thread, and take time from what is being measured.
+    """
+    terminal = Console(stderr=True)
+    if not terminal.is_terminal or terminal.is_dumb_terminal:
+        yield lambda text: None
+        return
+    with Live(
+        console=terminal,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as live:
+
+        def update(text: str) -> None:
+            live.update(Text(f"{text} ...", "dim"), refresh=True)
+
+        update(text)
+        yield update

@@ -31,12 +31,7 @@ _ENVS_PER_WORKER = 8
 def run(
     env: options.Env,
     episodes: Annotated[int, options.count_option("How many episodes to play.")] = 100,
-    policy: Annotated[
-        str | None,
-        typer.Option(
-            metavar="MODULE:FUNCTION", help="From a Batch to actions. By default they are random."
-        ),
-    ] = None,
+    policy: options.PolicyName = None,
     num_envs: Annotated[
         int | None, options.count_option(f"By default {_ENVS_PER_WORKER} per worker.")
     ] = None,
@@ -47,9 +42,7 @@ def run(
     seed: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="By default one is drawn, and printed.")
     ] = None,
-    max_episode_steps: Annotated[
-        int | None, options.count_option("Truncate each episode at this length.")
-    ] = None,
+    max_episode_steps: Annotated[int | None, options.STEP_LIMIT] = None,
     kwargs: options.Kwargs = None,
     roles: Annotated[
         str | None,

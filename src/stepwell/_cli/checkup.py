@@ -1,0 +1,274 @@
+"""The trials behind `stepwell check`. The env runs only in workers, and under time limits."""
+
+import gc
+import pickle
+import random
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from time import monotonic
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from gymnasium.spaces import Box
+from gymnasium.utils.env_checker import data_equivalence
+from rich.filesize import decimal
+
+from stepwell._cli.loading import building
+from stepwell._episodes.collect import collect
+from stepwell._episodes.episode import Episode
+from stepwell._episodes.evaluate import evaluate
+from stepwell._episodes.policy import Policy
+from stepwell._episodes.rollouts import rollouts
+from stepwell._errors import EnvError, EnvTimeout
+from stepwell._platform import resident_memory
+from stepwell._pool.envs import Envs
+from stepwell._pool.pool import Pool
+from stepwell._transport.spaces import Layout, Leaf
+
+_EPISODES = 2
+_WINDOWS, _WINDOW_STEPS, _WINDOW_SECONDS = 5, 2000, 0.4
+_LEAST_LEAK = 2**18  # Bytes over all windows. An allocator's own growth stays below this.
+_OWN_GENERATOR = "Call super().reset(seed=seed) in reset(), and draw only from self.np_random"
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "warning", "failed", "skipped"]
+    message: str
+    fix: str | None = None
+    detail: str | None = None  # The worker's traceback.
+
+
+@dataclass(frozen=True)
+class Checkup:
+    name: str
+    env: str | Callable[..., Any]
+    env_kwargs: Mapping[str, Any]
+    policy: Policy | None
+    max_episode_steps: int
+    timeout: float
+
+    def findings(self) -> Iterator[Finding]:
+        """One per check, but none after an error of the env."""
+        started = monotonic()
+        try:
+            with building(self.name):
+                pool = self._pool(2, workers=2)
+        except EnvError as error:
+            yield _broken("build", "It cannot be built in a worker", error)
+            return
+        with pool:
+            seconds = monotonic() - started
+            yield Finding("build", "ok", f"It is built in a worker, in {seconds:.1f} s.")
+            try:
+                yield from self._examine(pool)
+            except EnvError as error:
+                yield _broken_at_play(error)
+
+    def _examine(self, pool: Pool) -> Iterator[Finding]:
+        env, layout = pool.view([0]), Layout(pool.observation_space)
+        episodes, drawn = self._play(env), self._generators_drawn_from(env)
+        yield _check_spaces(layout, episodes)
+        yield (seeding := self._check_seed(pool, episodes, drawn))
+        yield _check_globals(drawn)
+        if seeding.status == "ok":
+            yield self._check_neighbours(layout, episodes, drawn)
+        else:
+            yield Finding("neighbours", "skipped", "This needs episodes that a seed reproduces.")
+        yield from self._check_memory_and_cost(pool)
+
+    def _pool(self, num_envs: int, **options: Any) -> Pool:
+        limits: dict[str, Any] = {"step_timeout": self.timeout, "reset_timeout": self.timeout}
+        options |= {"env_kwargs": self.env_kwargs, "backend": "process", "stall_after": None}
+        return Pool(self.env, num_envs, **limits, **options)
+
+    def _play(self, envs: Envs) -> Sequence[Episode]:
+        seed = 0 if envs._origin.source.takes_seeds else None
+        return collect(
+            envs,
+            self.policy,
+            episodes=_EPISODES,
+            seed=seed,
+            max_episode_steps=self.max_episode_steps,
+        )
+
+    def _generators_drawn_from(self, env: Envs) -> list[str]:
+        (before,) = env.call(_global_states)
+        # With no seed: a worker renews its global generators when an env gets one.
+        next(rollouts(env, self.policy, steps=self.max_episode_steps))
+        (after,) = env.call(_global_states)
+        return [name for name, state in before.items() if after[name] != state]
+
+    def _check_seed(self, pool: Pool, episodes: Sequence[Episode], drawn: list[str]) -> Finding:
+        if not pool._origin.source.takes_seeds:
+            return Finding("seed", "skipped", "It takes a seed when it is built, not at a reset.")
+        layout = Layout(pool.observation_space)
+        again = _difference(layout, episodes, self._play(pool.view([0])))
+        elsewhere = _difference(layout, episodes, self._play(pool.view([1])))
+        if not again and not elsewhere:
+            return Finding("seed", "ok", "A seed reproduces an episode, in another process too.")
+        if drawn:
+            fix = f"{_OWN_GENERATOR}, or pass isolate_rng=True to the pool."
+        elif not elsewhere:
+            fix = "Something outlasts an episode. Make reset() set all of the env's state anew."
+        elif not again:
+            fix = "Draw nothing at random in the constructor, and do not rely on a set's order."
+        else:
+            fix = f"{_OWN_GENERATOR}, not from a clock or a generator of your own."
+        where = "when it is played again" if again else "in another process"
+        message = f"The same seed and actions give another episode {where}: {again or elsewhere}."
+        return Finding("seed", "failed", message, fix)
+
+    def _check_neighbours(
+        self, layout: Layout, alone: Sequence[Episode], drawn: list[str]
+    ) -> Finding:
+        fix = "Keep no state in a class or a module, or give each env a process: workers=num_envs."
+        try:
+            with self._pool(2, workers=1) as pool:
+                difference = _difference(layout, alone, self._play(pool))
+        except EnvError as error:
+            message = f"Two of them cannot run in one process: {_headline(error)}"
+            return Finding("neighbours", "warning", message, fix)
+        if not difference:
+            return Finding("neighbours", "ok", "Two of them in one process leave each other alone.")
+        if drawn:
+            fix = f"Mend its use of global generators first. If this remains: {fix}"
+        message = f"Two of them in one process disturb each other: {difference}."
+        return Finding("neighbours", "warning", message, fix)
+
+    def _check_memory_and_cost(self, pool: Pool) -> Iterator[Finding]:
+        env, before = pool.view([0]), pool.stats()
+        sizes, steps, resets = [], [], 0
+        for _ in range(_WINDOWS):
+            count, until = 0, monotonic() + _WINDOW_SECONDS
+            while not count or (count < _WINDOW_STEPS and monotonic() < until):
+                played = evaluate(
+                    env, self.policy, episodes=1, max_episode_steps=self.max_episode_steps
+                )
+                count, resets = count + int(played.lengths[0]), resets + 1
+            steps.append(count)
+            sizes += env.call(_memory)
+        yield _check_memory(sizes, sum(steps[1:]))
+        after = pool.stats()
+        step = (after.step_seconds[0] - before.step_seconds[0]) / sum(steps)
+        yield _check_cost(step, (after.reset_seconds[0] - before.reset_seconds[0]) / resets)
+
+
+def _global_states(env: Any) -> dict[str, bytes]:
+    states = {"random": random.getstate(), "numpy.random": np.random.get_state(legacy=False)}
+    if (torch := sys.modules.get("torch")) is not None:
+        states["torch"] = torch.get_rng_state().tolist()
+    return {name: pickle.dumps(state) for name, state in states.items()}
+
+
+def _memory(env: Any) -> int:
+    gc.collect()
+    return resident_memory()
+
+
+def _headline(error: EnvError) -> str:
+    return str(error).splitlines()[0].rstrip(".") + "."
+
+
+def _broken(check: str, what: str, error: EnvError) -> Finding:
+    fix = "Mend the error. The place is shown below."
+    if isinstance(error, EnvTimeout):
+        fix = "Find out what it waits for at the place below. If it is only slow, raise --timeout."
+    detail = str(error).partition("\n\n")[2] or None
+    if detail is None:
+        fix = "Run it under a debugger: stepwell run ENV --backend inline."
+    return Finding(check, "failed", f"{what}: {_headline(error)}", fix, detail)
+
+
+def _broken_at_play(error: EnvError) -> Finding:
+    cause = error.__cause__
+    # The pool's own check of an observation names it so.
+    if isinstance(cause, ValueError) and re.match(r"obs(\[.*\])? (has|must be) ", str(cause)):
+        return _misfit(str(cause))
+    return _broken("play", "It fails while it is played", error)
+
+
+def _misfit(how: str) -> Finding:
+    fix = "Return what observation_space declares, or declare what the env returns."
+    return Finding("spaces", "failed", f"An observation does not match its space: {how}.", fix)
+
+
+def _check_spaces(layout: Layout, episodes: Sequence[Episode]) -> Finding:
+    for episode in episodes:
+        for leaf, column in zip(layout.leaves, layout.split(episode.obs, "obs"), strict=True):
+            for step, value in enumerate(column):
+                if not leaf.space.contains(value if leaf.pickled else np.asarray(value)):
+                    return _misfit(f"{_moment(step)}, {_describe_misfit(leaf, value)}")
+    count = sum(len(episode) + 1 for episode in episodes)
+    return Finding("spaces", "ok", f"All {count:,} observations match their space.")
+
+
+def _describe_misfit(leaf: Leaf, value: Any) -> str:
+    label, space = leaf.label("obs"), leaf.space
+    if not isinstance(space, Box):
+        return f"{label} is {value if leaf.pickled else value.tolist()!r:.60}, outside {space}"
+    place = tuple(np.argwhere(~((value >= space.low) & (value <= space.high)))[0].tolist())
+    label += str(list(place)) if place else ""
+    return f"{label} is {value[place]!s}, outside {space.low[place]!s} to {space.high[place]!s}"
+
+
+def _moment(step: int) -> str:
+    return f"at step {step}" if step else "at the reset"
+
+
+def _difference(layout: Layout, these: Sequence[Episode], those: Sequence[Episode]) -> str | None:
+    """Where two runs first part. Infos are left out: they may hold times."""
+    for this, that in zip(these, those, strict=True):
+        labels = [leaf.label("obs") for leaf in layout.leaves] + ["the reward"]
+        ours, theirs = (
+            [*layout.split(each.obs, "obs"), np.append(0.0, each.rewards)] for each in (this, that)
+        )
+        for step in range(min(len(this), len(that)) + 1):
+            for label, our, their in zip(labels, ours, theirs, strict=True):
+                if not _equal(our[step], their[step]):
+                    return f"{label} differs {_moment(step)}"
+        if (len(this), this.terminated) != (len(that), that.terminated):
+            return f"one of the two terminates or is cut off {_moment(min(len(this), len(that)))}"
+    return None
+
+
+def _equal(this: Any, that: Any) -> bool:
+    # Pickles settle NaN, and objects that do not define equality.
+    return pickle.dumps(this) == pickle.dumps(that) or data_equivalence(this, that, exact=True)
+
+
+def _check_globals(drawn: list[str]) -> Finding:
+    if not drawn:
+        return Finding("generators", "ok", "It leaves the global generators alone.")
+    isolate = "" if "torch" in drawn else ", or pass isolate_rng=True to the pool"
+    message = f"It draws from {' and '.join(drawn)}, which all envs of a worker share."
+    return Finding("generators", "warning", message, f"{_OWN_GENERATOR}{isolate}.")
+
+
+def _check_memory(sizes: list[int], steps: int) -> Finding:
+    if not sizes[0]:
+        return Finding("memory", "skipped", "It cannot be measured on this system.")
+    growth = sizes[-1] - sizes[0]
+    if growth < _LEAST_LEAK or any(later <= earlier for earlier, later in pairwise(sizes)):
+        return Finding("memory", "ok", f"Its memory does not keep growing over {steps:,} steps.")
+    message = f"Its memory grows by {decimal(growth // steps)} a step, across episodes."
+    fix = "Look for a list, a cache or a native object that reset() does not clear."
+    return Finding("memory", "warning", message, fix)
+
+
+def _check_cost(step: float, reset: float) -> Finding:
+    advice = None
+    if reset > max(20 * step, 0.002):
+        advice = "In lockstep all envs wait for each reset: use recv(n) with n below num_envs."
+    elif step < 20e-6:
+        advice = "A call to the pool costs more than such a step: use 32 or more envs per worker."
+    message = f"A step takes {_duration(step)}, and a reset {_duration(reset)}."
+    return Finding("cost", "ok", message, advice)
+
+
+def _duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{float(f'{seconds * scale:.2g}'):g} {unit}"
