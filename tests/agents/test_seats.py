@@ -68,13 +68,14 @@ class Mixed(Pair):
         (Pair, {"action_space": spaces.Discrete(2)}, "spaces by role"),
         (Pair, {"seat_timeout": 0}, "seat_timeout"),
         (Pair(), {}, "must be a factory"),
+        ([Pair, Comings], {}, "equal shapes"),
         (Counter, {}, "one agent, use Pool"),
         (dict, {}, "not a multi-agent env"),
     ],
 )
 def test_bad_arguments_are_refused_by_name(env, options, words):
     with pytest.raises(UsageError, match=words):
-        MultiAgentPool(env, 1, backend="inline", **options)
+        MultiAgentPool(env, 2, backend="inline", **options)
 
 
 def test_default_roles_follow_the_spaces_and_given_spaces_replace_them():

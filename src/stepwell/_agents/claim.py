@@ -21,7 +21,7 @@ class Claim:
         self.ids = {place: number for number, place in enumerate(self.places)}
         self.covered = self.by_world(range(len(rows)))
         self.closed = False
-        self.root: Claim = self if parent is None else parent.root
+        self._root = None if parent is None else parent.root
         # A seat inherits whatever its role was left with. A view starts with nothing.
         self.owned = {w: set(slots if parent is None else ()) for w, slots in self.covered.items()}
         # The seat's record of its open views, and of rows that another row's vote has reset.
@@ -29,6 +29,11 @@ class Claim:
         self.swept_along: dict[int, set[int]] = {}
         if parent is not None:
             self.root.views.add(self)
+
+    @property
+    def root(self) -> "Claim":
+        """The seat's own claim."""
+        return self._root or self
 
     @property
     def name(self) -> str:

@@ -8,8 +8,8 @@ import numpy as np
 
 from stepwell._agents.barrier import Barrier, Go, Restart, Seating, Slots
 from stepwell._agents.cast import Role
+from stepwell._agents.records import Status, lay_out
 from stepwell._agents.tray import Tray
-from stepwell._agents.world import Status
 from stepwell._batch import Batch
 from stepwell._pool.faults import Fault
 from stepwell._pool.pool import Pool
@@ -28,7 +28,11 @@ class Hub:
         self.crew = core._crew
         self.seating = Seating([frozenset(role.slots) for role in roles], autoreset)
         self.barriers = [Barrier(self.seating) for _ in range(core.num_envs)]
-        self.trays = [Tray(role, core.num_envs, remote=self.crew.backend.remote) for role in roles]
+        records, remote = lay_out(roles), self.crew.backend.remote
+        self.trays = [
+            Tray(*each, core.num_envs, remote=remote) for each in zip(roles, records, strict=True)
+        ]
+        self._statuses = np.array([place for each in records for place in each.statuses()])
         self.fallbacks: dict[int, Callable[[Batch], Any]] = {}
         self.fallbacks_at_work: set[int] = set()
         self.departures: dict[int, str] = {}  # How each role that was given up was left.
@@ -108,11 +112,10 @@ class Hub:
             batch = batch[~batch.interrupted]
             if not len(batch):
                 return
-        status, tallies, *leaves = batch._columns
+        data, pickled = batch._columns[0], iter(batch._columns[1:])
         for tray in self.trays:
-            count = len(tray.layout.leaves)
-            tray.store(batch.ids, status, tallies, leaves[:count], batch._infos)
-            del leaves[:count]
+            tray.store(batch.ids, data, pickled, batch._infos)
+        status = data.take(self._statuses, 1)
         for world, flags, over in zip(batch.ids.tolist(), status, batch.done.tolist(), strict=True):
             self.barriers[world].arrive(*_due_and_ended(flags.tobytes()), over)
 
@@ -142,4 +145,4 @@ def _due_and_ended(status: bytes) -> tuple[frozenset[int], frozenset[int]]:
     def having(flag: int) -> frozenset[int]:
         return frozenset(slot for slot, flags in enumerate(status) if flags & flag)
 
-    return having(int(Status.DUE)), having(int(Status.ENDED))
+    return having(int(Status.DUE)), having(int(Status.TERMINATED | Status.TRUNCATED))

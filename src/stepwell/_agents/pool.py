@@ -189,7 +189,7 @@ def _factory(env: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
         return partial(_make_bare, env, kwargs)
     if not callable(env):
         raise UsageError(
-            f"env must be a factory, such as `simple_spread_v3.parallel_env`, not {env!r:.80}. "
+            f"env must be a factory, such as `simple_spread_v4.parallel_env`, not {env!r:.80}. "
             "A pool builds its own envs."
         )
     return partial(env, **kwargs)

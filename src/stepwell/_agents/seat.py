@@ -68,9 +68,11 @@ class Seat(Envs):
     ) -> Batch:
         votes = self._votes(self._select(ids), seed, options)
         with self._crew.turn() as turn:
-            self._check_not_waiting()
+            self._claim.check_open()
             if not votes:
                 self._check_rows_can_come("reset()", {})
+            for wait in self._hub.waits:  # This call takes all of the seat's rows.
+                wait.replaced |= wait.claim is self._claim
             self._vote(votes)
             return Wait(self._claim, turn).run()
 

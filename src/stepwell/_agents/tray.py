@@ -1,18 +1,17 @@
 """One role's rows in all worlds: the latest that arrived, and the actions on their way out."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from stepwell._agents.barrier import Reply
 from stepwell._agents.cast import Role
-from stepwell._agents.world import Status
+from stepwell._agents.records import Records, Status
 from stepwell._batch import Batch, Finals
-from stepwell._sources.game import Agent
 from stepwell._transport.actions import ActionChecker
-from stepwell._transport.infos import Info, Infos
+from stepwell._transport.infos import Blobs, Infos
 from stepwell._transport.pickling import seal
 from stepwell._transport.spaces import Array, Layout, object_column
 
@@ -24,26 +23,21 @@ _TERMINATED, _TRUNCATED = int(Status.TERMINATED), int(Status.TRUNCATED)
 class Tray:
     """Its rows are a seat's: world by world, and agent by agent within each."""
 
-    def __init__(self, role: Role, worlds: int, *, remote: bool) -> None:
+    def __init__(self, role: Role, records: Records, worlds: int, *, remote: bool) -> None:
         self.role, self.size = role, len(role.agents)
-        self.layout, self._action_layout = Layout(role.observation_space), Layout(role.action_space)
-        self._checker = ActionChecker(self._action_layout)
+        self.layout, self._records = records.layout, records
+        action_layout = Layout(role.action_space)
+        self._checker = ActionChecker(action_layout)
         self._remote = remote
-        rows = worlds * self.size
-
-        def blank(layout: Layout) -> list[Array]:
-            return [np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in layout.leaves]
-
-        # The status, the tally and the observation's leaves; and the same of held last rows.
-        self._now: list[Array] = [
-            np.zeros(rows, np.uint8),
-            np.zeros((rows, 3)),
-            *blank(self.layout),
+        self._data = np.zeros((worlds, records.size), np.uint8)
+        self._now = records.columns(self._data)
+        self._pickled = [column for column in self._now if column.dtype.kind == "O"]
+        self._last = records.columns(np.zeros_like(self._data))  # The last rows that are held back.
+        self._actions = [
+            np.zeros((worlds * self.size, *leaf.shape), leaf.dtype) for leaf in action_layout.leaves
         ]
-        self._last = [np.zeros_like(column) for column in self._now]
-        self._actions = blank(self._action_layout)
-        self._infos: dict[int, Mapping[Agent, Info]] = {}  # By world, where it has any.
-        self._last_infos: dict[int, Info] = {}  # By row.
+        self._infos: dict[int, Mapping[Any, bytes]] = {}  # By world, where it has any.
+        self._last_infos: dict[int, bytes] = {}  # By row.
 
     def row(self, world: int, slot: int) -> int:
         return world * self.size + slot - self.role.slots.start
@@ -76,18 +70,14 @@ class Tray:
 
     # Rows
 
-    def store(
-        self, worlds: Array, status: Array, tallies: Array, leaves: Sequence[Array], infos: Infos
-    ) -> None:
-        slots = slice(self.role.slots.start, self.role.slots.stop)
-        columns = (status[:, slots], tallies[:, slots], *leaves)
-        for target, column in zip(self._now, columns, strict=True):
-            self._by_world(target)[worlds] = (
-                np.stack(list(column)) if _is_nested(column) else column
-            )
+    def store(self, worlds: Array, data: Array, pickled: Iterator[Array], infos: Infos) -> None:
+        """Take in this role's part of the worlds' bytes, and its share of `pickled`."""
+        self._data[worlds] = data[:, self._records.span]
+        for target in self._pickled:
+            self._by_world(target)[worlds] = np.stack(list(next(pickled)))
         if self._infos or not infos.all_empty:
-            for world, by_agent in zip(worlds.tolist(), infos, strict=True):
-                self._infos[world] = by_agent
+            for world, by_slot in zip(worlds.tolist(), infos, strict=True):
+                self._infos[world] = by_slot
 
     def hold(self, rows: list[int]) -> None:
         """Keep these last rows, for the reset that follows will overwrite them."""
@@ -95,24 +85,24 @@ class Tray:
             last[rows] = now[rows]
         self._last_infos |= {row: self._info(row) for row in rows}
 
-    def _info(self, row: int) -> Info:
-        world, place = divmod(row, self.size)
-        return dict(self._infos.get(world, {}).get(self.role.agents[place], ()))
+    def _info(self, row: int) -> bytes:
+        world, slot = self.locate(row)
+        return self._infos.get(world, {}).get(slot, b"")
 
     def batch(self, ids: Array, rows: Array, replies: Sequence[Reply]) -> Batch:
-        status, tallies, *columns = (column.take(rows, 0) for column in self._now)
+        status, tallies, *columns = (column[rows] for column in self._now)
         first, renewed, interrupted = _MEANINGS.take(np.array(replies, np.intp), 1)
         infos = Infos(len(rows))
         if self._infos:
             kinds = zip(rows.tolist(), replies, strict=True)
-            infos = Infos.of([{} if how is Reply.CUT else self._info(row) for row, how in kinds])
+            infos = _lazy([b"" if how is Reply.CUT else self._info(row) for row, how in kinds])
 
         finals = None
         if len(positions := renewed.nonzero()[0]):
             held = rows[positions]
-            status[positions], tallies[positions], *last = (c.take(held, 0) for c in self._last)
+            status[positions], tallies[positions], *last = (c[held] for c in self._last)
             cuts = zip(held.tolist(), interrupted[positions].tolist(), strict=True)
-            last_infos = Infos.of([{} if cut else self._last_infos[row] for row, cut in cuts])
+            last_infos = _lazy([b"" if cut else self._last_infos[row] for row, cut in cuts])
             finals = Finals(positions, last, last_infos)
 
         rewards, returns, lengths = tallies.T.copy()
@@ -125,6 +115,7 @@ class Tray:
         )  # fmt: skip
 
 
-def _is_nested(column: Array) -> bool:
-    """A pickled leaf arrives as one object per world, which is the array of its agents' values."""
-    return column.dtype.kind == "O"
+def _lazy(encoded: Sequence[bytes]) -> Infos:
+    count, apart = len(encoded), {row: blob for row, blob in enumerate(encoded) if blob}
+    blobs = Blobs(np.zeros(count, np.int32), np.empty((count, 0), np.uint8), apart)
+    return Infos(count, blobs if apart else None)

@@ -49,7 +49,7 @@ class Wait:
                 hub.crew.switchboard.wake_all()  # Another may have been waiting for this seat.
             # Listen even if enough is ready, or quick worlds would keep a fault from being heard.
             if self._look() and self._most is not None:
-                hub.crew.wait(self._turn, self._look, self._awaited, first_look=0)
+                hub.crew.wait(self._turn, self._look, self._awaited, self._deadline, 0)
             while not self.is_over:
                 if roles := self._fallbacks_to_play():
                     self._play_fallback(min(roles))

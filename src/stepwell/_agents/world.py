@@ -1,35 +1,27 @@
 """A multi-agent env as one Gymnasium env, so that an ordinary pool can run it. Lives in a worker.
 
-Its observation is a flat tuple: each agent's status, each agent's tally, and then every leaf of
-every role with an axis for the role's agents. Its action is the roles' action leaves likewise.
+Its observation is the bytes of every agent's record, and then any pickled leaves. Its action is
+the roles' action leaves, each with an axis for the agents. Its info holds theirs, encoded, by slot.
 An agent's part changes only when the agent is due or ends, so it is always that agent's latest row.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import IntFlag
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from stepwell._agents.cast import Casting, Role
+from stepwell._agents.records import Status, lay_out
 from stepwell._errors import UsageError
 from stepwell._sources.game import Agent, Game, Outcome
 from stepwell._sources.multi_agent import as_game
 from stepwell._sources.proxy import Proxy
-from stepwell._transport.spaces import Array, Layout, Leaf, ObjectSpace, conform_observation
+from stepwell._transport.pickling import encode_info
+from stepwell._transport.spaces import Array, Layout, ObjectSpace, conform_observation
 
 # The entries of a world's metadata.
 ROLES, OWN_METADATA, NEEDS_ISOLATION = "roles", "own metadata", "needs isolation"
-
-
-class Status(IntFlag):
-    DUE = 1
-    TERMINATED = 2
-    TRUNCATED = 4
-    ENDED = TERMINATED | TRUNCATED
-
 
 _DUE, _TERMINATED, _TRUNCATED = int(Status.DUE), int(Status.TERMINATED), int(Status.TRUNCATED)
 
@@ -44,21 +36,6 @@ def build_world(
     return World(game, casting.cast(game))
 
 
-@dataclass(slots=True)
-class _Player:
-    slot: int
-    place: int  # Within its role.
-    observations: Layout
-    columns: list[Array]  # Its role's observations.
-    actions: Layout
-    action_leaves: slice  # Its role's part of the world's action.
-    appeared: bool = False
-    ended: bool = False
-    earned: float = 0.0  # Since its latest row.
-    # The reward of its latest row, and its episode's return and length.
-    tally: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
-
-
 class World(Proxy):
     def __init__(self, game: Game, roles: Sequence[Role]) -> None:
         super().__init__(game.env)
@@ -70,56 +47,56 @@ class World(Proxy):
             NEEDS_ISOLATION: game.needs_isolation,
         }
         self._players: dict[Agent, _Player] = {}
-        self._columns: list[Array] = []
-        self._due: list[Agent] = []
-        self._infos: dict[Agent, Any] = {}
+        self._due: list[_Player] = []
+        self._infos: dict[int, bytes] = {}
 
-        observed: list[Space[Any]] = []
-        acted: list[Space[Any]] = []
-        for role in roles:
-            count = len(role.agents)
-            seen, done = Layout(role.observation_space), Layout(role.action_space)
-            columns = [np.zeros((count, *leaf.shape), leaf.dtype) for leaf in seen.leaves]
-            part = slice(len(acted), len(acted) + len(done.leaves))
+        records = lay_out(roles)
+        data = np.zeros(records[-1].span.stop, np.uint8)
+        pickled: list[Array] = []
+        actions: list[Space[Any]] = []
+        for role, own in zip(roles, records, strict=True):
+            columns, first_action = own.columns(data[own.span]), len(actions)
+            pickled += [column for column in columns if column.dtype.kind == "O"]
+            actions += [
+                ObjectSpace() if leaf.pickled else _box((len(role.agents), *leaf.shape), leaf.dtype)
+                for leaf in Layout(role.action_space).leaves
+            ]
             for place, agent in enumerate(role.agents):
-                self._players[agent] = _Player(role.slots[place], place, seen, columns, done, part)
-            self._columns += columns
-            observed += [_stacked(leaf, count) for leaf in seen.leaves]
-            acted += [_stacked(leaf, count) for leaf in done.leaves]
-        self._status = np.zeros(len(self._players), np.uint8)
-        self._tallies = np.zeros((len(self._players), 3))
-        own = [_box(array.shape, array.dtype) for array in (self._status, self._tallies)]
-        self.observation_space = spaces.Tuple([*own, *observed])
-        self.action_space = spaces.Tuple(acted)
+                self._players[agent] = _Player(role, place, columns, first_action)
+        # Bytes alone would let worlds with different agents or shapes into one pool.
+        self._obs = {_signature(roles): data} | dict(
+            zip(map(str, range(len(pickled))), pickled, strict=True)
+        )
+        self.observation_space = spaces.Dict(
+            [
+                (k, _box(data.shape, data.dtype) if v is data else ObjectSpace())
+                for k, v in self._obs.items()
+            ]
+        )
+        self.action_space = spaces.Tuple(actions)
 
     @property
     def uses_global_rng(self) -> bool:
         return bool(getattr(self._real, "uses_global_rng", self._game.uses_global_rng))
 
+    def get_wrapper_attr(self, name: str) -> Any:
+        is_ours_only = name in ("observation_space", "action_space", "metadata")
+        return getattr(self._real, name) if is_ours_only else super().get_wrapper_attr(name)
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[Any, Any]]:
         for player in self._players.values():
-            player.appeared = player.ended = False
-            player.earned, player.tally = 0.0, [0.0, 0.0, 0.0]
-        self._status[:] = self._tallies[:] = 0
-        self._infos = {}
+            player.begin_episode()
+        self._infos.clear()
         if self._play_on(self._game.reset(seed, options)):
             raise ValueError("the episode ended before any agent could act")
-        return (self._status, self._tallies, *self._columns), self._infos
+        return self._obs, self._infos
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
-        actions = {}
-        for agent in self._due:
-            player = self._players[agent]
-            parts = [column[player.place] for column in action[player.action_leaves]]
-            if player.actions.has_pickled:
-                pairs = zip(player.actions.leaves, parts, strict=True)
-                parts = [part.open() if leaf.pickled else part for leaf, part in pairs]
-            actions[agent] = player.actions.join(parts)
-            self._status[player.slot] = 0
+        actions = {player.agent: player.act(action) for player in self._due}
         over = self._play_on(self._game.step(actions))
-        return (self._status, self._tallies, *self._columns), 0.0, over, False, self._infos
+        return self._obs, 0.0, over, False, self._infos
 
     def _play_on(self, outcome: Outcome) -> bool:
         """Step with no actions while nobody is due. Return whether the episode is over."""
@@ -130,71 +107,118 @@ class World(Proxy):
         return outcome.over
 
     def _record(self, outcome: Outcome) -> None:
-        players, due = self._players, outcome.due
-        if strangers := [agent for agent in due if agent not in players]:
+        due, obs, infos, rewards, terminated, truncated, over = outcome
+        if not all(map(self._players.__contains__, due)):
             raise UsageError(
-                f"the agents {strangers} appeared, but have no role. List every agent that can "
-                "ever appear in the env's possible_agents, or in roles=."
+                f"the agents {[a for a in due if a not in self._players]} appeared, but have no "
+                "role. List all that can ever appear in the env's possible_agents, or in roles=."
             )
-        self._due = []
-        for agent, player in players.items():
+        self._due.clear()
+        for agent, player in self._players.items():
             if player.ended:
                 continue
-            status = _TERMINATED if outcome.terminated.get(agent) else 0
-            if outcome.truncated.get(agent):
+            status = _TERMINATED if terminated.get(agent) else 0
+            if truncated.get(agent):
                 status |= _TRUNCATED
-            if not status and outcome.over:
-                status = _TERMINATED
+            if status or over:
+                status, player.ended = status or _TERMINATED, True
+            elif agent in due:
+                status = _DUE
+                self._due.append(player)
             try:
-                player.earned += _as_number(outcome.rewards.get(agent, 0.0))
-                if status:
-                    player.ended = True
-                    self._status[player.slot] = status
-                    if player.appeared:
-                        self._write_row(agent, player, outcome)
-                elif agent in due:
-                    self._due.append(agent)
-                    self._status[player.slot] = _DUE
-                    self._write_row(agent, player, outcome)
+                if not player.record(status, obs.get(agent), rewards.get(agent, 0.0)):
+                    continue
+                if info := infos.get(agent):
+                    self._infos[player.slot] = encode_info(info)
+                else:
+                    self._infos.pop(player.slot, None)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"agent {agent!r}: {error}") from None
 
-    def _write_row(self, agent: Agent, player: _Player, outcome: Outcome) -> None:
-        if (obs := outcome.obs.get(agent)) is not None:
-            parts = player.observations.split(obs, "obs")
-            leaves = player.observations.leaves
-            for column, leaf, part in zip(player.columns, leaves, parts, strict=True):
-                column[player.place] = part if leaf.pickled else conform_observation(leaf, part)
-        elif not player.appeared:
-            raise ValueError("it is due, but has no observation")
-        if info := outcome.infos.get(agent):
-            if not isinstance(info, Mapping):
-                raise TypeError(f"info must be a dict, not {info!r:.80}")
-            self._infos[agent] = dict(info)
-        else:
-            self._infos.pop(agent, None)
-        # A first row has no reward, so what was earned before it waits for the second.
-        if player.appeared:
-            _, total, length = player.tally
-            player.tally = [player.earned, total + player.earned, length + 1]
-            self._tallies[player.slot], player.earned = player.tally, 0.0
-        player.appeared = True
 
-    def get_wrapper_attr(self, name: str) -> Any:
-        is_ours_only = name in ("observation_space", "action_space", "metadata")
-        return getattr(self._real, name) if is_ours_only else super().get_wrapper_attr(name)
+class _Player:
+    """One agent: its record, and its part of the world's action."""
+
+    def __init__(self, role: Role, place: int, columns: list[Array], first_action: int) -> None:
+        self.agent, self.slot, self._place = role.agents[place], role.slots[place], place
+        self._observations, self._actions = (
+            Layout(role.observation_space),
+            Layout(role.action_space),
+        )
+        self._first_action = first_action
+        self._status, self._tally, *cells = (column[place, ...] for column in columns)
+        self._cells = list(zip(cells, self._observations.leaves, strict=True))
+        paths = [leaf.path for leaf in self._observations.leaves]
+        is_flat_dict = isinstance(role.observation_space, spaces.Dict) and {*map(len, paths)} == {1}
+        self._keys = [path[0] for path in paths] if is_flat_dict else None
+        self.begin_episode()
+
+    def begin_episode(self) -> None:
+        self.ended = self._appeared = False
+        self._earned = self._return = self._length = 0.0
+        self._status[...] = self._tally[...] = 0
+
+    def act(self, action: Sequence[Any]) -> Any:
+        if self._actions.is_one_array:
+            return action[self._first_action][self._place]
+        parts = zip(self._actions.leaves, action[self._first_action :], strict=False)
+        return self._actions.join(
+            [
+                part[self._place].open() if leaf.pickled else part[self._place]
+                for leaf, part in parts
+            ]
+        )
+
+    def record(self, status: int, obs: Any, reward: Any) -> bool:
+        """Return whether this makes a row."""
+        self._earned += reward if type(reward) is float else _as_number(reward)
+        self._status[...] = status
+        if not (status == _DUE or (status and self._appeared)):
+            return False
+        if obs is not None:
+            self._write(obs)
+        elif not self._appeared:
+            raise ValueError("it is due, but has no observation")
+        # A first row has no reward, so what was earned before it waits for the second.
+        if self._appeared:
+            self._return += self._earned
+            self._length += 1
+            tally = self._tally
+            tally[0], tally[1], tally[2] = self._earned, self._return, self._length
+            self._earned = 0.0
+        self._appeared = True
+        return True
+
+    def _write(self, obs: Any) -> None:
+        for (cell, leaf), part in zip(self._cells, self._split(obs), strict=True):
+            if type(part) is np.ndarray and part.dtype is leaf.dtype and part.shape == leaf.shape:
+                cell[()] = part
+            else:
+                cell[()] = part if leaf.pickled else conform_observation(leaf, part)
+
+    def _split(self, obs: Any) -> list[Any]:
+        if self._keys is not None and type(obs) is dict:
+            try:
+                return [obs[key] for key in self._keys]
+            except KeyError:
+                pass  # The general way explains it.
+        return self._observations.split(obs, "obs")
 
 
 def _as_number(reward: Any) -> float:
-    if isinstance(reward, float | int):
-        return reward
+    if isinstance(reward, int | np.floating | np.integer):
+        return float(reward)
     if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "biuf":
         raise TypeError(f"the reward must be one number, not {reward!r:.80}")
     return float(np.asarray(reward).item())
 
 
-def _stacked(leaf: Leaf, count: int) -> Space[Any]:
-    return ObjectSpace() if leaf.pickled else _box((count, *leaf.shape), leaf.dtype)
+def _signature(roles: Sequence[Role]) -> str:
+    def shapes(role: Role) -> str:
+        leaves = Layout(role.observation_space).leaves
+        return ", ".join(f"{leaf.label('obs')} {leaf.dtype} {leaf.shape}" for leaf in leaves)
+
+    return "; ".join(f"agents {list(role.agents)} with {shapes(role)}" for role in roles)
 
 
 def _box(shape: tuple[int, ...], dtype: Any) -> spaces.Box:

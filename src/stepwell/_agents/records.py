@@ -1,0 +1,55 @@
+"""An agent's latest row as one fixed-size record, so that a whole world travels in one copy.
+
+A leaf for each role and field was simpler, but an economy has sixteen of them, and every leaf is
+checked and copied again at each hop.
+"""
+
+from collections.abc import Sequence
+from enum import IntFlag
+
+import numpy as np
+
+from stepwell._agents.cast import Role
+from stepwell._transport.spaces import Array, Layout
+
+
+class Status(IntFlag):
+    DUE = 1
+    TERMINATED = 2
+    TRUNCATED = 4
+
+
+class Records:
+    """The records of one role's agents, which lie at `span` among a world's bytes."""
+
+    def __init__(self, role: Role, start: int) -> None:
+        self.layout = Layout(role.observation_space)
+        fixed = [("", leaf.dtype, leaf.shape) for leaf in self.layout.leaves if not leaf.pickled]
+        self._dtype = np.dtype([("", np.uint8), ("", np.float64, (3,)), *fixed], align=True)
+        self.size = len(role.agents) * self._dtype.itemsize
+        self.span = slice(start, start + self.size)
+
+    def columns(self, data: Array) -> list[Array]:
+        """A row per record in `data`: the status, the tally, and each leaf of the observation.
+
+        A tally is the row's reward, and the episode's return and length. The columns are views
+        of `data`, but for the pickled leaves, which get arrays of their own.
+        """
+        records = data.reshape(-1).view(self._dtype)
+        status, tally, *fixed = (records[name] for name in self._dtype.names or ())
+        leaves = [
+            np.empty(len(records), object) if leaf.pickled else fixed.pop(0)
+            for leaf in self.layout.leaves
+        ]
+        return [status, tally, *leaves]
+
+    def statuses(self) -> range:
+        """Where each agent's status is among the world's bytes."""
+        return range(self.span.start, self.span.stop, self._dtype.itemsize)
+
+
+def lay_out(roles: Sequence[Role]) -> list[Records]:
+    records: list[Records] = []
+    for role in roles:
+        records.append(Records(role, records[-1].span.stop if records else 0))
+    return records
