@@ -16,7 +16,8 @@ from stepwell._errors import UsageError
 __all__ = ["Env"]
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_TAKEN_NAMES = ("state", "compiled", "max_episode_steps")
+# Uncompiled, `params` is a NumPy record, whose own attributes would hide fields of those names.
+_TAKEN_NAMES = ("state", "compiled", "max_episode_steps", "render_mode", *dir(np.record))
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,13 @@ def compile_loop(loop: FunctionType, arguments: Sequence[Any]) -> Callable[..., 
             if program.repeatable:
                 with suppress(RuntimeError):  # No folder can be written to.
                     dispatcher.enable_caching()
-            _compiled[digest] = dispatcher, dispatcher.compile(signature)
+            try:
+                _compiled[digest] = dispatcher, dispatcher.compile(signature)
+            except Exception as error:
+                if isinstance(error, KeyError):  # All that Numba says of an unknown field.
+                    error.add_note(f"Is {error} missing from the env's params?")
+                error.add_note("To run the env as plain Python, give it compiled=False.")
+                raise
     entry_point: Callable[..., Any] = _compiled[digest][1]
     return entry_point
 

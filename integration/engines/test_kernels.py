@@ -1,0 +1,101 @@
+"""Users' own kernels, compiled."""
+
+import dataclasses
+import math
+import os
+
+import numba
+import numpy as np
+import pytest
+
+import stepwell
+from tests.support.kernel_contract import *  # noqa: F403
+from tests.support.kernels import DRIFT
+from tests.support.processes import run_script
+
+SCRIPT = """
+import sys
+
+import numba.core.event
+import stepwell
+import rules
+from gymnasium.spaces import Discrete
+
+source = '''
+def reset(state, obs, params, rng):
+    obs[0] = 0
+
+def step(state, action, obs, params, rng):
+    return rules.pay() + rules.BONUS, False
+'''
+exec(source)  # As in a notebook, these functions have no file.
+spaces = dict(observation_space=Discrete(1), action_space=Discrete(1))
+env = stepwell.kernels.Env(reset, step, state_size=0, **spaces)
+with numba.core.event.install_recorder("numba:run_pass") as passes:
+    with stepwell.Pool(env, 2, backend=sys.argv[1], workers=1) as pool:
+        pool.reset()
+        print(pool.step([0, 0]).rewards[0], "compiled" if passes.buffer else "loaded")
+"""
+
+
+@pytest.fixture
+def drift():
+    return DRIFT
+
+
+def reward_of(step):
+    with stepwell.Pool(dataclasses.replace(DRIFT, step=step), 1) as pool:
+        pool.reset()
+        return pool.step([0]).rewards[0]
+
+
+def test_the_disk_cache_is_used_and_is_never_stale(tmp_path):
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
+
+    def run(pay, bonus, backend="thread"):
+        (tmp_path / "rules.py").write_text(f"BONUS = {bonus}\ndef pay():\n    return {pay}\n")
+        result = run_script(tmp_path, SCRIPT, backend, env=os.environ | cache)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.split()
+
+    assert run(1, 10) == ["11.0", "compiled"]
+    assert run(1, 10) == ["11.0", "loaded"]
+    assert run(2, 10) == ["12.0", "compiled"]
+    assert run(2, 20, "process")[0] == "22.0"
+
+
+def test_a_kernel_takes_up_the_values_that_its_pool_started_with():
+    table = np.array([1.0, 2.0])
+
+    def step(state, action, obs, params, rng):
+        return table.sum() * scale, False
+
+    scale = 1
+    assert reward_of(step) == 3
+    scale = 2
+    assert reward_of(step) == 6
+    table[0] = 5
+    assert reward_of(step) == 14
+
+
+def test_a_kernel_may_allocate_recurse_and_call_jitted_functions():
+    half = numba.njit(lambda x: x / 2)
+
+    def factorial(n):
+        return 1 if n < 2 else n * factorial(n - 1)
+
+    def step(state, action, obs, params, rng):
+        squares = np.array([math.pow(each, 2) for each in range(3)])
+        return half(squares.sum()) + factorial(4), False
+
+    assert reward_of(step) == 26.5
+
+
+def test_code_that_cannot_be_compiled_is_shown_with_the_way_to_debug_it():
+    def step(state, action, obs, params, rng):
+        return state.speed, False
+
+    with pytest.raises(stepwell.EnvError, match=r"(?s)return state\.speed.*compiled=False"):
+        reward_of(step)
+    with pytest.raises(stepwell.EnvError, match="Is 'strength' missing from the env's params"):
+        reward_of(lambda state, action, obs, params, rng: (params.strength, False))
