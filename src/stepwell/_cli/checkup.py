@@ -28,7 +28,7 @@ from stepwell._pool.envs import Envs
 from stepwell._pool.pool import Pool
 from stepwell._transport.spaces import Layout, Leaf
 
-_EPISODES = 2
+_FEWEST_EPISODES, _MOST_EPISODES = 2, 50
 _WINDOWS, _WINDOW_STEPS, _WINDOW_SECONDS = 5, 2000, 0.4
 _LEAST_LEAK = 2**18  # Bytes over all windows. An allocator's own growth stays below this.
 _OWN_GENERATOR = "Call super().reset(seed=seed) in reset(), and draw only from self.np_random"
@@ -70,7 +70,8 @@ class Checkup:
 
     def _examine(self, pool: Pool) -> Iterator[Finding]:
         env, layout = pool.view([0]), Layout(pool.observation_space)
-        episodes, drawn = self._play(env), self._generators_drawn_from(env)
+        episodes = self._play(env, self._enough_episodes(pool))
+        drawn = self._generators_drawn_from(env)
         yield _check_spaces(layout, episodes)
         yield (seeding := self._check_seed(pool, episodes, drawn))
         yield _check_globals(drawn)
@@ -85,15 +86,15 @@ class Checkup:
         options |= {"env_kwargs": self.env_kwargs, "backend": "process", "stall_after": None}
         return Pool(self.env, num_envs, **limits, **options)
 
-    def _play(self, envs: Envs) -> Sequence[Episode]:
+    def _play(self, envs: Envs, count: int) -> Sequence[Episode]:
         seed = 0 if envs._origin.source.takes_seeds else None
-        return collect(
-            envs,
-            self.policy,
-            episodes=_EPISODES,
-            seed=seed,
-            max_episode_steps=self.max_episode_steps,
-        )
+        limit = self.max_episode_steps
+        return collect(envs, self.policy, episodes=count, seed=seed, max_episode_steps=limit)
+
+    def _enough_episodes(self, pool: Pool) -> int:
+        """Short episodes show little each. Both envs play, so that they keep the same past."""
+        length = max(len(self._play(pool.view([i]), 1)[0]) for i in (0, 1))
+        return min(max(_FEWEST_EPISODES, self.max_episode_steps // length), _MOST_EPISODES)
 
     def _generators_drawn_from(self, env: Envs) -> list[str]:
         (before,) = env.call(_global_states)
@@ -106,8 +107,8 @@ class Checkup:
         if not pool._origin.source.takes_seeds:
             return Finding("seed", "skipped", "It takes a seed when it is built, not at a reset.")
         layout = Layout(pool.observation_space)
-        again = _difference(layout, episodes, self._play(pool.view([0])))
-        elsewhere = _difference(layout, episodes, self._play(pool.view([1])))
+        again = _difference(layout, episodes, self._play(pool.view([0]), len(episodes)))
+        elsewhere = _difference(layout, episodes, self._play(pool.view([1]), len(episodes)))
         if not again and not elsewhere:
             return Finding("seed", "ok", "A seed reproduces an episode, in another process too.")
         if drawn:
@@ -128,7 +129,7 @@ class Checkup:
         fix = "Keep no state in a class or a module, or give each env a process: workers=num_envs."
         try:
             with self._pool(2, workers=1) as pool:
-                difference = _difference(layout, alone, self._play(pool))
+                difference = _difference(layout, alone, self._play(pool, len(alone)))
         except EnvError as error:
             message = f"Two of them cannot run in one process: {_headline(error)}"
             return Finding("neighbours", "warning", message, fix)
