@@ -174,6 +174,7 @@ def test_the_caller_does_not_import_kaggle(tmp_path):
 def test_memory_stays_flat_over_hundreds_of_episodes():
     def allocated_after(episodes):
         stepwell.evaluate(pool, episodes=episodes, seed=0)
+        sys._clear_type_cache()  # It keeps the names that Kaggle makes up for attributes.
         gc.collect()
         return sys.getallocatedblocks()
 
