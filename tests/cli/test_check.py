@@ -30,6 +30,7 @@ UNSEEDED = {"seed": "failed", "neighbours": "skipped"}
         ("RandomAtBirth", UNSEEDED, "in another process: obs differs at step 1"),
         ("DrawsGlobally", UNSEEDED | {"generators": "warning"}, "draws from numpy.random,"),
         ("SeedsGlobally", {"generators": "warning", "neighbours": "warning"}, "from random,"),
+        ("DeclaresGlobals", {}, "no generator that other envs share"),
         ("SharesState", {"neighbours": "warning"}, "workers=num_envs"),
         ("Leaks", {"memory": "warning"}, "kB a step" if LINUX else "cannot be measured"),
     ],

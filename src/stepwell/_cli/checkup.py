@@ -160,6 +160,8 @@ class Checkup:
 
 def _global_states(env: Any) -> dict[str, bytes]:
     states = {"random": random.getstate(), "numpy.random": np.random.get_state(legacy=False)}
+    if getattr(env.unwrapped, "uses_global_rng", False):
+        states.clear()  # The pool gives it its own.
     if (torch := sys.modules.get("torch")) is not None:
         states["torch"] = torch.get_rng_state().tolist()
     return {name: pickle.dumps(state) for name, state in states.items()}
@@ -243,7 +245,7 @@ def _equal(this: Any, that: Any) -> bool:
 
 def _check_globals(drawn: list[str]) -> Finding:
     if not drawn:
-        return Finding("generators", "ok", "It leaves the global generators alone.")
+        return Finding("generators", "ok", "It draws from no generator that other envs share.")
     isolate = "" if "torch" in drawn else ", or pass isolate_rng=True to the pool"
     message = f"It draws from {' and '.join(drawn)}, which all envs of a worker share."
     return Finding("generators", "warning", message, f"{_OWN_GENERATOR}{isolate}.")
