@@ -52,8 +52,8 @@ def plot(capsys, monkeypatch):
         figures.append(self)
         save(self, *args, **kwargs)
 
-    def plot(name="plot.png"):
-        assert command(capsys, "show", "store", "--plot", name)[::2] == (0, "")
+    def plot(name="plot.png", *more):
+        assert command(capsys, "show", "store", "--plot", name, *more)[::2] == (0, "")
         return figures[-1]
 
     monkeypatch.setattr(matplotlib.figure.Figure, "savefig", spy)
@@ -72,7 +72,7 @@ def test_the_plot_has_every_return_and_length(plot):
     assert lengths.collections[0].get_offsets().tolist() == [[e.index, len(e)] for e in store]
     assert sum(bar.get_width() for bar in return_bars.patches) == 70
     assert np.asarray(Image.open("plot.png")).std() > 10
-    plot("plot.PDF")
+    assert len(plot("plot.PDF", "--episode", 3).axes[0].collections[0].get_offsets()) == 70
     assert Path("plot.PDF").read_bytes().startswith(b"%PDF")
 
 

@@ -13,7 +13,7 @@ import pytest
 from gymnasium import spaces
 
 import stepwell
-from stepwell import EpisodeStore, StoreError, UsageError
+from stepwell import EpisodeStore, StoreError, UsageError, kernels
 from tests.support.envs import Counter, Walk
 from tests.support.processes import run_script, started_script, wait_until
 from tests.support.stores import Scripted, assert_same, contents, file_of, play
@@ -167,6 +167,23 @@ def test_the_same_env_from_another_factory_is_accepted(tmp_path):
     play(tmp_path, lambda **kwargs: Walk(), 2, pool={"env_kwargs": arguments()})
     reordered = dict(reversed(arguments().items()))
     assert len(play(tmp_path, make, pool={"env_kwargs": reordered}, resume=True)) == 4
+
+
+def test_a_kernel_is_known_by_its_step_and_params(tmp_path):
+    def reset(state, obs, params, rng):
+        obs[0] = 0
+
+    def hop(state, action, obs, params, rng):
+        obs[0] = 1
+        return params.gain, True
+
+    two = spaces.Discrete(2)
+    kernel = partial(kernels.Env, reset, hop, state_size=0, compiled=False)
+    kernel = partial(kernel, observation_space=two, action_space=two)
+    play(tmp_path, kernel(params={"gain": 1.0}), 2)
+    with pytest.raises(UsageError, match=r"gain was 1\.0 and is now 2\.0"):
+        play(tmp_path, kernel(params={"gain": 2.0}), resume=True)
+    assert len(play(tmp_path, kernel(params={"gain": 1.0}), resume=True)) == 4
 
 
 def test_a_view_of_a_list_stores_its_own_envs(tmp_path):

@@ -45,7 +45,8 @@ def draw_plot(survey: Survey, name: str, kind: str) -> bytes:
         groups = {"all": survey.rows}
     with style.context(["default", _STYLE]):
         picture = Figure(figsize=(9, 5.5), dpi=150, layout="constrained")
-        top, bottom = picture.subplots(2, 2, sharey="row", sharex="col", width_ratios=(5, 1))
+        top, bottom = picture.subplots(2, 2, sharey="row", width_ratios=(5, 1))
+        top[0].sharex(bottom[0])
         _draw_row(top, groups, "total_reward", "Return")
         _draw_row(bottom, groups, "length", "Length")
         bottom[0].set_xlabel("Episode")
@@ -71,8 +72,9 @@ def _draw_row(panels: Any, groups: dict[str, Array], field: str, label: str) -> 
     crowd = np.log10(len(values) + 1)
     size, alpha = np.interp(crowd, (1, 4), (28, 3)), np.interp(crowd, (2, 5), (0.8, 0.1))
     window = max(map(len, drawn)) // 20
-    for rows, colour in zip(drawn, _COLOURS, strict=False):
-        x, y = rows["index"], rows[field]
+    for place, (rows, colour) in enumerate(zip(drawn, _COLOURS, strict=False)):
+        # Side by side, because agents who share a reward would hide each other.
+        x, y = rows["index"] + 0.8 * ((place + 0.5) / len(drawn) - 0.5), rows[field]
         series.scatter(x, y, size, colour, alpha=alpha, linewidths=0, rasterized=len(y) > 5000)
         if 3 <= window <= len(y):
             line = colour if len(groups) > 1 else "0.1"

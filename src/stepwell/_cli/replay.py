@@ -6,8 +6,10 @@ and kwargs that could be a path or a program, are used only when typed on the co
 
 import contextlib
 import inspect
+import os
 import re
 from collections.abc import Callable, Container, Iterator, Mapping
+from ctypes.util import find_library
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -24,7 +26,6 @@ from stepwell._transport.spaces import Array, Layout
 
 _WORD = re.compile(r"[\w-]*", re.ASCII)
 _ATARI_ID = re.compile(r"ALE/\w+-v\d+", re.ASCII)
-_HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}  # For pygame.
 _NAME_THE_ENV = "Name the env yourself, as it was played: --env ID or --env module:factory."
 
 
@@ -94,12 +95,20 @@ def replaying(
     if isinstance(source, str) or _takes_render_mode(source):
         kwargs["render_mode"] = "rgb_array"
     with building(choice.name):
-        pool = Pool(source, 1, env_kwargs=kwargs, backend="process", worker_env=_HEADLESS)
+        pool = Pool(source, 1, env_kwargs=kwargs, backend="process", worker_env=_headless())
     with pool:
         if pool.render_mode != "rgb_array":
             raise UsageError(f"{choice.name} cannot be filmed: it does not render 'rgb_array'.")
         frames = _frames(pool.view(autoreset=False), episode, choice.name, steps)
         yield frames, pool.metadata.get("render_fps")
+
+
+def _headless() -> dict[str, str]:
+    """Environment variables with which pygame and MuJoCo render where there is no display."""
+    variables = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+    if not os.environ.keys() & {"MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"} and find_library("EGL"):
+        variables["MUJOCO_GL"] = "egl"
+    return variables
 
 
 def _takes_render_mode(factory: Callable[..., Any]) -> bool:
@@ -156,7 +165,9 @@ def _render(pool: Envs, name: str) -> Array:
     try:
         [frame] = pool.render()
     except Exception as error:  # Most often a missing library or graphics driver.
-        raise UsageError(f"{name} failed to render: {type(error).__name__}: {error}") from None
+        reason = f"{type(error).__name__}: {error}".rstrip(".")
+        advice = " With no display, MuJoCo needs EGL: install libegl1." * ("OpenGL" in reason)
+        raise UsageError(f"{name} failed to render: {reason}.{advice}") from None
     if not isinstance(frame, np.ndarray) or frame.ndim not in (2, 3):
         raise UsageError(f"{name} rendered {frame!r:.60}, which is not an image.")
     return frame

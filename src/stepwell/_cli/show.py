@@ -70,7 +70,9 @@ def show(
         manifest = Manifest.read(store.path)
     except StoreError as error:
         failures.append(error)
-    files = store._files if episode is None else _file_of(store, episode)
+    chosen = store._files if episode is None else _file_of(store, episode)
+    whole = episode is None or plot is not None  # One point would make no plot.
+    files = store._files if whole else chosen
     shown = sys.stderr.isatty() and len(files) >= _FILES_WORTH_A_BAR
     with counted(files, len(files), shown=shown) as each_file:
         survey = Survey.of(store.path, each_file)
@@ -84,7 +86,7 @@ def show(
         notes.append(_save(plot, draw_plot(survey, name, kind), "Plot"))
     if video:
         with stdout_kept_clean(True):
-            played = _episode_of(store.path, files[0], agent)
+            played = _episode_of(store.path, chosen[0], agent)
             with film(played, manifest, env, env_kwargs) as footage:
                 notes.append(_save(video, encode_gif(footage), "Video", footage.about))
 
@@ -92,7 +94,7 @@ def show(
         if as_json:
             print_json(_facts(store, manifest, survey, failures))
         else:
-            _print_report(name, manifest, survey, files[:, 0] if episode is None else None, notes)
+            _print_report(name, manifest, survey, files[:, 0] if whole else None, notes)
     for failure in failures[:_MOST_FAILURES]:
         print(f"error: {failure}", file=sys.stderr)
     if len(failures) > _MOST_FAILURES:
@@ -160,7 +162,7 @@ def _print_report(
         out.print(
             _agent_table(survey) if indices is not None and agents else _episode_table(survey)
         )
-    if len(rows) > 1:
+    if len(rows) > 1 and indices is not None:
         print_returns(out, survey.evaluation)
     if manifest:
         for label, space in zip(("Obs", "Actions"), manifest.spaces(), strict=True):

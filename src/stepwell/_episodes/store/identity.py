@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
+from stepwell import kernels
 from stepwell._agents.seat import Seat
 from stepwell._episodes.store.values import Encoder, Json, Unstorable
 from stepwell._errors import EnvError
@@ -31,6 +32,11 @@ def describe_envs(envs: Envs) -> list[dict[str, Json]]:
         if isinstance(source, str):
             entries.append({"id": source, "kwargs": _describe_arguments(origin.env_kwargs)})
             continue
+        if isinstance(source, kernels.Env):
+            kwargs = {**source.params, "max_episode_steps": source.max_episode_steps}
+            described = _describe_arguments({**kwargs, **origin.env_kwargs})
+            entries.append({"id": None, "kwargs": described, "class": source.step.__name__})
+            continue
         if number not in answers:
             answers[number] = _ask(view, row, may_reset=view is envs)
         arguments = _factory_arguments(source, origin.env_kwargs)
@@ -54,8 +60,10 @@ def _introduce(env: Any) -> dict[str, Json]:
     inner = env.unwrapped
     if isinstance(inner, Proxy):
         inner = getattr(inner._real, "unwrapped", inner._real)
-    # Our own classes may be renamed, and stand for many envs. They print the real one's name.
-    name = str(inner) if type(inner).__module__.startswith("stepwell.") else type(inner).__name__
+    name = type(inner).__name__
+    # PettingZoo calls all its classes raw_env, and ours stand for many envs. Both print a name.
+    if name == "raw_env" or type(inner).__module__.startswith("stepwell."):
+        name = _without_addresses(str(inner))
     spec: Any = getattr(env, "spec", None)
     if not isinstance(getattr(spec, "id", None), str):
         return {"id": None, "kwargs": {}, "class": name}
@@ -90,4 +98,8 @@ class _NamingEncoder(Encoder):
         # A repr in angle brackets tends to show an object's passing state, not its value.
         if text.startswith("<") and not (callable(value) or isinstance(value, enum.Enum)):
             text = type(value).__name__
-        return f"<{re.sub(r' at 0x[0-9a-fA-F]+', '', text)}>"
+        return f"<{_without_addresses(text)}>"
+
+
+def _without_addresses(text: str) -> str:
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
