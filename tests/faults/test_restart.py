@@ -4,6 +4,7 @@ import os
 import signal
 from functools import partial
 
+import numpy as np
 import pytest
 
 import stepwell
@@ -95,3 +96,53 @@ def test_a_restarted_env_plays_new_episodes_and_keeps_its_attributes(killable_ba
     firsts = first_observations()
     assert len(set(firsts)) == 3
     assert firsts == first_observations()
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Restarting")
+def test_each_new_worker_draws_new_global_numbers(killable_backend):
+    with stepwell.Pool(Counter, 1, seed=0, on_error="restart", backend=killable_backend) as pool:
+        draws = []
+        for _ in range(2):
+            with pytest.raises(stepwell.WorkerDied):
+                pool.call(kill_own_process)
+            pool.reset()
+            draws += pool.call(lambda env: np.random.random())
+    assert draws[0] != draws[1]
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Restarting")
+def test_next_step_autoreset_resets_a_lost_env_once(killable_backend, tmp_path):
+    envs = [Counter, partial(Scripted, kill_own_process, once=tmp_path / "once")]
+    options = {"workers": 1, "on_error": "restart", "autoreset": False}
+    with stepwell.Pool(envs, backend=killable_backend, **options) as pool:
+        pool._resets_ended = True
+        pool.reset()
+        batches = [pool.step([0, 0]) for _ in range(4)]
+        assert [b.interrupted.tolist() for b in batches[:2]] == [[False, True], [True, False]]
+        assert [b.obs.tolist() for b in batches[2:]] == [[0, 1], [1, 2]]
+        assert pool.get_attr("resets") == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Restarting")
+def test_a_worker_that_cannot_load_the_spaces_is_not_restarted_for_ever(killable_backend, tmp_path):
+    broken = tmp_path / "broken"
+
+    def load():
+        if broken.exists():
+            os._exit(5)
+
+    class Fragile:
+        def __reduce__(self):
+            return load, ()
+
+    def make():
+        env = Counter()
+        env.metadata = {"fragile": Fragile()}
+        return env
+
+    with stepwell.Pool(make, 1, on_error="restart", backend=killable_backend) as pool:
+        broken.touch()
+        with pytest.raises(stepwell.WorkerDied):
+            pool.call(kill_own_process)
+        with pytest.raises(stepwell.WorkerDied, match="code 5"):
+            pool.reset()

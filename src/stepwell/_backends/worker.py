@@ -70,6 +70,8 @@ class Worker:
             self.desk.send(Described(description))
 
     def _on_open(self, request: Open) -> None:
+        # Loading the spaces can run the user's code, so a death here counts as a failure.
+        self.desk.begin(Doing.BUILDING, 0)
         description, hire = request.description.open(), self._hire
         layouts = Layout(description.observation_space), Layout(description.action_space)
         self.desk.attach(Board(*layouts, hire.num_envs, hire.rows, self._get_memory))

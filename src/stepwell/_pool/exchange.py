@@ -20,6 +20,7 @@ from stepwell._pool.ledger import Ledger
 from stepwell._pool.recovery import Recovery
 from stepwell._pool.rows import Part, Rows, Scope
 from stepwell._pool.turn import Turn
+from stepwell._seeding import derive_seed
 from stepwell._transport.board import Board
 from stepwell._transport.messages import (
     Answered,
@@ -55,7 +56,7 @@ class Exchange:
         self.harvester = Harvester(board, self.ledger, keeps_last_good=restart)
         self.recovery = Recovery(crew, board, self.ledger, self.harvester, restart=restart)
         self.calls = Calls(crew, self.recovery)
-        self._hires, self._description = hires, description
+        self._hires, self._description = list(hires), description
         self._first_seeds = {row: seed for row, seed in enumerate(first_seeds) if seed is not None}
 
     # Requests
@@ -90,15 +91,19 @@ class Exchange:
             self.crew.post(worker, step)
 
     def _expect_resets(self, numbers: Array, ticket: int) -> dict[int, list[int]]:
-        """Note that these rows of a step are resets, and return each worker's own."""
+        """Note that these rows of a step are resets, and return each worker's own.
+
+        Lost envs are left out: recovery answers for those.
+        """
         shares: dict[int, list[int]] = {}
         if len(numbers):
             self.harvester.expect_reset(numbers)
             request = Reset(ticket, None, False, {}, None)
             for row in sorted(numbers.tolist()):
                 self.recovery.latest_resets[row] = request
-                worker, local = self.crew.blocks.locate(row)
-                shares.setdefault(worker, []).append(local)
+                if row not in self.recovery.lost:
+                    worker, local = self.crew.blocks.locate(row)
+                    shares.setdefault(worker, []).append(local)
         return shares
 
     def post_reset(
@@ -235,7 +240,10 @@ class Exchange:
 
     def introduction(self, worker: int) -> Sequence[Request]:
         setters = {row: dict(named) for row, named in self.calls.setters[worker].items()}
-        hire = self._hires[worker]._replace(setters=setters)
+        seed = self._hires[worker].seed
+        # With its predecessor's seed, it would draw the same global numbers again.
+        seed = None if seed is None else derive_seed(seed, "successor")
+        self._hires[worker] = hire = self._hires[worker]._replace(seed=seed, setters=setters)
         return [hire, Open(self._description, build=False)]
 
     def on_reply(self, worker: int, reply: Reply) -> None:
