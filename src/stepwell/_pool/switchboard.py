@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 
 from stepwell._backends.base import Link
+from stepwell._errors import UsageError
 from stepwell._pool.turn import Turn
 from stepwell._transport.bell import Bell
 
@@ -22,7 +23,8 @@ class Switchboard:
         self._bell = Bell()
         self._poll = select.poll()  # Not select, which fails from descriptor 1024 on.
         self._poll.register(self._bell.descriptor, select.POLLIN)
-        self._listening = False
+        self._listener: int | None = None  # The thread that listens.
+        self._polling = False
         self._sleepers: list[threading.Lock] = []
 
     def connect(self, worker: int, link: Link) -> None:
@@ -49,22 +51,25 @@ class Switchboard:
 
     def wake_all(self) -> None:
         """Make every waiter look again at what it is waiting for."""
-        if self._listening:
+        if self._listener is not None:
             self._bell.ring()
         while self._sleepers:
             self._sleepers.pop().release()
 
     def wait(self, turn: Turn, timeout: float) -> None:
         """Return when something may have changed, and after `timeout` at the latest."""
-        if self._listening:
-            self._sleep(turn, timeout)
+        if self._listener is not None:
+            if self._listener == threading.get_ident():
+                self._stand_in(turn, timeout)
+            else:
+                self._sleep(turn, timeout)
             return
-        self._listening = True
+        self._listener = threading.get_ident()
         try:
             if not (self.backlogged and self._run_inline(turn)):
-                self._listen(turn, timeout)
+                self._listen(turn, self._poll, timeout)
         finally:
-            self._listening = False
+            self._listener = None
             if self._sleepers:
                 self.wake_all()
 
@@ -78,8 +83,30 @@ class Switchboard:
             if sleeper in self._sleepers:
                 self._sleepers.remove(sleeper)
 
-    def _listen(self, turn: Turn, timeout: float) -> None:
-        events = turn.outside(self._poll.poll, timeout * 1000)
+    def _stand_in(self, turn: Turn, timeout: float) -> None:
+        """Listen from a signal handler: the listener that it interrupted cannot go on meanwhile."""
+        if not self._polling:
+            raise UsageError(
+                "cannot wait here: this call comes from a signal handler or an inline env, in the "
+                "middle of the pool's own work. Its request stays queued. "
+                "Set a flag here, and use the pool once the outer call has returned."
+            )
+        poll = select.poll()  # The listener's own is in use.
+        writing = {link.write_descriptor for link in self.backlogged.values()}
+        for descriptor in self._workers:
+            poll.register(descriptor, select.POLLOUT if descriptor in writing else select.POLLIN)
+        try:
+            self._listen(turn, poll, timeout)
+        finally:
+            self._polling = True
+            self.wake_all()
+
+    def _listen(self, turn: Turn, poll: "select.poll", timeout: float) -> None:
+        self._polling = True
+        try:
+            events = turn.outside(poll.poll, timeout * 1000)
+        finally:
+            self._polling = False
         if self.closed:
             return
         for descriptor, _ in events:

@@ -1,0 +1,60 @@
+"""A program's own signal handler uses the pool that the program is waiting for."""
+
+import signal
+import threading
+from functools import partial
+
+import pytest
+
+import stepwell
+from tests.support.envs import Counter, Gate, Scripted
+
+
+@pytest.fixture
+def on_signal():
+    earlier = signal.getsignal(signal.SIGUSR1)
+    yield partial(signal.signal, signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, earlier)
+
+
+def test_a_handler_can_call_the_envs_during_a_wait(concurrent_backend, tmp_path, on_signal):
+    gate, saved, main = Gate(tmp_path), [], threading.get_ident()
+
+    def save(number, frame):
+        if not saved and frame.f_code.co_name == "outside" and frame.f_locals["self"]._waiting:
+            saved.append("begun")
+            gate.open()
+            saved.append(pool.get_attr("t"))
+
+    def signal_until_saved():
+        gate.wait_until_reached()
+        while not stepped.wait(0.01):
+            signal.pthread_kill(main, signal.SIGUSR1)
+
+    on_signal(save)
+    stepped, sender = threading.Event(), threading.Thread(target=signal_until_saved)
+    envs = [Counter, partial(Scripted, gate)]
+    with stepwell.Pool(envs, backend=concurrent_backend) as pool:
+        pool.reset()
+        sender.start()
+        try:
+            assert pool.step([0, 0]).obs.tolist() == [1, 1]
+        finally:
+            stepped.set()
+            sender.join()
+    assert saved == ["begun", [1, 1]]
+
+
+def test_a_handler_that_has_interrupted_an_inline_env_is_refused(on_signal):
+    def save(number, frame):
+        with pytest.raises(stepwell.UsageError, match="signal handler"):
+            pool.get_attr("t")
+        refusals.append(number)
+
+    on_signal(save)
+    refusals = []
+    env = partial(Scripted, lambda env: signal.raise_signal(signal.SIGUSR1))
+    with stepwell.Pool(env, 1, backend="inline") as pool:
+        pool.reset()
+        assert [pool.step([0]).obs.item() for _ in range(2)] == [1, 2]
+    assert refusals == [signal.SIGUSR1]
