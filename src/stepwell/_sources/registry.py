@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import load_env_creator
 
 from stepwell._errors import UsageError, missing_extra
 from stepwell._sources.base import PythonSource, Recipe
@@ -83,7 +84,10 @@ def export_registrations() -> list[bytes]:
         try:
             portable = copy.copy(spec)
             for name in ("entry_point", "vector_entry_point"):
-                if callable(entry_point := getattr(spec, name)):
+                entry_point = getattr(spec, name)
+                if isinstance(entry_point, str) and entry_point.startswith("__main__:"):
+                    entry_point = load_env_creator(entry_point)  # A worker has no such module.
+                if callable(entry_point):
                     setattr(portable, name, _LazyEntryPoint(entry_point))
             exported.append(dump_by_value(portable))
         except Exception:  # Only an env that makes this id needs it, and will then say so.

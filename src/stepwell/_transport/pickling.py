@@ -3,8 +3,9 @@
 import io
 import pickle
 import struct
+import weakref
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType
 from typing import Any, Generic, TypeVar
 
@@ -16,14 +17,31 @@ from stepwell._transport.spaces import Array
 
 T = TypeVar("T")
 
+_WITH_SETTER = 6  # The length of a reduction that ends with the function that sets its state.
+# The classes that have travelled by value. This process defined those that left before they came.
+_DEFINED_HERE: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
+
 
 class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle may drop the file name of code, which leaves a traceback without its lines."""
+    """cloudpickle, but for two things that it does.
+
+    It may drop the file name of code, which leaves a traceback without its lines. And when a
+    class comes back to the process that defined it, it overwrites the class with that copy.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:
             return _make_code, (*self.dispatch_table[CodeType](value), value.co_filename)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and type(reduced) is tuple and len(reduced) == _WITH_SETTER:
+            _DEFINED_HERE.setdefault(value, True)
+            return *reduced[:-1], partial(_fill_class, reduced[-1])
+        return reduced
+
+
+def _fill_class(set_state: Any, kind: type, state: Any) -> None:
+    if not _DEFINED_HERE.setdefault(kind, False):
+        set_state(kind, state)
 
 
 def _make_code(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:
