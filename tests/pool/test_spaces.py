@@ -152,3 +152,11 @@ def test_infos_keep_their_values_and_types(infos):
         batch = pool.reset()
     assert_same(list(batch[::-1].infos), infos[::-1])
     assert_same(list(batch.infos), infos)
+
+
+def test_an_action_that_cannot_be_cast_changes_nothing(backend):
+    with stepwell.Pool(lambda: Echo(spaces.Box(-1, 1, (1,))), 1, backend=backend) as pool:
+        pool.reset()
+        with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+            pool.send([[1e300]])
+        assert pool.step([[0.5]]).obs.tolist() == [[0.5]]

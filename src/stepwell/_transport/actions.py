@@ -18,7 +18,7 @@ class ActionChecker:
         self._checks = [_LeafCheck(leaf) for leaf in layout.leaves]
 
     def columns(self, actions: Any, ids: Array) -> list[Array]:
-        """The columns may share memory with `actions`, and are safe to cast to the leaf's dtype."""
+        """The columns may share memory with `actions`, and have their leaves' dtypes."""
         if not self._layout.nested:
             return [self._checks[0].column(actions, ids)]
         try:
@@ -77,7 +77,8 @@ class _LeafCheck:
                 outside = (array < self._low) | (array > self._high)
                 if np.count_nonzero(outside):
                     raise self._refusal(array, outside, ids, "is out of range")
-        return array
+        # Under `np.seterr` a cast can raise, which must happen before the step is on the ledger.
+        return array if array.dtype is self._leaf.dtype else array.astype(self._leaf.dtype)
 
     def _as_array(self, value: Any) -> Array:
         try:
