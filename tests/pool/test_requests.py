@@ -92,6 +92,7 @@ def test_bad_calls_are_refused_and_move_nothing(pool):
         (lambda: pool.reset(seed=[1, 2]), "2 seeds for 4 envs"),
         (lambda: pool.reset(seed=-1), "0 or more"),
         (lambda: pool.reset(options=3), "must be a dict"),
+        (lambda: pool.view(autoreset="disabled"), "True or False"),
         (lambda: pool.recv(0), "1 or more"),
         (lambda: pool.recv(timeout=float("nan")), "0 or more seconds"),
     ]:

@@ -121,6 +121,8 @@ def test_neighbours_share_nothing_that_their_factory_captured():
         ({"num_envs": 10**9}, "limit of 1,048,576"),
         ({"workers": 1.5}, "whole number"),
         ({"backend": "fork"}, "Choose from process"),
+        ({"autoreset": gymnasium.vector.AutoresetMode.DISABLED}, "True or False"),
+        ({"isolate_rng": "no"}, "True or False"),
         ({"on_error": "ignore"}, "'raise' or 'restart'"),
         ({"step_timeout": 0}, "more than 0 seconds"),
         ({"step_timeout": 1, "backend": "thread"}, "can be killed"),

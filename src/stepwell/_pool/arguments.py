@@ -26,6 +26,13 @@ def check_seconds(value: Any, name: str, *, zero_allowed: bool = False) -> float
     return float(value)
 
 
+def check_flag(value: Any, name: str) -> bool:
+    """Truth alone will not do: "disabled" and `AutoresetMode.DISABLED` are both true."""
+    if not isinstance(value, bool | np.bool_):
+        raise UsageError(f"{name} must be True or False, not {value!r:.80}.")
+    return bool(value)
+
+
 def check_type(value: Any, name: str, kind: Any, in_words: str) -> None:
     """None always passes."""
     if value is not None and not isinstance(value, kind):

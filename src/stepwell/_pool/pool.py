@@ -13,6 +13,7 @@ from stepwell._errors import UsageError
 from stepwell._pool.arguments import (
     WorkerEnv,
     check_count,
+    check_flag,
     check_seconds,
     check_type,
     variables_by_worker,
@@ -82,6 +83,8 @@ class Pool(View):
         check_type(wrappers, "wrappers", Sequence, "a list of callables")
         check_type(observation_space, "observation_space", Space, "a Gymnasium space")
         check_type(action_space, "action_space", Space, "a Gymnasium space")
+        autoreset = check_flag(autoreset, "autoreset")
+        isolate_rng = None if isolate_rng is None else check_flag(isolate_rng, "isolate_rng")
         if on_error not in ("raise", "restart"):
             raise UsageError(f"on_error must be 'raise' or 'restart', not {on_error!r}.")
         deadlines = Deadlines(

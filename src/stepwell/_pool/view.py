@@ -6,7 +6,7 @@ from typing import Any
 
 from stepwell._batch import Batch
 from stepwell._errors import UsageError
-from stepwell._pool.arguments import check_count, check_seconds
+from stepwell._pool.arguments import check_count, check_flag, check_seconds
 from stepwell._pool.calls import open_result
 from stepwell._pool.envs import Envs
 from stepwell._pool.exchange import Exchange
@@ -101,7 +101,7 @@ class View(Envs):
         numbers = self._select(ids).numbers
         if not len(numbers):
             raise UsageError("a view needs at least one env, but ids is empty.")
-        autoreset = self.autoreset if autoreset is None else bool(autoreset)
+        autoreset = self.autoreset if autoreset is None else check_flag(autoreset, "autoreset")
         return View(self._exchange, numbers, self._description, self._origin, autoreset, self)
 
     def close(self) -> None:
