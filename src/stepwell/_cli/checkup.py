@@ -1,10 +1,7 @@
 """The trials behind `stepwell check`. The env runs only in workers, and under time limits."""
 
-import gc
 import pickle
-import random
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,6 +13,7 @@ from gymnasium.spaces import Box
 from gymnasium.utils.env_checker import data_equivalence
 from rich.filesize import decimal
 
+from stepwell._bench.probes import global_states, memory_in_use
 from stepwell._cli.loading import building
 from stepwell._episodes.collect import collect
 from stepwell._episodes.episode import Episode
@@ -23,7 +21,6 @@ from stepwell._episodes.evaluate import evaluate
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.rollouts import rollouts
 from stepwell._errors import EnvError, EnvTimeout
-from stepwell._platform import resident_memory
 from stepwell._pool.envs import Envs
 from stepwell._pool.pool import Pool
 from stepwell._transport.spaces import Layout, Leaf
@@ -97,10 +94,10 @@ class Checkup:
         return min(max(_FEWEST_EPISODES, self.max_episode_steps // length), _MOST_EPISODES)
 
     def _generators_drawn_from(self, env: Envs) -> list[str]:
-        (before,) = env.call(_global_states)
+        (before,) = env.call(global_states)
         # With no seed: a worker renews its global generators when an env gets one.
         next(rollouts(env, self.policy, steps=self.max_episode_steps))
-        (after,) = env.call(_global_states)
+        (after,) = env.call(global_states)
         return [name for name, state in before.items() if after[name] != state]
 
     def _check_seed(self, pool: Pool, episodes: Sequence[Episode], drawn: list[str]) -> Finding:
@@ -151,25 +148,11 @@ class Checkup:
                 )
                 count, resets = count + int(played.lengths[0]), resets + 1
             steps.append(count)
-            sizes += env.call(_memory)
+            sizes += env.call(memory_in_use)
         yield _check_memory(sizes, sum(steps[1:]))
         after = pool.stats()
         step = (after.step_seconds[0] - before.step_seconds[0]) / sum(steps)
         yield _check_cost(step, (after.reset_seconds[0] - before.reset_seconds[0]) / resets)
-
-
-def _global_states(env: Any) -> dict[str, bytes]:
-    states = {"random": random.getstate(), "numpy.random": np.random.get_state(legacy=False)}
-    if getattr(env.unwrapped, "uses_global_rng", False):
-        states.clear()  # The pool gives it its own.
-    if (torch := sys.modules.get("torch")) is not None:
-        states["torch"] = torch.get_rng_state().tolist()
-    return {name: pickle.dumps(state) for name, state in states.items()}
-
-
-def _memory(env: Any) -> int:
-    gc.collect()
-    return resident_memory()
 
 
 def _headline(error: EnvError) -> str:

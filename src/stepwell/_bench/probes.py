@@ -1,0 +1,25 @@
+"""What `stepwell check` reads in a worker. Here, so that the worker need not import Typer."""
+
+import gc
+import pickle
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+from stepwell._platform import resident_memory
+
+
+def global_states(env: Any) -> dict[str, bytes]:
+    states = {"random": random.getstate(), "numpy.random": np.random.get_state(legacy=False)}
+    if getattr(env.unwrapped, "uses_global_rng", False):
+        states.clear()  # The pool gives it its own.
+    if (torch := sys.modules.get("torch")) is not None:
+        states["torch"] = torch.get_rng_state().tolist()
+    return {name: pickle.dumps(state) for name, state in states.items()}
+
+
+def memory_in_use(env: Any) -> int:
+    gc.collect()
+    return resident_memory()
