@@ -79,6 +79,11 @@ def test_the_report_is_plain_where_the_output_is():
     assert sum(int(line.split()[-1]) for line in result.stdout.splitlines() if "#" in line) == 100
 
 
+def test_several_agents_have_a_mean_return_too(capsys):
+    arguments = "tests.agents.games:Comings", "--backend", "inline", "--episodes", 2, "--json"
+    assert json.loads(command(capsys, "run", *arguments)[1])["mean_return"] == (5 + 2 + 2) / 3
+
+
 def test_the_seed_that_is_printed_repeats_the_run(capsys):
     def run(*more):
         fixed = "Pendulum-v1", "--backend", "inline", "--episodes", 2, "--max-episode-steps", 7
@@ -110,6 +115,8 @@ def test_the_seed_that_is_printed_repeats_the_run(capsys):
         ("run my_things.py:make", "Write my_things:make"),
         ("run :make", "must start with a module"),
         ("run my_thing:make", "Did you mean 'my_things'"),
+        ("run json.decodr:f", "Did you mean 'json.decoder'"),
+        ("bench tests.agents.games:Comings --num-envs 1", "`stepwell run` plays it"),
         ("run my_things:Nothing-v0", "no env with the id"),
         ("run my_things:not_callable", "function or a class"),
         ("run builtins:dict --backend inline", "not an env"),

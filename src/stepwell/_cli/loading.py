@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium
 
 from stepwell._episodes.policy import Policy
-from stepwell._errors import EnvError, UsageError
+from stepwell._errors import EnvError, SeveralAgents, UsageError
 
 
 def load_env(name: str) -> str | Callable[..., Any]:
@@ -56,6 +56,11 @@ def building(name: str) -> Iterator[None]:
         yield
     except EnvError as error:
         cause = error.__cause__
+        if isinstance(cause, SeveralAgents):
+            raise UsageError(
+                f"{name!r} has several agents, and this command takes envs of one. "
+                "`stepwell run` plays it."
+            ) from None
         if isinstance(cause, ImportError):
             advice = "Install what it needs."
         elif isinstance(cause, TypeError) and " argument" in str(cause):
@@ -82,7 +87,9 @@ def _import(module_name: str, name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise _broken(module_name, error, "Install what it needs.") from None
-        nearby = (module.name for module in pkgutil.iter_modules([os.getcwd()]))
+        package, dot, _ = str(error.name).rpartition(".")
+        folders = getattr(sys.modules.get(package), "__path__", []) if package else [os.getcwd()]
+        nearby = (module.name for module in pkgutil.iter_modules(folders, package + dot))
         advice = _guess(module_name, nearby) or "Install it, or run this in the folder that has it."
         raise UsageError(f"there is no module {module_name!r} for {name!r}. {advice}") from None
     except (Exception, SystemExit) as error:

@@ -92,12 +92,14 @@ def play_roles(
     return [RoleResult(name, pool.roles[name], each.result()) for name, each in futures.items()]
 
 
-def facts_by_role(results: list[RoleResult]) -> dict[str, Any]:
-    return {
+def facts_of_roles(results: list[RoleResult]) -> dict[str, Any]:
+    roles = {
         name: {"agents": [str(agent) for agent in agents]}
         | (facts_of(evaluation) if len(evaluation.returns) else {"episodes": 0})
         for name, agents, evaluation in results
     }
+    returns = [each for result in results for each in result.evaluation.returns.tolist()]
+    return {"mean_return": sum(returns) / len(returns) if returns else None, "roles": roles}
 
 
 def print_roles(out: Console, results: list[RoleResult]) -> None:

@@ -14,7 +14,7 @@ from stepwell._cli import options
 from stepwell._cli.loading import building, load_env, load_policy
 from stepwell._cli.output import console, count_of, figure, print_json, stdout_kept_clean
 from stepwell._cli.returns import facts_of, print_fact, print_returns
-from stepwell._cli.roles import RoleResult, facts_by_role, open_pool, play_roles, print_roles
+from stepwell._cli.roles import RoleResult, facts_of_roles, open_pool, play_roles, print_roles
 from stepwell._episodes.collect import collect
 from stepwell._episodes.evaluate import evaluate
 from stepwell._episodes.evaluation import Evaluation
@@ -100,7 +100,7 @@ def run(
             steps_played = int(core.stats().steps.sum())
     stored = {} if folder is None else {"store": out, "steps_played": steps_played}
     if by_role is not None:
-        results = {"episodes": episodes, "steps": steps_played, "roles": facts_by_role(by_role)}
+        results = {"episodes": episodes, "steps": steps_played, **facts_of_roles(by_role)}
     else:
         if folder is not None:
             survey = Survey.of(folder, store._files)
