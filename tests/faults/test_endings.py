@@ -1,5 +1,6 @@
 """However the pool or its program ends, nothing is left. Ctrl-C and forks leave it working."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -25,6 +26,7 @@ def holdings():
 
 @pytest.mark.parametrize("moment", ["init", "step", "never"])
 def test_no_descriptor_or_mapping_is_left(backend, moment):
+    gc.collect()  # What earlier tests have dropped must not be released during this one.
     before, kept = holdings(), []
     try:
         with stepwell.Pool([Counter, partial(Scripted, throw, moment)], backend=backend) as pool:

@@ -205,8 +205,9 @@ def test_a_long_wait_warns_with_the_stack(concurrent_backend, tmp_path):
     gate, seen = Gate(tmp_path), []
 
     def on_warning(message, category, filename, *rest):
-        seen.append((str(message), category, filename))
-        if "in __call__" in str(message):
+        # On a slow machine there are also warnings during start-up, and after the gate opens.
+        if "in step() of env 1" in str(message) and "in __call__" in str(message):
+            seen.append((str(message), category, filename))
             gate.open()
 
     envs = [Counter, partial(Scripted, gate)]
@@ -216,7 +217,6 @@ def test_a_long_wait_warns_with_the_stack(concurrent_backend, tmp_path):
         with stepwell.Pool(envs, workers=1, stall_after=0.2, backend=concurrent_backend) as pool:
             pool.reset()
             assert pool.step([0, 0]).obs.tolist() == [1, 1]
-    message, category, filename = seen[-1]
+    message, category, filename = seen[0]
     assert (category, filename) == (stepwell.StallWarning, __file__)
     assert "waiting for env 1" in message
-    assert "in step() of env 1" in message
