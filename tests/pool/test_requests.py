@@ -205,3 +205,12 @@ def test_each_env_stays_with_one_thread(concurrent_backend):
         pool.reset()
         assert pool.step([0] * 3).obs.tolist() == [1] * 3
         assert pool.call("is_at_home") == [True] * 3
+
+
+def test_an_env_that_pops_its_options_leaves_its_neighbours_theirs(backend):
+    class Popping(Counter):
+        def reset(self, *, seed=None, options=None):
+            return options.pop("start", 0), {}
+
+    with stepwell.Pool(Popping, 2, workers=1, backend=backend) as pool:
+        assert pool.reset(options={"start": 4}).obs.tolist() == [4, 4]

@@ -99,7 +99,8 @@ class EnvLoop(Engine):
             member.isolated.seed(seed)
         if request.options is None:  # Envs written for SB3 need not take `options` at all.
             return {"seed": seed}
-        return {"seed": seed, "options": request.options.open()}
+        # A copy, because an env may pop its options, and in one process they are not pickled.
+        return {"seed": seed, "options": dict(request.options.open())}
 
     def _actions(self, rows: Sequence[int], request: Step) -> Iterable[Any]:
         """Each row's action, copied: an env may keep it, and the board's row will change."""
