@@ -49,3 +49,26 @@ def test_an_entry_point_may_name_the_main_script(tmp_path):
         """,
     )
     assert (result.stdout, result.stderr) == ("[1]\n", "")
+
+
+def test_a_call_that_names_the_envs_class_leaves_its_state_alone(tmp_path):
+    result = run_script(
+        tmp_path,
+        """
+        import stepwell
+        from tests.support.envs import Counter
+
+        class Tally(Counter):
+            total = 0
+
+            def step(self, action):
+                Tally.total += 1
+                return Tally.total, *super().step(action)[1:]
+
+        with stepwell.Pool(Tally, 1) as pool:
+            pool.reset()
+            for _ in range(2):
+                print(pool.step([0]).obs, pool.call(lambda env: isinstance(env.unwrapped, Tally)))
+        """,
+    )
+    assert (result.stdout, result.stderr) == ("[1] [True]\n[2] [True]\n", "")

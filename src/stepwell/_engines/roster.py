@@ -104,7 +104,7 @@ class Roster:
     def _build(self, row: int) -> None:
         self._desk.begin(Doing.BUILDING, row)
         # Opened anew for each env, so that neighbours share nothing that a factory captured.
-        factory = self._factories[row].open()
+        factory = self._factories[row].open(renew_classes=True)
         isolated = self._isolation(row) if self._isolate_rng else None
         env = isolated.around(factory)() if isolated else factory()
         if _identity(env) in self._instances:

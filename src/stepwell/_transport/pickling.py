@@ -5,6 +5,7 @@ import pickle
 import struct
 import weakref
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from types import CodeType
 from typing import Any, Generic, TypeVar
@@ -20,6 +21,7 @@ T = TypeVar("T")
 _WITH_SETTER = 6  # The length of a reduction that ends with the function that sets its state.
 # The classes that have travelled by value. This process defined those that left before they came.
 _DEFINED_HERE: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
+_RENEW_CLASSES = ContextVar("renew_classes", default=True)
 
 
 class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -40,7 +42,8 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _fill_class(set_state: Any, kind: type, state: Any) -> None:
-    if not _DEFINED_HERE.setdefault(kind, False):
+    is_new = kind not in _DEFINED_HERE
+    if not _DEFINED_HERE.setdefault(kind, False) and (is_new or _RENEW_CLASSES.get()):
         set_state(kind, state)
 
 
@@ -68,8 +71,15 @@ class Sealed(Generic[T]):
         self._remote = remote
         self._content: Any = dump_by_value(value) if remote else value
 
-    def open(self) -> T:
-        value: T = pickle.loads(self._content) if self._remote else self._content
+    def open(self, *, renew_classes: bool = False) -> T:
+        """A class that came by value before keeps its attributes and globals, unless renewed."""
+        value: T = self._content
+        if self._remote:
+            token = _RENEW_CLASSES.set(renew_classes)
+            try:
+                value = pickle.loads(self._content)
+            finally:
+                _RENEW_CLASSES.reset(token)
         return value
 
 
