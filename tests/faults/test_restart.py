@@ -101,6 +101,7 @@ def test_a_restarted_env_plays_new_episodes_and_keeps_its_attributes(killable_ba
 @pytest.mark.filterwarnings("ignore:(?s).*Restarting")
 def test_each_new_worker_draws_new_global_numbers(killable_backend):
     with stepwell.Pool(Counter, 1, seed=0, on_error="restart", backend=killable_backend) as pool:
+        pool.reset()
         draws = []
         for _ in range(2):
             with pytest.raises(stepwell.WorkerDied):
