@@ -2,11 +2,14 @@
 
 `bind` gives each env its own copy, with its functions as the globals `reset` and `step`.
 A closure would be plainer, but Numba cannot find one again in its disk cache.
+Indices are unsigned, which spares every access the code for negative ones.
 """
 
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from stepwell import kernels
 from stepwell._transport.spaces import Array
@@ -52,7 +55,7 @@ def reset_rows(rows: Array, block: Block, params: Array, keep_last: bool) -> Non
         prefetch_generator(block.generators, rows[position])
     for position in range(len(rows)):
         block.cursor[0] = position
-        row = rows[position]
+        row = np.uintp(rows[position])
         if keep_last:
             last, kept = obs[row].flat, final_obs[row].flat
             for index in range(obs[row].size):
@@ -68,7 +71,7 @@ def step_rows(rows: Array, block: Block, limit: int) -> int:
     count = 0
     for position in range(len(rows)):
         block.cursor[0] = position
-        row = rows[position]
+        row = np.uintp(rows[position])
         rng = generator_of(block.generators, row)
         reward, terminated = step(states[row], actions[row], obs[row], block.params[row], rng)
         block.lengths[row] += 1
@@ -77,7 +80,7 @@ def step_rows(rows: Array, block: Block, limit: int) -> int:
         block.terminated[row] = terminated
         block.truncated[row] = truncated
         # With no branch on the result, the processor can overlap this step with the next ones.
-        block.ended[count] = row
+        block.ended[np.uintp(count)] = row
         count += bool(terminated) | bool(truncated)
     return count
 
