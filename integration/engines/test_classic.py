@@ -112,6 +112,16 @@ def test_collect_gives_the_episodes_of_the_gymnasium_env():
         assert_close(ours.obs, theirs.obs, "obs")
 
 
+@pytest.mark.parametrize("env_id", ["stepwell/CartPole-v1", "stepwell/InvertedPendulum-v5"])
+def test_a_store_can_be_resumed_by_the_same_task_only(env_id):
+    with stepwell.Pool(env_id, 2) as pool:
+        stepwell.collect(pool, episodes=2, store="episodes")
+        assert len(stepwell.collect(pool, episodes=3, store="episodes", resume=True)) == 3
+    other = stepwell.Pool(env_id, 2, env_kwargs={"max_episode_steps": 5})
+    with other, pytest.raises(stepwell.Error, match="max_episode_steps"):
+        stepwell.collect(other, episodes=4, store="episodes", resume=True)
+
+
 def test_which_tasks_have_an_engine():
     assert all(map(has_engine, ["CartPole-v1", "Ant-v5", "MsPacman-v5"]))
     assert not any(map(has_engine, ["CartPole-v0", "Ant-v4", "Nothing-v5", ""]))

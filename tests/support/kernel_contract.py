@@ -95,6 +95,15 @@ def test_each_env_has_its_own_params_and_state(drift):
             pool.set_attr("strid", [0, 0])
 
 
+def test_a_store_can_be_resumed_by_another_pool(drift, tmp_path):
+    for count in (2, 3):
+        with stepwell.Pool(drift, count) as pool:
+            store = stepwell.collect(
+                pool, lambda batch: batch.ids * 0, episodes=count, store=tmp_path, resume=count > 2
+            )
+            assert len(store) == count
+
+
 def test_unseeded_envs_differ(drift):
     with stepwell.Pool(drift, 4) as pool:
         pool.reset()

@@ -61,8 +61,14 @@ class Simulator(ABC):
 class BlockMember:
     """One env of a simulator, as far as `call` and its kin can reach it."""
 
+    spec = None
+
     def __init__(self, description: Description) -> None:
         vars(self).update(vars(description))
+
+    @property
+    def unwrapped(self) -> "BlockMember":
+        return self
 
     def get_wrapper_attr(self, name: str) -> Any:
         return getattr(self, name)

@@ -40,7 +40,7 @@ def borrow(array: Array) -> Array:
     return array
 
 
-def generator_of(generators: Any, row: int) -> Any:
+def generator_of(generators: Any, row: Any) -> Any:
     """Compiled, `generators` is a table of addresses, from which this makes a `Generator`."""
     return generators[row]
 

@@ -117,10 +117,13 @@ class _Instance(BlockMember):
 
     def __init__(self, simulator: KernelSimulator, row: int) -> None:
         super().__init__(simulator.describe())
-        self._defaults = simulator.definition.params
+        self._name, self._defaults = repr(simulator.definition), simulator.definition.params
         self._state, self._params = simulator.states[row], simulator.params[row]
         self.state = self._state.copy()
         vars(self).update({name: self._params[name].item() for name in self._defaults})
+
+    def __repr__(self) -> str:
+        return self._name
 
     def set_wrapper_attr(self, name: str, value: Any) -> None:
         refuse_unknown([name], ["state", *self._defaults], "attributes to set on this env")

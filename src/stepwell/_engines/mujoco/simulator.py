@@ -76,6 +76,7 @@ class MujocoSimulator(Simulator):
             self._fields["cfrc_ext"] = np.zeros((count, self._model.nbody, 6))
             self._scratch = mujoco.MjData(self._model)
         self._all = SimpleNamespace(**self._fields)
+        self._places = np.zeros((count, self._task.plane_axes))  # Before the next step.
         self._lengths = np.zeros(count, np.int64)
         self._generators: dict[int, np.random.Generator] = {}
 
@@ -96,22 +97,25 @@ class MujocoSimulator(Simulator):
         if self._scratch is not None:
             sims.cfrc_ext[rows] = 0
         self._lengths[rows] = 0
-        return self._observe(rows, self._select(rows))
+        sims = self._select(rows)
+        if (places := self._task.locate(sims)) is not None:
+            self._places[rows] = places
+        return self._observe(rows, sims)
 
     def step(self, rows: Array, autoreset: bool) -> InfoColumns:
         board, task = self.board, self._task
         whole = len(rows) == len(self._lengths)
         index: Index = slice(None) if whole else rows
         self._all.ctrl[index] = actions = board.actions[0][index]
-        before = task.locate(self._select(index))
         self._simulate(None if whole else rows)
         if self._scratch is not None:
             self._measure_contacts(rows, self._scratch)
 
         sims = self._select(index)
         infos = self._observe(index, sims)
-        if before is not None:
-            velocities = (task.locate(sims) - before).T / self._dt
+        if (places := task.locate(sims)) is not None:
+            velocities = (places - self._places[index]).T / self._dt
+            self._places[index] = places
             infos.update(zip(_VELOCITY_KEYS, velocities, strict=False))
         terms, board.terminated[index] = task.score(sims, actions, infos.get("x_velocity"))
         board.rewards[index] = sum(terms.values(), np.float64(task.constant_reward))

@@ -86,7 +86,7 @@ class _Runner(Task):
     """Is paid for speed along x, and charged for its controls."""
 
     def locate(self, sims: Sims) -> Array:
-        place: Array = sims.qpos[:, : self.plane_axes].copy()
+        place: Array = sims.qpos[:, : self.plane_axes]
         return place
 
     def score(self, sims: Sims, actions: Array, x_velocity: Any) -> Score:
@@ -169,7 +169,7 @@ class Ant(_FragileRunner):
         return _place_in_plane(sims)
 
     def locate(self, sims: Sims) -> Array:
-        place: Array = sims.xpos[:, self._main_body, :2].copy()
+        place: Array = sims.xpos[:, self._main_body, :2]
         return place
 
     def is_healthy(self, sims: Sims) -> Array:
@@ -209,7 +209,7 @@ class Humanoid(_HumanBody, _FragileRunner):
 
     def locate(self, sims: Sims) -> Array:
         masses = self.model.body_mass
-        centre_of_mass: Array = np.einsum("b,nbj->nj", masses, sims.xipos)[:, :2] / masses.sum()
+        centre_of_mass: Array = (masses @ sims.xipos)[:, :2] / masses.sum()
         return centre_of_mass
 
     def is_healthy(self, sims: Sims) -> Array:
