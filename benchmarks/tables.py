@@ -12,12 +12,22 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def publish(suite: str, report: str) -> None:
-    """Put a report between `<!-- suite -->` and `<!-- /suite -->`, wherever the docs have those."""
+def _find(suite: str) -> tuple[Path, re.Match[str]]:
+    """A suite's report stands between `<!-- suite -->` and `<!-- /suite -->`."""
     place = re.compile(rf"(?<=<!-- {suite} -->\n).*?(?=<!-- /{suite} -->)", re.DOTALL)
     for page in DOCS.rglob("*.md"):
-        text, found = place.subn(lambda _: report + "\n", page.read_text())
-        if found:
-            page.write_text(text)
-            return
+        if found := place.search(page.read_text()):
+            return page, found
     raise SystemExit(f"no page under docs/ has the marks <!-- {suite} --> and <!-- /{suite} -->")
+
+
+def publish(suite: str, report: str) -> None:
+    page, found = _find(suite)
+    page.write_text(f"{found.string[: found.start()]}{report}\n{found.string[found.end() :]}")
+
+
+def published_row(suite: str, name: str) -> dict[str, str]:
+    """The cells, by column, of the row called `name` in a suite's first table."""
+    lines = _find(suite)[1][0].splitlines()
+    header, *rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    return dict(zip(header, next(row for row in rows if row[:1] == [name]), strict=True))

@@ -35,8 +35,9 @@ def test_attributes_reach_through_wrappers(backend):
         with pytest.raises(AttributeError, match="missing") as raised:
             pool.get_attr("missing", [2])
         assert "env 2" in raised.value.__notes__[0]
-        with pytest.raises(stepwell.UsageError, match="one value for each of 3"):
-            pool.set_attr("gain", 5)
+        for not_three in (5, np.array(5), "abc", [1, 2]):
+            with pytest.raises(stepwell.UsageError, match="one value for each of 3"):
+                pool.set_attr("gain", not_three)
         assert pool.step([0] * 3).rewards.tolist() == [2, 9, 4]
         assert pool.call("scale", 2, plus=1, ids=[2, 0]) == [9, 5]
         assert pool.call(lambda env, by: env.unwrapped.gain * by, 10) == [50, 90, 90]

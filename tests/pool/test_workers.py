@@ -141,3 +141,23 @@ def test_unequal_spaces_are_refused(backend):
     envs = [lambda size=size: Echo(gymnasium.spaces.Box(0, 1, (size,))) for size in (2, 2, 3)]
     with pytest.raises(stepwell.Error, match=r"env 2 .*\(3,\).*\(2,\)"):
         stepwell.Pool(envs, workers=2, backend=backend)
+
+
+def test_a_program_whose_standard_streams_are_closed(tmp_path):
+    source = """
+        import os, stepwell
+        os.close(0)
+        os.close(2)
+        with stepwell.Pool("CartPole-v1", 2) as pool:
+            print(pool.reset().first)
+    """
+    assert run_script(tmp_path, source).stdout == "[ True  True]\n"
+
+
+def test_a_registration_that_cannot_be_pickled_says_so():
+    gymnasium.register("Locked-v0", lambda lock=LOCK: Counter())
+    try:
+        with pytest.raises(stepwell.EnvError, match=r"'Locked-v0' cannot be pickled.*lock"):
+            stepwell.Pool("Locked-v0", 1)
+    finally:
+        del gymnasium.registry["Locked-v0"]

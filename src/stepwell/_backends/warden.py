@@ -14,9 +14,17 @@ import sys
 from stepwell import _platform
 
 
+def _fill_standard_streams() -> None:
+    """If one is closed, a pipe would get its number, and a child would take that for the stream."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 class Warden:
     def __init__(self, *, detached: bool = False) -> None:
         """`detached`: not as a child, for a process whose children are killed along with it."""
+        _fill_standard_streams()
         read_descriptor, self._descriptor = os.pipe()
         try:
             self._process = subprocess.Popen(

@@ -15,6 +15,7 @@ from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids, check_ids
 from stepwell._pool.single import SingleEnv
 from stepwell._seeding import Seed
+from stepwell._transport.spaces import has_rows
 
 
 class Envs(ABC):
@@ -114,8 +115,7 @@ class Envs(ABC):
     def set_attr(self, name: str, values: Any, ids: Ids | None = None) -> None:
         """Set an attribute where it is, to one of `values` per id. It survives a rebuild."""
         count = self.num_envs if ids is None else len(check_ids(ids, self.num_envs))
-        listed = hasattr(values, "__len__") and not isinstance(values, str | bytes | dict)
-        if not listed or len(values) != count:
+        if not has_rows(values, count):
             raise UsageError(
                 f"set_attr needs a list with one value for each of {count} envs, "
                 f"but got {values!r:.80}. For one value, pass [value] * {count}."

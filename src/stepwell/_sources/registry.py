@@ -7,10 +7,10 @@ import pickle
 import warnings
 from collections.abc import Iterable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium
-from gymnasium.envs.registration import load_env_creator
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from stepwell._errors import UsageError, missing_extra
 from stepwell._sources.base import PythonSource, Recipe
@@ -90,9 +90,16 @@ def export_registrations() -> list[bytes]:
                 if callable(entry_point):
                     setattr(portable, name, _LazyEntryPoint(entry_point))
             exported.append(dump_by_value(portable))
-        except Exception:  # Only an env that makes this id needs it, and will then say so.
-            continue
+        except Exception as error:  # That matters only to an env that makes this id.
+            refusal = partial(
+                _refuse, f"the registration of {spec.id!r} cannot be pickled: {error}"
+            )
+            exported.append(dump_by_value(EnvSpec(spec.id, refusal)))
     return exported
+
+
+def _refuse(reason: str, **kwargs: Any) -> NoReturn:
+    raise UsageError(f"{reason}. Register it by 'module:Class', or use backend='inline'.")
 
 
 def import_registrations(exported: list[bytes]) -> None:
@@ -101,6 +108,6 @@ def import_registrations(exported: list[bytes]) -> None:
     for blob in exported:
         try:
             spec = pickle.loads(blob)
-        except Exception:  # As above.
+        except Exception:  # An env that makes this id will say that it is missing.
             continue
         gymnasium.registry[spec.id] = spec

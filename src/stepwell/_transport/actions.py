@@ -1,13 +1,12 @@
 """Checks a batch of actions before any env sees it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from stepwell._errors import UsageError
-from stepwell._transport.spaces import Array, Layout, Leaf, object_column
+from stepwell._transport.spaces import Array, Layout, Leaf, has_rows, object_column
 
 
 class ActionChecker:
@@ -90,8 +89,7 @@ class _LeafCheck:
             ) from None
 
     def _objects(self, value: Any, count: int) -> Array:
-        listed = hasattr(value, "__len__") and not isinstance(value, str | bytes | Mapping)
-        if not listed or len(value) != count:
+        if not has_rows(value, count):
             raise UsageError(
                 f"{self._label} must be a list with one action for each of {count} envs, "
                 f"but got {value!r:.80}."

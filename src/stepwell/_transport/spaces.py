@@ -173,6 +173,16 @@ def _join(space: Space[Any], leaves: Iterator[Any]) -> Any:
     return next(leaves)
 
 
+def has_rows(values: Any, count: int) -> bool:
+    """Whether `values` is a list, or the like, of `count` entries."""
+    if isinstance(values, str | bytes | Mapping):
+        return False
+    try:
+        return len(values) == count
+    except TypeError:
+        return False
+
+
 def object_column(values: Sequence[Any]) -> Array:
     """A column of arbitrary values. `np.array` would look inside them."""
     return np.fromiter(values, dtype=object, count=len(values))

@@ -1,0 +1,48 @@
+"""Spells out the public surface of modules, to compare with a committed list."""
+
+import dataclasses
+import importlib
+import inspect
+import os
+
+MADE_BY_STEPWELL = {"Batch", "Episode", "Evaluation", "Rollout"}
+
+
+def _signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def _is_ours(thing):
+    return getattr(thing, "__module__", "").startswith("stepwell")
+
+
+def members_of(kind):
+    ours = [base for base in kind.__mro__ if _is_ours(base)]
+    names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
+    if dataclasses.is_dataclass(kind):
+        names |= {field.name for field in dataclasses.fields(kind)}
+    return sorted(name for name in names if not name.startswith("_"))
+
+
+def surface(module_name):
+    module = importlib.import_module(module_name)
+    for name in sorted(module.__all__):
+        thing, path = getattr(module, name), f"{module_name}.{name}"
+        if inspect.isclass(thing):
+            is_public = not inspect.isabstract(thing) and name not in MADE_BY_STEPWELL
+            made = is_public and _is_ours(thing.__init__)
+            yield f"{path}{_signature(thing.__init__) if made else ''}"
+            for member in members_of(thing):
+                value = inspect.getattr_static(thing, member, None)
+                yield f"{path}.{member}{_signature(value) if inspect.isfunction(value) else ''}"
+        else:
+            yield path + (_signature(thing) if callable(thing) else "")
+
+
+def assert_pinned(lines, path):
+    """`STEPWELL_PIN=1 pytest` rewrites the list. Lines may be added to it, and never removed."""
+    if os.environ.get("STEPWELL_PIN"):
+        path.write_text("".join(f"{line}\n" for line in lines))
+    assert lines == path.read_text().splitlines()

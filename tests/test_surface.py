@@ -1,0 +1,52 @@
+"""The public names, signatures, flags and JSON keys. Programs rely on them, so they only grow."""
+
+import json
+import pkgutil
+import re
+
+import stepwell
+import stepwell.compat
+from tests.support.processes import ROOT
+from tests.support.stores import command
+from tests.support.surface import assert_pinned, members_of, surface
+
+PINS = ROOT / "tests" / "surface"
+LIGHT_ADAPTERS = [f"stepwell.compat.{name}" for name in ("envpool", "gym", "gymnasium")]
+
+
+def test_public_modules():
+    found = [
+        module.name
+        for package in (stepwell, stepwell.compat)
+        for module in pkgutil.iter_modules(package.__path__)
+        if not module.name.startswith("_")
+    ]
+    assert found == ["compat", "kernels", "dm_env", "envpool", "gym", "gymnasium", "sb3"]
+
+
+def test_names_and_signatures():
+    modules = ["stepwell", "stepwell.kernels", *LIGHT_ADAPTERS]
+    lines = [line for module in modules for line in surface(module)]
+    with stepwell.Pool("CartPole-v1", 1, backend="inline") as pool:
+        lines += [f"stats().{name}" for name in members_of(type(pool.stats()))]
+    assert_pinned(lines, PINS / "python.txt")
+
+
+def test_the_reference_has_every_name():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in stepwell.__all__ if f"`{name}" not in reference] == []
+
+
+def test_flags_and_json_keys(capsys, tmp_path):
+    small = {
+        "run": ["CartPole-v1", "--episodes", 2, "--backend", "inline", "--out", tmp_path / "store"],
+        "show": [tmp_path / "store"],
+        "check": ["CartPole-v1"],
+        "bench": ["CartPole-v1", "--num-envs", 1, "--max-envs", 1, "--seconds", 0.1],
+    }
+    lines = []
+    for name, arguments in small.items():
+        flags = re.findall(r"^  (--[\w-]+)", command(capsys, name, "--help")[1], re.MULTILINE)
+        keys = json.loads(command(capsys, name, *arguments, "--json")[1])
+        lines += [f"{name} {flag}" for flag in flags] + [f"{name} JSON {key}" for key in keys]
+    assert_pinned(lines, PINS / "command_line.txt")
