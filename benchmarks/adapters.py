@@ -1,5 +1,6 @@
 """The Gymnasium and EnvPool adapters beside the classes that they replace."""
 
+import warnings
 from functools import partial
 
 import envpool
@@ -55,6 +56,7 @@ def envpool_row(task, count):
 
 
 def report() -> str:
+    warnings.filterwarnings("ignore", ".*seeds are fixed")
     header = ["Steps per second", "stepwell", "AsyncVectorEnv", "Ratio", "SyncVectorEnv", "Ratio"]
     first = table(header, [row for workload in WORKLOADS for row in gymnasium_rows(*workload)])
     tasks = [("CartPole-v1", 64), ("CartPole-v1", 1024), ("HalfCheetah-v5", 32)]

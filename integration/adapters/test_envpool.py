@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stepwell import UsageError
 from stepwell.compat import envpool
 from stepwell.compat.envpool._tasks import TASKS
 from tests.support.adapters import assert_same
@@ -211,6 +212,19 @@ def test_rendering_takes_gymnasiums_env():
     with closing(envpool.make_gym("CartPole-v1", num_envs=2, render_mode="rgb_array")) as envs:
         envs.reset()
         assert envs.render([0, 1]).shape == (2, 400, 600, 3)
+
+
+@pytest.mark.parametrize(
+    ("task", "config", "error", "words"),
+    [
+        ("CartpoleBalance-v1", {"render_mode": "rgb_array"}, UsageError, "only EnvPool has"),
+        ("Ant-v5", {"frame_stack": 2, "wrappers": [id]}, UsageError, "wrappers needs Gymnasium's"),
+        ("Ant-v5", {"frame_stak": 2}, TypeError, "frame_stak"),
+    ],
+)
+def test_options_that_no_engine_can_honour_are_refused(task, config, error, words):
+    with pytest.raises(error, match=words):
+        envpool.make_gym(task, **config)
 
 
 def test_gymnasiums_wrappers_take_it():

@@ -76,20 +76,22 @@ def plan_for(task_id: str | Envs, options: Mapping[str, Any]) -> Plan:
         plan = Plan(task_id, {})
         common["num_envs"] = task_id.num_envs
     elif isinstance(task_id, str):
-        needs_python = any(options.get(name) not in (None, (), []) for name in _FOR_PYTHON_ENVS)
-        plan = _choose(task_id, given, needs_python)
+        unset: tuple[Any, ...] = (None, False, (), [])
+        for_python = [name for name in _FOR_PYTHON_ENVS if options.get(name) not in unset]
+        plan = _choose(task_id, given, for_python)
     else:
         raise UsageError(f"task_id must be a task's name or a pool, not {task_id!r:.80}.")
     return replace(plan, config=_common_config(common) | plan.config, pool_options=pool_options)
 
 
-def _choose(task_id: str, given: dict[str, Any], needs_python: bool) -> Plan:
+def _choose(task_id: str, given: dict[str, Any], for_python: list[str]) -> Plan:
+    """`for_python` names the given options that need Python envs."""
     is_compiled = compiled.has_engine(task_id)
     task = TASKS.get(task_id, ATARI if is_compiled else None)
     rendering = {"render_mode": mode} if (mode := given.pop("render_mode", None)) else {}
     if task is None:
-        if not needs_python and _envpool_has(task_id):
-            return _native(task_id, given)
+        if not (for_python and task_id in gymnasium.registry) and _envpool_has(task_id):
+            return _native(task_id, given, for_python)
         _check_registered(task_id)
         spec = gymnasium.registry.get(task_id)
         known = ("max_episode_steps", "reward_threshold")
@@ -102,16 +104,16 @@ def _choose(task_id: str, given: dict[str, Any], needs_python: bool) -> Plan:
         defaults["reward_threshold"] = task.reward_threshold
     changed = [name for name, value in given.items() if task.fixed.get(name, value) != value]
     beyond_ours = bool(changed or given.keys() - defaults.keys())
-    if (beyond_ours or not is_compiled) and not needs_python and _envpool_has(task_id):
-        return _native(task_id, given)
+    if (beyond_ours or not (is_compiled or for_python)) and _envpool_has(task_id):
+        return _native(task_id, given, for_python)
     _check_known(task_id, given, defaults)
     if changed:
         raise UsageError(
-            f"{changed[0]}={given[changed[0]]!r} needs EnvPool's own {task_id}, which takes no "
-            "wrappers and does not render here. Install it with: pip install envpool"
+            f"{changed[0]}={given[changed[0]]!r} needs EnvPool's own {task_id}. "
+            "Install it with: pip install envpool"
         )
     config = defaults | given
-    on_engine = is_compiled and (task is ATARI or not needs_python)
+    on_engine = is_compiled and (task is ATARI or not for_python)
     source = compiled.PREFIX + task_id if on_engine else task_id
     return Plan(source, config, task.env_kwargs(config) | rendering, task)
 
@@ -122,7 +124,12 @@ def _envpool_has(task_id: str) -> bool:
     return task_id in importlib.import_module("envpool").list_all_envs()
 
 
-def _native(task_id: str, given: dict[str, Any]) -> Plan:
+def _native(task_id: str, given: dict[str, Any], for_python: list[str]) -> Plan:
+    if for_python:
+        raise UsageError(
+            f"{for_python[0]} needs Gymnasium's env, but only EnvPool has {task_id} with the "
+            f"options {given}. Leave one or the other out."
+        )
     spec = importlib.import_module("envpool").make_spec(task_id, **given)
     config = {name: value for name, value in spec.config._asdict().items() if name not in _COMMON}
     return Plan(f"envpool/{task_id}", config, given, native_spec=spec)
