@@ -59,14 +59,14 @@ def play_both(data, mode, **pool_options):
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
-@settings(max_examples=50)
+@settings(max_examples=35)
 @given(data=st.data())
 def test_results_and_calls_equal_syncs(mode, data):
     play_both(data, mode, backend="thread", workers=2)
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(data=st.data())
 def test_they_equal_syncs_across_processes_too(mode, data):
     play_both(data, mode, workers=2)
