@@ -109,6 +109,16 @@ class Table(RuleBasedStateMachine):
         self.barrier.act(acting, self.autoreset)
         self.advance()
 
+    @rule(steps=st.lists(st.tuples(SOME, SOME), min_size=2, max_size=6))
+    def play_on(self, steps):
+        """Single moves at random would seldom get as far as the end of an episode."""
+        for due, dying in steps:
+            if self.running is not None:
+                self.answer(due, dying)
+            for role in range(len(AGENTS)):
+                self.receive(role)
+                self.send(role, EVERYONE)
+
     @rule(role=ROLES)
     def vote(self, role):
         if role in self.seating.taken:
@@ -149,7 +159,7 @@ class Table(RuleBasedStateMachine):
 
 
 TestTable = Table.TestCase
-TestTable.settings = settings(max_examples=120, stateful_step_count=40)
+TestTable.settings = settings(max_examples=80, stateful_step_count=40)
 
 
 def test_a_seat_whose_agents_have_ended_never_cuts_an_episode():

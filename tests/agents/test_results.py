@@ -1,5 +1,7 @@
 """What seats return, against plain loops and worked examples."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -96,8 +98,8 @@ def test_an_agent_that_never_appears_gets_no_row():
 
 
 def test_two_lockstep_loops_finish_when_agents_die():
-    def learner(role):
-        with pool.seat(role) as seat:
+    def learner(seat):
+        with seat:
             batch, lengths = seat.reset(), []
             for _ in range(60):
                 batch = seat.step(zeros(batch), batch.ids)
@@ -106,11 +108,9 @@ def test_two_lockstep_loops_finish_when_agents_die():
             return lengths
 
     with MultiAgentPool(lambda: Comings(None), 4, roles=TWO_ROLES, workers=2, seed=0) as pool:
-        seats = {role: pool.seat(role) for role in pool.roles}
-        pool.seat = seats.get
         for role in pool.roles:
             pool.set_fallback(role, zeros)
-        stayer, others = in_threads(lambda: learner("stayer"), lambda: learner("others"))
+        stayer, others = in_threads(*(partial(learner, pool.seat(role)) for role in pool.roles))
     assert len(set(stayer)) > 1
     assert set(others) <= {1, 2, 3}
     assert others
@@ -165,6 +165,23 @@ def test_an_env_with_no_spaces(backend):
     assert batch.rewards.tolist() == [2, 0, 2, 0]
     assert batch.truncated.tolist() == (~batch.terminated).tolist() == [True, False] * 2
     assert batch.step_infos[1] == {"__common__": {"all": 1}}
+
+
+def test_observations_of_any_length():
+    class Growing(Pair):
+        def observation_space(self, agent):
+            return spaces.Sequence(spaces.Discrete(9), stack=True)
+
+        def _observe(self, agents):
+            return {agent: np.arange(self.t + (agent == "b")) for agent in agents}
+
+    with MultiAgentPool(Growing, 2, backend="inline") as pool:
+        seat = pool.seat("a")
+        batches = seat.reset(), seat.step([0] * 4)
+    assert [[obs.tolist() for obs in batch.obs] for batch in batches] == [
+        [[], [0]] * 2,
+        [[0], [0, 1]] * 2,
+    ]
 
 
 def test_calls_reach_the_users_env_once_a_world():

@@ -234,6 +234,27 @@ def test_a_reset_from_another_thread_ends_a_wait():
         assert "another thread reset" in str(future.exception())
 
 
+def test_a_reset_that_waits_takes_over_from_another_threads_wait():
+    with (
+        playing(1) as (pool, left, right),
+        waiting_in_a_thread(pool, lambda: left.step([0])) as old,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        new = thread.submit(left.reset)
+        assert "another thread reset" in str(old.exception())
+        right.async_reset()
+        assert new.result().first.all()
+
+
+def test_a_pool_lives_as_long_as_one_of_its_seats():
+    seat = MultiAgentPool(Pair, 1, backend="thread").seat("a")
+    assert len(seat.reset()) == 2
+    crew = seat._crew
+    del seat
+    with pytest.raises(Closed):
+        crew.check_open()
+
+
 def test_pools_share_no_state():
     def run(seat, action):
         return [seat.step([action]).obs[0, 1] for _ in range(4)]

@@ -130,13 +130,13 @@ class Wait:
             return
         oldest = min(moments, key=self._needed_since.__getitem__)
         seconds = now - self._needed_since[oldest]
-        if hub.seat_timeout is not None and seconds >= hub.seat_timeout:
-            reason = f"which has not come within seat_timeout={hub.seat_timeout:g} s."
-            raise self._error(min(missing[oldest[0]]), reason)
         # From `stall_after` on, the crew's own warning says the same.
         if self._warn_after <= seconds < hub.crew.stall_after:
             self._warn_after *= 2
             warn(f"still waiting for {self._awaited()[0]} after {seconds:.3g} s.", StallWarning)
+        if hub.seat_timeout is not None and seconds >= hub.seat_timeout:
+            reason = f"which has not come within seat_timeout={hub.seat_timeout:g} s."
+            raise self._error(min(missing[oldest[0]]), reason)
 
     def _error(self, role: int, reason: str) -> SeatError:
         message = f"the seat {self.claim.name!r} needs {self._what_of(role)}, {reason}"
