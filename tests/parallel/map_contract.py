@@ -1,6 +1,7 @@
 """What `parallel_map` promises, wherever its items run. The Ray tests import these too."""
 
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -79,8 +80,9 @@ def test_a_dead_child_is_reported_with_its_item_and_the_next_call_works():
 
 
 def test_a_timeout_names_the_items_that_were_running():
-    with pytest.raises(TimeoutError, match=r"0 of 2 items within timeout=0\.2.*item 0 \(1000\)"):
+    with pytest.raises(TimeoutError, match=r"0 of 2 .* timeout=0\.2.*item 0 \(1000\)") as caught:
         parallel_map(time.sleep, [1000, 0], workers=1, timeout=0.2)
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), stepwell.EnvTimeout)
 
 
 def test_it_nests_in_itself():

@@ -156,8 +156,7 @@ class ProcessBackend(Backend):
     def __init__(self, options: BackendOptions) -> None:
         # Taken once, so that a worker's successor starts as the first one did.
         self._inheritance = Inheritance.here()
-        script_folder = self._inheritance.path[0]
-        self._environments = [worker_environment(own, script_folder) for own in options.variables]
+        self._environments = [worker_environment(own, sys.argv) for own in options.variables]
         self._warden = Warden()
         super().__init__(options)
 
@@ -177,8 +176,8 @@ class ProcessBackend(Backend):
         super().close()
 
 
-def worker_environment(own: Mapping[str, str], script_folder: str) -> dict[str, str]:
-    return with_thread_caps({**os.environ, **joining_variables(script_folder), **own})
+def worker_environment(own: Mapping[str, str], argv: list[str]) -> dict[str, str]:
+    return with_thread_caps({**os.environ, **joining_variables(argv), **own})
 
 
 def with_thread_caps(variables: Mapping[str, str]) -> dict[str, str]:

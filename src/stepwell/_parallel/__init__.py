@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from stepwell._backends.ray.connection import is_connected
-from stepwell._errors import UsageError, WorkerDied
+from stepwell._errors import EnvTimeout, UsageError, WorkerDied
 from stepwell._parallel.jobs import Death, Job, Runner, open_outcome, pack, spell
 from stepwell._platform import usable_cores
 from stepwell._pool.arguments import check_count, check_seconds
@@ -15,6 +15,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_NAMED = 4
+
+
+class MapTimeout(EnvTimeout, TimeoutError):
+    """Caught as a pool's timeout is, and as that of `Executor.map`."""
 
 
 def parallel_map(
@@ -37,7 +41,8 @@ def parallel_map(
         function: Called with one item.
         items: Read to their end before any is run.
         workers: How many items may run at once. By default the usable cores.
-        timeout: Seconds for the whole call, starting processes included. Then `TimeoutError`.
+        timeout: Seconds for the whole call, starting processes included. Then `EnvTimeout`,
+            which here is a `TimeoutError` too.
     """
     if not callable(function):
         raise UsageError(f"parallel_map takes a function first, not {function!r:.80}.")
@@ -80,7 +85,7 @@ def _run(
         if not outcomes:
             running = [index for index in range(started) if index not in results]
             named = ", ".join(spell(index, items[index]) for index in running[:_MOST_NAMED])
-            raise TimeoutError(
+            raise MapTimeout(
                 f"parallel_map finished {len(results)} of {len(jobs)} items within "
                 f"timeout={seconds:g}, and stopped the {len(running)} that were running: {named}."
             )

@@ -1,6 +1,7 @@
 """One actor per worker, on the cluster that this process is connected to."""
 
 import os
+from collections.abc import Mapping
 
 import ray
 
@@ -22,7 +23,9 @@ class RayBackend(Backend):
 
     def __init__(self, options: BackendOptions) -> None:
         _check_cluster()
-        given = options.ray_options or {}
+        given = {} if options.ray_options is None else options.ray_options
+        if not isinstance(given, Mapping):
+            raise UsageError(f"ray_options must be a dict, not {given!r:.80}.")
         try:
             _Actor.options(**given)
         except (TypeError, ValueError) as error:

@@ -23,14 +23,15 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-def joining_variables(script_folder: str) -> dict[str, str]:
+def joining_variables(argv: list[str]) -> dict[str, str]:
     """With these, a child's first Ray call joins this cluster. Without, it starts another."""
     if not is_connected():
         return {}
     context = sys.modules["ray"].get_runtime_context()
     # The child is a job of its own, whose tasks have to import what this job's tasks can.
     runtime_env = dict(context.runtime_env)
-    if "working_dir" not in runtime_env and script_folder != os.getcwd():
+    script_folder = os.path.dirname(os.path.realpath(argv[0])) if argv and argv[0] else None
+    if script_folder and script_folder in sys.path and "working_dir" not in runtime_env:
         variables = dict(runtime_env.get("env_vars", {}))
         inherited = variables.get("PYTHONPATH", "${PYTHONPATH}")
         variables["PYTHONPATH"] = os.pathsep.join([script_folder, inherited])

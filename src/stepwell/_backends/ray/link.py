@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import ray
+from ray.core.generated.gcs_pb2 import ActorTableData
 
 from stepwell._backends.base import Backend, Link
 from stepwell._backends.ray import wire
@@ -22,6 +23,7 @@ from stepwell._transport.pulse import Activity, Doing, Pulse
 
 _NEWS_DELAY = 2.0  # A relay that is silent for longer than this may be stuck itself.
 _KILL_WAIT = 5.0
+_STATE_INTERVAL = 1.0
 
 
 class _ReportedPulse(Pulse):
@@ -57,6 +59,7 @@ class RayLink(Link):
         self._held: list[Forward] | None = []  # Until the relay has connected.
         self._replies: list[Reply] = []
         self._is_cut = False
+        self._next_state_check = 0.0
         self._stack: str | None = None
         self._ending: str | None = None
 
@@ -135,8 +138,17 @@ class RayLink(Link):
         self._ending = self._ending or news.ending
 
     def is_alive(self) -> bool:
-        self._is_connected()
+        if self._is_connected() and monotonic() >= self._next_state_check:
+            self._next_state_check = monotonic() + _STATE_INTERVAL
+            self._is_cut |= self._is_declared_dead()
         return self._ending is None and not self._is_cut and not self._serving.done()
+
+    def _is_declared_dead(self) -> bool:
+        """A machine that loses power closes no connection, and Ray leaves its calls pending."""
+        try:
+            return is_connected() and bool(self._actor._get_local_state() == ActorTableData.DEAD)
+        except Exception:  # The call is private, and Ray has no public one that does not block.
+            return False
 
     def _ask(self, question: Ask, answered: Callable[[], bool], seconds: float) -> None:
         deadline = monotonic() + seconds

@@ -37,7 +37,7 @@ class StepwellWorker:
     def serve(self, invitation: Invitation, inheritance: Inheritance) -> None:
         # The node's own entries come first, since they hold the job's runtime environment.
         sys.path += [entry for entry in inheritance.path if entry not in sys.path]
-        environment = worker_environment(invitation.variables, inheritance.path[0])
+        environment = worker_environment(invitation.variables, inheritance.argv)
         directory = inheritance.directory if os.path.isdir(inheritance.directory) else os.getcwd()
         inheritance = inheritance._replace(
             path=[os.path.abspath(entry) for entry in sys.path], directory=directory
@@ -49,7 +49,7 @@ class StepwellWorker:
             stack.callback(link.close)
             stack.callback(link.kill)
             connection = stack.enter_context(_connect(invitation))
-            with contextlib.suppress(EOFError, ConnectionError):  # The caller has let go.
+            with contextlib.suppress(EOFError, ConnectionError):  # The caller or the node is gone.
                 _Relay(connection, link, memory).run()
 
 
@@ -76,6 +76,7 @@ class _Relay:
         self._shipments: list[Shipment] = []
         self._link_is_backlogged = self._has_ended = False
         self._told, self._next_heartbeat = link.pulse.read(), 0.0
+        self._raylet = os.getppid()
         self._expect(0)
 
     def _expect(self, count: int) -> None:
@@ -102,6 +103,9 @@ class _Relay:
         self._report_the_end()
 
     def _wait(self, *, watch_worker: bool) -> set[int]:
+        # Ray lets an actor whose node is dead finish its call, and this one never would.
+        if os.getppid() != self._raylet:
+            raise EOFError
         self._caller.flush()
         poll = select.poll()
         poll.register(self._connection, select.POLLIN | select.POLLOUT * bool(self._caller.backlog))
