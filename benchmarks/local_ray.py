@@ -28,6 +28,10 @@ def offline() -> Iterator[None]:
             "RAY_USAGE_STATS_ENABLED": "0",
             # On Linux too, this makes a node's address 127.0.0.1 without asking for a route.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            # On a busy machine Ray's processes would get next to no time, and be given up.
+            "RAY_worker_niceness": "0",
+            "RAY_raylet_start_wait_time_s": "300",
+            "RAY_worker_register_timeout_seconds": "300",
             "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         }
         with mock.patch.dict(os.environ, variables):
