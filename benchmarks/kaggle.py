@@ -88,7 +88,7 @@ def report() -> str:
             "Two collector threads": collector_threads(game),
             "`collect` on two envs": one_collect_call(game),
         }
-        rates = race(contenders, rounds=4)
+        rates = race(contenders, rounds=3)
         one, two = (rate.median for rate in list(rates.values())[:2])
         for name, rate in rates.items():
             goal = "90%" if name == "Two collector threads" else ""
