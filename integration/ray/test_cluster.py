@@ -131,6 +131,8 @@ def test_the_envs_of_a_killed_node_move_to_a_live_one(cluster, tmp_path):
     """One of the node's actors is frozen first. Like a machine without power, it says nothing."""
     node, gate = cluster.add_node(num_cpus=4), Gate(tmp_path)
     try:
+        on_the_node = ray.remote(label_selector={"ray.io/node-id": node.node_id})(lambda: None)
+        ray.get(on_the_node.remote())  # The other nodes know of it now.
         with stepwell.Pool(
             partial(Scripted, id, nth=2), 4, backend="ray", stall_after=None
         ) as pool:

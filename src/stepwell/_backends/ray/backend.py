@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
 
 import ray
 
@@ -33,7 +35,6 @@ class RayBackend(Backend):
         self._placement = Placement(given, len(options.variables))
         self._placement.check_possible()
         self._inheritance = ray.put(Inheritance.here())
-        self._links: dict[int, RayLink] = {}
         super().__init__(options)
 
     @classmethod
@@ -43,16 +44,18 @@ class RayBackend(Backend):
 
     def start(self, index: int) -> Link:
         _check_cluster()
-        lost = index in self._links and self._links[index].lost_its_actor
-        actor = _Actor.options(**self._placement.options_for(index, avoid_its_node=lost)).remote()
         doorway = Doorway(ray.util.get_node_ip_address(), self.options.variables[index])
+
+        def launch() -> tuple[Any, Future[None]]:
+            _check_cluster()
+            actor = _Actor.options(**self._placement.options_for(index)).remote()
+            return actor, actor.serve.remote(doorway.invitation, self._inheritance).future()
+
         try:
-            serving = actor.serve.remote(doorway.invitation, self._inheritance)
+            return RayLink(self, doorway, launch)
         except BaseException:
             doorway.close()
             raise
-        self._links[index] = RayLink(self, doorway, actor, serving)
-        return self._links[index]
 
 
 def _check_cluster() -> None:

@@ -24,6 +24,7 @@ from stepwell._transport.pulse import Activity, Doing, Pulse
 _NEWS_DELAY = 2.0  # A relay that is silent for longer than this may be stuck itself.
 _KILL_WAIT = 5.0
 _STATE_INTERVAL = 1.0
+_MOST_RELAUNCHES = 2
 
 
 class _ReportedPulse(Pulse):
@@ -48,13 +49,15 @@ class RayLink(Link):
     read_descriptor: int
     write_descriptor: int
 
-    def __init__(self, backend: Backend, doorway: Doorway, actor: Any, serving: Any) -> None:
+    def __init__(
+        self, backend: Backend, doorway: Doorway, launch: Callable[[], tuple[Any, Future[None]]]
+    ) -> None:
         self.pulse = _ReportedPulse()
         self.read_descriptor = doorway.read_descriptor
         self.write_descriptor = doorway.write_descriptor
-        self.lost_its_actor = False
-        self._backend, self._doorway, self._actor = backend, doorway, actor
-        self._serving: Future[None] = serving.future()
+        self._backend, self._doorway, self._launch = backend, doorway, launch
+        self._actor, self._serving = launch()
+        self._relaunches = 0
         self._channel = Channel(self.read_descriptor, self.write_descriptor, wire.KINDS)
         self._held: list[Forward] | None = []  # Until the relay has connected.
         self._replies: list[Reply] = []
@@ -138,10 +141,23 @@ class RayLink(Link):
         self._ending = self._ending or news.ending
 
     def is_alive(self) -> bool:
+        has_stopped = self._serving.done()
+        if has_stopped and self._held is not None and self._ending is None:
+            self._relaunch()
+            has_stopped = self._serving.done()
         if self._is_connected() and monotonic() >= self._next_state_check:
             self._next_state_check = monotonic() + _STATE_INTERVAL
             self._is_cut |= self._is_declared_dead()
-        return self._ending is None and not self._is_cut and not self._serving.done()
+        return self._ending is None and not self._is_cut and not has_stopped
+
+    def _relaunch(self) -> None:
+        """An actor may be sent to a node whose death Ray has yet to notice. No env was on it."""
+        deaths = ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError
+        died = isinstance(self._serving.exception(), deaths)
+        if died and self._relaunches < _MOST_RELAUNCHES:
+            self._relaunches += 1
+            with contextlib.suppress(Exception):  # Then the first one's death is reported.
+                self._actor, self._serving = self._launch()
 
     def _is_declared_dead(self) -> bool:
         """A machine that loses power closes no connection, and Ray leaves its calls pending."""
@@ -177,7 +193,6 @@ class RayLink(Link):
         if self._held is None and self.is_alive():
             self._ask(Ask(kill=True), lambda: False, _KILL_WAIT)
         if self._ending is None:
-            self.lost_its_actor = True
             self._ending = self._describe_loss()
         if self._actor is not None and is_connected():  # Otherwise the call would start a cluster.
             with contextlib.suppress(Exception):  # It may be of a connection that has been closed.

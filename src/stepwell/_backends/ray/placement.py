@@ -37,13 +37,13 @@ class Placement:
         self._needs = {kind: amount for kind, amount in asked.items() if amount}
         self._nodes: dict[int, str] = {}  # By worker.
 
-    def options_for(self, worker: int, *, avoid_its_node: bool) -> dict[str, Any]:
+    def options_for(self, worker: int) -> dict[str, Any]:
         if _PLACING_OPTIONS & self._options.keys():
             return self._options
         if self._needs:
             self.check_possible()
             return {**self._options, "scheduling_strategy": "SPREAD"}
-        # Ray takes seconds to notice that a node is dead, and would send the successor there.
+        # Ray takes seconds to notice that a node is dead, so a successor goes to another.
         suspect = self._nodes.pop(worker, None)
         cpus = {node: total.get("CPU", 0) for node, total in live_nodes().items()}
         hosted = Counter(self._nodes.values())
@@ -51,10 +51,11 @@ class Placement:
         def rank(node: str) -> tuple[bool, bool, float]:
             # A head node with no CPUs is meant to run nothing.
             load = (hosted[node] + 0.5) / (cpus[node] or 1)
-            return avoid_its_node and node == suspect, not cpus[node], load
+            return not cpus[node], node == suspect, load
 
         self._nodes[worker] = node = min(cpus, key=rank)
-        strategy = NodeAffinitySchedulingStrategy(node, soft=True)
+        # Ray places an actor without resources at random, unless its node is a hard condition.
+        strategy = NodeAffinitySchedulingStrategy(node, soft=False)
         return {**self._options, "scheduling_strategy": strategy}
 
     def check_possible(self) -> None:
