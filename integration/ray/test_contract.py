@@ -10,6 +10,9 @@ from tests.support.processes import ROOT
 BACKENDS = {"backend", "killable_backend", "concurrent_backend"}
 NOT_ON_RAY = {
     "test_no_descriptor_or_mapping_is_left": "Ray opens and closes sockets in the background",
+    "test_a_worker_that_cannot_load_the_spaces_is_not_restarted_for_ever": (
+        "the actor loads the spaces first, so its WorkerDied has no exit code to match"
+    ),
 }
 
 
