@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stepwell._backends.debugger import refuse_breakpoints
+from stepwell._backends.lingering import Lingerer
 from stepwell._backends.output import OutputSettings
 from stepwell._backends.script_functions import send_by_value
 from stepwell._backends.worker import Worker
@@ -118,10 +119,13 @@ def _answer_stack_requests(stack_file: int, desk: Desk) -> None:
 
 
 def _serve(channel: Channel, worker: Worker) -> None:
-    seeder = _GlobalSeeder()
+    seeder, lingerer = _GlobalSeeder(), Lingerer(channel.read_descriptor)
     try:
         while not worker.closed:
+            lingerer.wait()
             for request in channel.receive() or ():
+                if type(request) is Hire:
+                    lingerer.note_hire(request)
                 seeder.notice(request)
                 worker.take_up(request)
                 channel.ring()
