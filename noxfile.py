@@ -40,6 +40,7 @@ def libraries(session: nox.Session) -> None:
         "envpool",
         "joblib",
         "mpe2",
+        "opencv-python-headless",
         "pettingzoo",
         "pygame-ce",
         "stable-baselines3",
@@ -108,6 +109,14 @@ def newest(session: nox.Session) -> None:
     """The light suite on the newest Python, which comes from conda-forge."""
     session.install("--upgrade", "--upgrade-strategy=eager", "-e", ".[test]")
     run_tests(session, "tests")
+
+
+@nox.session(venv_backend="micromamba", default=False)
+def free_threaded(session: nox.Session) -> None:
+    """An interpreter with no GIL, for `python -m benchmarks threads`."""
+    session.conda_install("python-freethreading=3.14", "pip", channel="conda-forge")
+    session.install("-e", ".", "psutil")
+    session.run("python", "-m", "benchmarks", "threads", *session.posargs)
 
 
 @nox.session

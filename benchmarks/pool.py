@@ -64,9 +64,9 @@ WORKLOADS = [
     Workload("CartPole", CARTPOLE, 64, None),
     Workload("CartPole", CARTPOLE, 8, None),
     Workload("A 4x84x84 image", Picture, 32, None),
-    Workload("HalfCheetah", partial(gymnasium.make, "HalfCheetah-v5"), 32, 8),
+    Workload("HalfCheetah", partial(gymnasium.make, "HalfCheetah-v5"), 32, 12),
     Workload("Pong, wrapped", pong, 16, 4),
-    Workload("100 µs, 2% at 5 ms", Uneven, 32, 8),
+    Workload("100 µs, 2% at 5 ms", Uneven, 32, 12),
 ]
 
 

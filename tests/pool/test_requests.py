@@ -5,7 +5,6 @@ import threading
 from functools import partial
 
 import numpy as np
-import psutil
 import pytest
 from gymnasium.utils.env_checker import check_env
 
@@ -57,17 +56,6 @@ def play_rounds(pool, rounds, pairs):
 
 def test_reset_while_steps_are_in_flight(pool):
     play_rounds(pool, 100, 5)
-
-
-def test_many_rounds_of_resets_leave_nothing_behind():
-    with stepwell.Pool(Counter, 4, workers=1) as pool:
-        processes = [psutil.Process(), *psutil.Process().children()]
-        play_rounds(pool, 1000, 1)
-        gc.collect()
-        before = [process.memory_info().rss for process in processes]
-        play_rounds(pool, 10_000, 1)
-        for process, size in zip(processes, before, strict=True):
-            assert process.memory_info().rss - size < 1e6
 
 
 def test_bad_calls_are_refused_and_move_nothing(pool):

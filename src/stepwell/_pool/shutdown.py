@@ -13,7 +13,7 @@ from stepwell._transport.pulse import STOP, Doing
 
 STEP_GRACE = 2.0
 CLOSE_GRACE = 10.0
-_EXIT_GRACE = 1.0  # For the interpreter's own exit, which a thread of an env's can hold up.
+_EXIT_GRACE = 3.0  # For the interpreter's own exit, which a thread of an env's can hold up.
 
 
 class _Leaving:
