@@ -18,7 +18,13 @@ from stepwell._sources.game import Agent, Game, Outcome
 from stepwell._sources.multi_agent import as_game
 from stepwell._sources.proxy import Proxy
 from stepwell._transport.pickling import encode_info
-from stepwell._transport.spaces import Array, Layout, ObjectSpace, conform_observation
+from stepwell._transport.spaces import (
+    Array,
+    Layout,
+    ObjectSpace,
+    conform_observation,
+    conform_reward,
+)
 
 # The entries of a world's metadata.
 ROLES, OWN_METADATA, NEEDS_ISOLATION = "roles", "own metadata", "needs isolation"
@@ -208,9 +214,7 @@ class _Player:
 def _as_number(reward: Any) -> float:
     if isinstance(reward, int | np.floating | np.integer):
         return float(reward)
-    if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "biuf":
-        raise TypeError(f"the reward must be one number, not {reward!r:.80}")
-    return float(np.asarray(reward).item())
+    return conform_reward(reward)
 
 
 def _signature(roles: Sequence[Role]) -> str:

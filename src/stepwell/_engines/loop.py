@@ -12,7 +12,7 @@ from stepwell._transport.board import Frame, cells
 from stepwell._transport.messages import Description, Failure, Reset, Setter, Step
 from stepwell._transport.pickling import Sealed, dump_result, encode_info
 from stepwell._transport.pulse import Doing
-from stepwell._transport.spaces import conform_observation
+from stepwell._transport.spaces import conform_observation, conform_reward
 
 _STEPPING = Doing.STEPPING  # Looking a member up on its enum costs as much as a call.
 
@@ -135,7 +135,7 @@ class EnvLoop(Engine):
         try:
             self._rewards[row] = reward
         except TypeError:
-            self._rewards[row] = _single_number(reward)
+            self._rewards[row] = conform_reward(reward)
         self._terminated[row] = terminated
         self._truncated[row] = truncated
         if (terminated or truncated) and autoreset:
@@ -159,13 +159,6 @@ class _Unreadable:
 
     def __init__(self, error: Exception) -> None:
         self.error = error
-
-
-def _single_number(reward: Any) -> Any:
-    array = np.asarray(reward)
-    if array.size != 1 or array.dtype.kind not in "biuf":
-        raise TypeError(f"the reward must be one number, not {reward!r:.80}") from None
-    return float(array.item())
 
 
 def _writer(desk: Desk, frame: Frame) -> Callable[[int, Any, Any], None]:

@@ -208,3 +208,11 @@ def conform_observation(leaf: Leaf, value: Any) -> Array:
             f"which do not fit the {leaf.dtype} that its space declares"
         )
     return cast
+
+
+def conform_reward(reward: Any) -> float:
+    """Return a reward that comes in an array, a tensor or a list as the one number it holds."""
+    array = np.asarray(reward)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise TypeError(f"the reward must be one number, not {reward!r:.80}") from None
+    return float(array.item())
