@@ -137,7 +137,7 @@ class Hub:
         return {world: f for world, f in self._exchange.recovery.lost.items() if f in causes}
 
     def warn_of_replaced(self, fault: Fault) -> None:
-        self._exchange.recovery._warn_of_replaced(fault)
+        self._exchange.recovery.warn_of_replaced(fault)
 
 
 @lru_cache(maxsize=1024)

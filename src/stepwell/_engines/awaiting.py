@@ -14,7 +14,7 @@ from typing import Any
 
 from stepwell._engines.async_env import AsyncEnv, is_async
 from stepwell._engines.base import Abandoned
-from stepwell._engines.loop import EnvLoop, _Unreadable
+from stepwell._engines.loop import EnvLoop, Unreadable
 from stepwell._engines.roster import Member
 from stepwell._transport.messages import Failure, Reset, Step
 from stepwell._transport.pulse import DOING, ROW, SINCE, TICKET, Doing
@@ -132,7 +132,7 @@ class AwaitingLoop(EnvLoop):
     async def _step(self, call: _Call, action: Any, autoreset: bool) -> None:
         row, env = call.row, self._async_envs[call.row]
         self._begin(call, Doing.STEPPING)
-        if type(action) is _Unreadable:
+        if type(action) is Unreadable:
             raise action.error
         result = await env.call("step", action)
         self._show(call)

@@ -75,7 +75,7 @@ class EnvLoop(Engine):
         for row, action in zip(rows, self._actions(rows, request), strict=False):
             try:
                 started = begin(_STEPPING, row)
-                if type(action) is _Unreadable:
+                if type(action) is Unreadable:
                     raise action.error
                 needs_reset = record(row, members[row].step(action), autoreset)
                 now = monotonic()
@@ -120,7 +120,7 @@ class EnvLoop(Engine):
         try:
             fixed, objects = iter(arrays), iter(sealed.open())
         except Exception as error:
-            return _Unreadable(error)
+            return Unreadable(error)
         layout = self.desk.board.action_layout
         return layout.join([next(objects if leaf.pickled else fixed) for leaf in layout.leaves])
 
@@ -154,7 +154,7 @@ class EnvLoop(Engine):
         return now
 
 
-class _Unreadable:
+class Unreadable:
     """In place of an action that could not be unpickled: its env fails, and no other."""
 
     def __init__(self, error: Exception) -> None:

@@ -46,7 +46,7 @@ class Recovery:
         fault = Fault.raised(rows[0], message.failure)
         current = [row for row in rows if self._ledger.tickets[row] == message.ticket]
         if len(current) < len(rows):
-            self._warn_of_replaced(fault)
+            self.warn_of_replaced(fault)
         self._resolve(current, fault, blamed=current, doing=message.failure.doing)
 
     def on_loss(self, loss: Loss, fault: Fault) -> None:
@@ -59,7 +59,7 @@ class Recovery:
         elif loss.was_working and doing is not Doing.CALLING:
             blamed = [row for row in suspects if ledger.tickets[row] == ticket]
             if not blamed and any(self._is_resetting(row) for row in suspects):
-                self._warn_of_replaced(fault)
+                self.warn_of_replaced(fault)
         else:
             blamed = []
         if self._restart and not waiting:
@@ -138,7 +138,7 @@ class Recovery:
         """Answer the resets just posted for envs whose loss nobody knows of, and return those."""
         numbers, hit = rows.numbers.tolist(), set()
         for fault in dict.fromkeys(self.errors[row] for row in numbers if row in self.errors):
-            self._warn_of_replaced(fault)
+            self.warn_of_replaced(fault)
         for row, state in zip(numbers, earlier_states.tolist(), strict=True):
             broken = self.errors.pop(row, None) is not None or state == State.FAILED
             if row in self.lost and not self.lost[row].reported and not broken:
@@ -181,7 +181,7 @@ class Recovery:
             if faults := {row: self.lost[row] for row in rows.numbers.tolist() if row in self.lost}:
                 raise self.error_for_call(faults, scope)
 
-    def _warn_of_replaced(self, fault: Fault) -> None:
+    def warn_of_replaced(self, fault: Fault) -> None:
         self._warn(fault, "A reset had replaced that request, and builds the env again.")
 
     def _warn_of_restart(self, fault: Fault, rows: Iterable[int]) -> None:
