@@ -13,7 +13,7 @@ from stepwell._agents.waiting import Wait
 from stepwell._agents.world import OWN_METADATA, World
 from stepwell._batch import Batch
 from stepwell._errors import EnvError, UsageError
-from stepwell._pool.arguments import check_count, check_seconds
+from stepwell._pool.arguments import check_count, check_seconds, seal_options
 from stepwell._pool.envs import Envs
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids, check_ids
@@ -161,8 +161,8 @@ class Seat(Envs):
         return worlds
 
     def _votes(self, ids: Array, seed: Seed, options: dict[str, Any] | None) -> dict[int, Vote]:
-        worlds, core = self._worlds(ids), self._hub.core
-        sealed = core._reset_arguments(core._select([]), None, options)[1]
+        worlds = self._worlds(ids)
+        sealed = seal_options(options, remote=self._crew.backend.remote)
         votes: dict[int, Vote] = {}
         for world, own_seed in zip(worlds, seeds_for(seed, worlds), strict=True):
             if world not in votes or votes[world].seed is None:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stepwell._errors import UsageError
+from stepwell._transport.pickling import Sealed, seal
 
 WorkerEnv: TypeAlias = Mapping[str, str] | Callable[[int], Mapping[str, str]]
 
@@ -37,6 +38,12 @@ def check_type(value: Any, name: str, kind: Any, in_words: str) -> None:
     """None always passes."""
     if value is not None and not isinstance(value, kind):
         raise UsageError(f"{name} must be {in_words}, not {value!r:.80}.")
+
+
+def seal_options(options: Any, *, remote: bool) -> Sealed[dict[str, Any]] | None:
+    """The options of a reset, ready for a worker."""
+    check_type(options, "options", Mapping, "a dict")
+    return None if options is None else seal(dict(options), "options", remote=remote)
 
 
 def variables_by_worker(worker_env: WorkerEnv | None, workers: int) -> list[dict[str, str]]:

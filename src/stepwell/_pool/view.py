@@ -1,12 +1,12 @@
 """The public calls on some of a pool's envs: check the arguments, take a turn, ask the exchange."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stepwell._batch import Batch
 from stepwell._errors import UsageError
-from stepwell._pool.arguments import check_count, check_flag, check_seconds
+from stepwell._pool.arguments import check_count, check_flag, check_seconds, seal_options
 from stepwell._pool.calls import open_result
 from stepwell._pool.envs import Envs
 from stepwell._pool.exchange import Exchange
@@ -152,11 +152,7 @@ class View(Envs):
                 f"{self._origin.env!r} takes no seed at a reset. "
                 "Pass the seed to the pool, and seed=None here."
             )
-        if options is None:
-            return seeds, None
-        if not isinstance(options, Mapping):
-            raise UsageError(f"options must be a dict, not {options!r:.80}.")
-        return seeds, seal(dict(options), "options", remote=self._remote)
+        return seeds, seal_options(options, remote=self._remote)
 
     def _step_arguments(
         self, rows: Rows, actions: Any
