@@ -67,6 +67,7 @@ class Mixed(Pair):
         (Pair, {"action_space": {"z": spaces.Discrete(2)}}, r"given for \['z'\]"),
         (Pair, {"action_space": spaces.Discrete(2)}, "spaces by role"),
         (Pair, {"seat_timeout": 0}, "seat_timeout"),
+        (Pair, {"autoreset": "disabled"}, "autoreset must be True or False"),
         (Pair(), {}, "must be a factory"),
         ([Pair, Comings], {}, "equal shapes"),
         (Counter, {}, "one agent, use Pool"),
@@ -76,6 +77,15 @@ class Mixed(Pair):
 def test_bad_arguments_are_refused_by_name(env, options, words):
     with pytest.raises(UsageError, match=words):
         MultiAgentPool(env, 2, backend="inline", **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"ids": []}, "at least one env"), ({"autoreset": "disabled"}, "must be True or False")],
+)
+def test_a_seat_refuses_the_views_that_a_pool_does(options, words):
+    with MultiAgentPool(Pair, 1, backend="inline") as pool, pytest.raises(UsageError, match=words):
+        pool.seat("a").view(**options)
 
 
 def test_default_roles_follow_the_spaces_and_given_spaces_replace_them():

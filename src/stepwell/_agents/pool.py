@@ -17,7 +17,7 @@ from stepwell._agents.seat import Seat
 from stepwell._agents.world import NEEDS_ISOLATION, ROLES, build_world
 from stepwell._batch import Batch
 from stepwell._errors import EnvError, UsageError
-from stepwell._pool.arguments import WorkerEnv, check_seconds, check_type
+from stepwell._pool.arguments import WorkerEnv, check_flag, check_seconds, check_type
 from stepwell._pool.pool import EnvSource, Pool
 from stepwell._seeding import Seed
 from stepwell._sources import registry
@@ -69,6 +69,7 @@ class MultiAgentPool:
     ) -> None:
         check_type(env_kwargs, "env_kwargs", Mapping, "a dict")
         check_type(wrappers, "wrappers", Sequence, "a list of callables")
+        autoreset = check_flag(autoreset, "autoreset")
         seat_timeout = check_seconds(seat_timeout, "seat_timeout")
         casting = Casting(
             check_roles(roles),
@@ -108,7 +109,7 @@ class MultiAgentPool:
                 "backend='thread' cannot be used: this env draws from generators that all threads "
                 "share. Use backend='process'."
             )
-        self._hub = Hub(core, core.metadata[ROLES], bool(autoreset), seat_timeout)
+        self._hub = Hub(core, core.metadata[ROLES], autoreset, seat_timeout)
         # Every role draws the same seeds for its runs of episodes, in whatever order they ask.
         shared = core._origin.next_seed()
         self._origins = [

@@ -13,7 +13,7 @@ from stepwell._agents.waiting import Wait
 from stepwell._agents.world import OWN_METADATA, World
 from stepwell._batch import Batch
 from stepwell._errors import EnvError, UsageError
-from stepwell._pool.arguments import check_count, check_seconds, seal_options
+from stepwell._pool.arguments import check_count, check_seconds, check_view, seal_options
 from stepwell._pool.envs import Envs
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids, check_ids
@@ -88,12 +88,11 @@ class Seat(Envs):
 
     def view(self, ids: Ids | None = None, *, autoreset: bool | None = None) -> "Seat":
         rows = self._claim.rows[self._select(ids)]
-        if not len(rows):
-            raise UsageError("a view needs at least one env, but ids is empty.")
+        autoreset = check_view(len(rows), autoreset, self.autoreset)
         with self._crew.turn():
             self._claim.check_open()
             claim = Claim(self._hub, self._claim.role, rows, self._claim)
-        return Seat(claim, self._origin, self.autoreset if autoreset is None else bool(autoreset))
+        return Seat(claim, self._origin, autoreset)
 
     def call(
         self, method: str | Callable[..., Any], /, *args: Any, ids: Ids | None = None, **kwargs: Any

@@ -34,6 +34,13 @@ def check_flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
+def check_view(num_envs: int, autoreset: Any, inherited: bool) -> bool:
+    """Return the `autoreset` of a new view of so many envs."""
+    if not num_envs:
+        raise UsageError("a view needs at least one env, but ids is empty.")
+    return inherited if autoreset is None else check_flag(autoreset, "autoreset")
+
+
 def check_type(value: Any, name: str, kind: Any, in_words: str) -> None:
     """None always passes."""
     if value is not None and not isinstance(value, kind):

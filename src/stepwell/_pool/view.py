@@ -6,7 +6,7 @@ from typing import Any
 
 from stepwell._batch import Batch
 from stepwell._errors import UsageError
-from stepwell._pool.arguments import check_count, check_flag, check_seconds, seal_options
+from stepwell._pool.arguments import check_count, check_seconds, check_view, seal_options
 from stepwell._pool.calls import open_result
 from stepwell._pool.envs import Envs
 from stepwell._pool.exchange import Exchange
@@ -99,9 +99,7 @@ class View(Envs):
 
     def view(self, ids: Ids | None = None, *, autoreset: bool | None = None) -> Envs:
         numbers = self._select(ids).numbers
-        if not len(numbers):
-            raise UsageError("a view needs at least one env, but ids is empty.")
-        autoreset = self.autoreset if autoreset is None else check_flag(autoreset, "autoreset")
+        autoreset = check_view(len(numbers), autoreset, self.autoreset)
         return View(self._exchange, numbers, self._description, self._origin, autoreset, self)
 
     def close(self) -> None:
