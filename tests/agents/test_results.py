@@ -154,6 +154,11 @@ class Chat:
         return obs, {7: np.array([2.0])}, {"__all__": True}, infos
 
 
+def test_empty_options_are_kept_from_a_reset_that_takes_none():
+    with MultiAgentPool(Chat, 1, backend="inline") as pool:
+        assert pool.seat("7").reset(options={}).obs["text"] == ("hi", "ho")
+
+
 def test_an_env_with_no_spaces(backend):
     with MultiAgentPool(Chat, 2, backend=backend) as pool:
         seat = pool.seat("7")

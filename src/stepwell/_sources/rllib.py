@@ -54,7 +54,7 @@ class DictGame(Game):
             keywords["seed"] = seed
         elif seed is not None:
             self._seed(seed)
-        if options is not None or "options" in self._keywords:
+        if options or "options" in self._keywords:
             keywords["options"] = options
         result = self.env.reset(**keywords)
         obs, infos = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
