@@ -249,6 +249,16 @@ class Seat(Envs):
 
     # For the collectors and adapters
 
+    @property
+    def _num_worlds(self) -> int:
+        """Of the whole pool, however few this view covers."""
+        return len(self._hub.barriers)
+
+    def _latest_episode(self, world: int) -> tuple[int | None, bool]:
+        """Its seed, and whether a fault cut it while every seat was in it."""
+        barrier = self._hub.barriers[world]
+        return barrier.seed, barrier.replayable
+
     def _finished_worlds(self) -> list[int]:
         """Those in which every agent of this seat has had its last reply."""
         with self._crew.turn():

@@ -48,7 +48,7 @@ class _SeatPlayer(Generic[T]):
         self._policy = RandomPolicy(self._seat) if policy is None else policy
         self._recorder, self._seed, self._limit = recorder, seed, limit
         self._worlds = np.array([world for world, _ in seat.agents])
-        count, own = len(seat._hub.barriers), set(self._worlds.tolist())
+        count, own = seat._num_worlds, set(self._worlds.tolist())
         self._schedule = Schedule((k for k in indices if k % count in own), count, pinned=True)
         self._steps = np.zeros(seat.num_envs, np.int64)
         # By world and by row: whether the agent terminated, and whether it was truncated.
@@ -101,9 +101,9 @@ class _SeatPlayer(Generic[T]):
             self._steps[ids] += 1
 
     def _finish(self, world: int) -> tuple[int, list[T]] | None:
-        ends, barrier = self._ends.pop(world, {}), self._seat._hub.barriers[world]
+        ends = self._ends.pop(world, {})
         # Any other interrupted episode stands as truncated: some seat has gone on to its next.
-        replay = barrier.replayable
+        seed, replay = self._seat._latest_episode(world)
         kept = [] if replay else sorted(row for row in ends if self._steps[row])
         for row in ends.keys() - kept:
             self._recorder.discard(row)
@@ -113,7 +113,7 @@ class _SeatPlayer(Generic[T]):
         index, agents = self._schedule.finish(world), self._seat.agents
         return index, [
             self._recorder.finish(
-                Ending(row, index, barrier.seed, self._steps.item(row), *ends[row], agents[row][1])
+                Ending(row, index, seed, self._steps.item(row), *ends[row], agents[row][1])
             )
             for row in kept
         ]
