@@ -74,11 +74,8 @@ def play_roles(
             if folder is None:
                 return evaluate(seat, own, progress=shown, **arguments)
             path = folder / _folder_name(name)
-            store = collect(seat, own, store=path, progress=shown, **arguments)
-        survey = Survey.of(path, store._files)
-        if survey.failures:
-            raise survey.failures[0]
-        return survey.evaluation
+            collect(seat, own, store=path, progress=shown, **arguments)
+        return Survey.of_undamaged(path).evaluation
 
     with ThreadPoolExecutor(len(pool.roles)) as threads:
         try:

@@ -95,7 +95,7 @@ def run(
             elif folder is None:
                 evaluation = evaluate(pool, act, **arguments)
             else:
-                store = collect(pool, act, store=folder, resume=resume, **arguments)
+                collect(pool, act, store=folder, resume=resume, **arguments)
             seconds = perf_counter() - started
             steps_played = int(core.stats().steps.sum())
     stored = {} if folder is None else {"store": out, "steps_played": steps_played}
@@ -103,9 +103,7 @@ def run(
         results = {"episodes": episodes, "steps": steps_played, **facts_of_roles(by_role)}
     else:
         if folder is not None:
-            survey = Survey.of(folder, store._files)
-            if survey.failures:
-                raise survey.failures[0]
+            survey = Survey.of_undamaged(folder)
             evaluation, stored["bytes"] = survey.evaluation, survey.size
         results = facts_of(evaluation)
     facts = {

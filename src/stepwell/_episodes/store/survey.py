@@ -9,7 +9,7 @@ import numpy as np
 
 from stepwell._episodes.evaluation import Evaluation
 from stepwell._episodes.store.archive import read_summaries
-from stepwell._episodes.store.folder import episode_path
+from stepwell._episodes.store.folder import episode_path, list_episodes
 from stepwell._errors import StoreError
 from stepwell._transport.spaces import Array
 
@@ -52,6 +52,14 @@ class Survey:
 
         table = np.fromiter(rows(), _ROW)
         return cls(table, list(agents), size, failures)
+
+    @classmethod
+    def of_undamaged(cls, folder: Path) -> Self:
+        """The whole store. Raises if one of its files is damaged."""
+        survey = cls.of(folder, list_episodes(folder))
+        if survey.failures:
+            raise survey.failures[0]
+        return survey
 
     @property
     def evaluation(self) -> Evaluation:
