@@ -1,5 +1,6 @@
 """The errors and warnings that stepwell raises."""
 
+import difflib
 import sys
 import warnings
 from collections.abc import Iterable
@@ -76,6 +77,12 @@ def name_envs(ids: Iterable[int], most: int = 12) -> str:
         return f"env {numbers[0]}"
     rest = f" and {len(numbers) - most} more" if len(numbers) > most else ""
     return f"envs [{', '.join(numbers[:most])}]{rest}"
+
+
+def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A question that names the known word most like `word`, or nothing if none is."""
+    close = difflib.get_close_matches(word, list(known), 1, cutoff)
+    return f"Did you mean {close[0]!r}?" if close else ""
 
 
 def missing_extra(what: str, extra: str, cause: ImportError) -> UsageError:

@@ -1,12 +1,11 @@
 """From names on the command line to envs and policies, with one line for a name that is wrong."""
 
-import difflib
 import importlib
 import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import gymnasium
 
 from stepwell._episodes.policy import Policy
-from stepwell._errors import EnvError, SeveralAgents, UsageError
+from stepwell._errors import EnvError, SeveralAgents, UsageError, did_you_mean
 
 
 def load_env(name: str) -> str | Callable[..., Any]:
@@ -90,7 +89,8 @@ def _import(module_name: str, name: str) -> ModuleType:
         package, dot, _ = str(error.name).rpartition(".")
         folders = getattr(sys.modules.get(package), "__path__", []) if package else [os.getcwd()]
         nearby = (module.name for module in pkgutil.iter_modules(folders, package + dot))
-        advice = _guess(module_name, nearby) or "Install it, or run this in the folder that has it."
+        guess = did_you_mean(module_name, nearby)
+        advice = guess or "Install it, or run this in the folder that has it."
         raise UsageError(f"there is no module {module_name!r} for {name!r}. {advice}") from None
     except (Exception, SystemExit) as error:
         advice = f"For the traceback, run: python -c 'import {module_name}'"
@@ -118,14 +118,10 @@ def _find(module: ModuleType, path: str, name: str) -> Callable[..., Any]:
     for part in path.split("."):
         if not hasattr(found, part):
             public = [n for n in dir(found) if n[0] != "_" and callable(getattr(found, n, None))]
-            advice = _guess(part, public) or f"It has: {', '.join(public[:8]) or 'no function'}."
+            listed = ", ".join(public[:8]) or "no function"
+            advice = did_you_mean(part, public) or f"It has: {listed}."
             raise UsageError(f"{module.__name__!r} has no {path!r}. {advice}")
         found = getattr(found, part)
     if not callable(found):
         raise UsageError(f"{name!r} is {found!r:.60}. Name a function or a class.")
     return found  # type: ignore[no-any-return]
-
-
-def _guess(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f"Did you mean {close[0]!r}?" if close else ""

@@ -1,6 +1,5 @@
 """Checks the options of a compiled env. One that it cannot honour is refused, never ignored."""
 
-import difflib
 import math
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
@@ -8,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from stepwell._errors import UsageError
+from stepwell._errors import UsageError, did_you_mean
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str], what: str) -> None:
     """`what` says whose options these are: "env_kwargs of 'stepwell/Ant-v5'"."""
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1, cutoff=0.75)
-            advice = f"Did you mean {close[0]!r}? " if close else ""
+            guess = did_you_mean(str(name), known, cutoff=0.75)
             raise UsageError(
-                f"{name!r} is not supported in the {what}. {advice}"
+                f"{name!r} is not supported in the {what}. {guess}{guess and ' '}"
                 f"Supported: {', '.join(known) or 'nothing'}."
             )
 

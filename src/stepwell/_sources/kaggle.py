@@ -1,6 +1,5 @@
 """The ids `kaggle/<name>`. Only workers import kaggle-environments, which is slow and large."""
 
-import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwell._engines.global_rng import IsolatedGlobals
-from stepwell._errors import UsageError, missing_extra
+from stepwell._errors import UsageError, did_you_mean, missing_extra
 from stepwell._sources.base import PythonSource, Recipe
 from stepwell._sources.kaggle_agents import random_agent_of
 from stepwell._sources.kaggle_env import UNSAFE_IN_THREADS
@@ -49,8 +48,7 @@ def _check_game(name: str) -> None:
 
 
 def _advice(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(known)}."
+    return did_you_mean(name, known) or f"Choose from {', '.join(known)}."
 
 
 def _make(name: str, opponents: Any, configuration: dict[str, Any]) -> Any:
@@ -64,8 +62,8 @@ def _make_trainer(name: str, opponents: Any, configuration: dict[str, Any]) -> A
     game = kaggle_environments.make(name, configuration)
     for key in configuration.keys() - game.specification.configuration.keys():
         # Kaggle takes any key in silence, and some games read ones that they do not declare.
-        if close := difflib.get_close_matches(key, game.specification.configuration, 1, 0.75):
-            raise UsageError(f"{name} has no setting {key!r}. Did you mean {close[0]!r}?")
+        if guess := did_you_mean(key, game.specification.configuration, cutoff=0.75):
+            raise UsageError(f"{name} has no setting {key!r}. {guess}")
     if agent := random_agent_of(game):
         game.agents["random"] = agent
     return game.train(_players(game, "random" if opponents is None else opponents))

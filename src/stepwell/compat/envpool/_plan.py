@@ -1,6 +1,5 @@
 """From a task's name and EnvPool's options to the engine that will run it, and its arguments."""
 
-import difflib
 import importlib.util
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from stepwell._errors import UsageError
+from stepwell._errors import UsageError, did_you_mean
 from stepwell._pool.arguments import check_count
 from stepwell._pool.envs import Envs
 from stepwell._sources import compiled
@@ -145,10 +144,11 @@ def _check_registered(task_id: str) -> None:
 
 
 def _check_known(task_id: str, given: Mapping[str, Any], known: Collection[str]) -> None:
-    for name in given.keys() - set(known):
-        close = difflib.get_close_matches(name, [*known, *_COMMON, *POOL_OPTIONS], n=1)
-        advice = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(known)}."
-        raise TypeError(f"{task_id} has no option {name!r}. {advice}")
+    for name in given:
+        if name not in known:
+            guess = did_you_mean(name, [*known, *_COMMON, *POOL_OPTIONS])
+            advice = guess or f"It has {', '.join(known)}."
+            raise TypeError(f"{task_id} has no option {name!r}. {advice}")
 
 
 def _common_config(given: Mapping[str, Any]) -> dict[str, Any]:
