@@ -30,8 +30,9 @@ def resolve(env_id: str, recipe: Recipe) -> SimulatorSource:
     if task not in (tasks := envpool.list_all_envs()):
         advice = suggest(task, tasks, "envpool/") or "envpool.list_all_envs() lists them."
         raise UsageError(f"EnvPool has no task {task!r}. {advice}")
-    for name in config.keys() & _POOL_ARGUMENTS:
-        raise UsageError(f"{name} cannot be in the env_kwargs. {_POOL_ARGUMENTS[name]}")
+    for name, instead in _POOL_ARGUMENTS.items():
+        if name in config:
+            raise UsageError(f"{name} cannot be in the env_kwargs. {instead}")
     defaults = envpool.make_spec(task).config._asdict()
     known = [name for name in (*defaults, *_PIXEL_OPTIONS) if name not in _POOL_ARGUMENTS]
     refuse_unknown(config, known, f"env_kwargs of {env_id!r}")
