@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
+from gymnasium.wrappers import TransformReward
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -160,3 +161,16 @@ def test_an_action_that_cannot_be_cast_changes_nothing(backend):
         with np.errstate(all="raise"), pytest.raises(FloatingPointError):
             pool.send([[1e300]])
         assert pool.step([[0.5]]).obs.tolist() == [[0.5]]
+
+
+def test_a_reward_must_be_one_number():
+    def step_with(reward):
+        wrappers = [lambda env: TransformReward(env, lambda _: reward)]
+        with stepwell.Pool("CartPole-v1", 1, wrappers=wrappers, backend="inline") as pool:
+            pool.reset()
+            return pool.step([0]).rewards.tolist()
+
+    assert step_with(np.array([[2]])) == [2.0]
+    for reward in ([1, 2], "1", None):
+        with pytest.raises(stepwell.EnvError, match="the reward must be one number"):
+            step_with(reward)
