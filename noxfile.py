@@ -36,7 +36,7 @@ def libraries(session: nox.Session) -> None:
     session.install(
         "-e",
         ".[test,fast,mujoco,atari,minari,plot]",
-        "dm-env[test_utils]",
+        *("dm-env", "dm-tree", "absl-py"),  # Old pips overlook the extra that names these.
         "envpool",
         "joblib",
         "mpe2",
