@@ -161,3 +161,8 @@ def test_a_registration_that_cannot_be_pickled_says_so():
             stepwell.Pool("Locked-v0", 1)
     finally:
         del gymnasium.registry["Locked-v0"]
+
+
+def test_the_command_lines_name_for_a_class_is_explained():
+    with pytest.raises(stepwell.UsageError, match=r"from tests\.support\.envs import Counter"):
+        stepwell.Pool("tests.support.envs:Counter", 1)

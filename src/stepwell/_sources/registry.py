@@ -4,6 +4,7 @@ import copy
 import difflib
 import importlib
 import pickle
+import sys
 import warnings
 from collections.abc import Iterable
 from functools import cached_property, partial
@@ -22,6 +23,11 @@ def resolve(env_id: str, recipe: Recipe) -> PythonSource:
     _import_provider(module, name)
     known = [*gymnasium.registry]
     if name not in known and name not in {each.rpartition("-v")[0] for each in known}:
+        if module and callable(getattr(sys.modules[module], name, None)):
+            raise UsageError(
+                f"{env_id!r} names a class or factory, not an id. "
+                f"Pass the thing itself: from {module} import {name}."
+            )
         advice = (
             suggest(name, known)
             or "Register it, write 'module:Name-v0' to import its module, or pass a factory."
