@@ -213,3 +213,14 @@ def test_each_agent_of_one_seat_can_be_a_gymnasium_env():
             seen = in_threads(lambda: play(first), lambda: play(second))
             assert seen == [[[t, 2 * t] for t in range(6)]] * 2
         assert seat.get_attr("log")[0].count("reset") == 2
+
+
+def test_the_env_of_an_agent_that_never_appears_says_so():
+    with MultiAgentPool(Comings, 1, roles={"late": ["c"], "rest": ["a", "b"]}) as pool:
+        pool.set_fallback("rest", zeros)
+        env = pool.seat("late").env(0)
+        env.set_wrapper_attr("length", 2)
+        with pytest.raises(stepwell.Error, match="ended before this agent was due"):
+            env.reset()
+        env.set_wrapper_attr("length", 5)
+        assert env.reset()[0].tolist() == [3, 0]

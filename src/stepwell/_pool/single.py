@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 from stepwell._batch import Batch
+from stepwell._errors import Error
 from stepwell._transport.spaces import Layout
 
 if TYPE_CHECKING:
@@ -28,6 +29,11 @@ class SingleEnv(gymnasium.Env[Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         batch = self._view.reset(seed=[seed], options=options)
         super().reset(seed=None if seed is None else int(seed))
+        if not len(batch):
+            raise Error(
+                "the episode ended before this agent was due, so reset() has no observation. "
+                "Reset again, or use the seat's own calls, whose batches may be empty."
+            )
         return self._observation(batch), batch.infos[0]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
