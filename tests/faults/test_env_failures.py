@@ -220,3 +220,17 @@ def test_a_long_wait_warns_with_the_stack(concurrent_backend, tmp_path):
     message, category, filename = seen[0]
     assert (category, filename) == (stepwell.StallWarning, __file__)
     assert "waiting for env 1" in message
+
+
+def test_a_failure_that_many_envs_share_is_told_once():
+    envs = [partial(Scripted, throw)] * 3 + [partial(Scripted, lambda env: 1 / 0)]
+    with stepwell.Pool(envs, backend="inline") as pool:
+        pool.reset()
+        with pytest.raises(EnvError) as caught:
+            pool.step([0] * 4)
+    assert str(caught.value).splitlines()[:3] == [
+        "env 0 failed in step(): KeyError: 'level'",
+        "The same in envs [1, 2].",
+        "env 3 failed in step(): ZeroDivisionError: division by zero",
+    ]
+    assert caught.value.ids == [0, 1, 2, 3]

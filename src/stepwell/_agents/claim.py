@@ -14,6 +14,8 @@ from stepwell._transport.spaces import Array
 class Claim:
     """Rows go by the role's numbering, and ids by the caller's."""
 
+    advice = "The pool still works. Each seat goes on with async_reset(error.ids), then recv()."
+
     def __init__(self, hub: Hub, role: int, rows: Array, parent: "Claim | None") -> None:
         self.hub, self.role, self.rows = hub, role, rows
         self.tray = hub.trays[role]

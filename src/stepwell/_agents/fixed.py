@@ -1,7 +1,7 @@
 """A seat whose every request gets a row at once, for hosts that know only fixed-size batches."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -112,6 +112,10 @@ class FixedSeat(Envs):
         sets: str | None = None,
     ) -> list[Any]:
         return self._seat._apply(functions, ids, what, sets)
+
+    def _advising(self, advice: str) -> Self:
+        self._seat._advising(advice)
+        return self
 
     def _keep(self, batch: Batch) -> None:
         ids = batch.ids

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -148,6 +148,10 @@ class Seat(Envs):
             raise
         by_world = dict(zip(distinct, results, strict=True))
         return [by_world[world] for world in worlds]
+
+    def _advising(self, advice: str) -> Self:
+        self._claim.advice = advice
+        return self
 
     # Requests
 
@@ -297,10 +301,10 @@ def _why_no_action(barrier: Barrier, slot: int) -> str:
     if slot in barrier.asked or slot in barrier.ready:
         return "busy, it has an action or reset whose row has not been received; call recv() first"
     if slot in barrier.failed:
-        return "failed; call reset(ids) or async_reset(ids) to build its world again"
+        return "failed; call reset() on it to build its world again"
     if not barrier.tick:
-        return "new, not reset yet; call reset() or async_reset() first"
-    return "ended, its episode is over; call reset(ids) or async_reset(ids) first"
+        return "new, not reset yet; call reset() first"
+    return "ended, its episode is over; call reset() on it first"
 
 
 def _on_users_env(function: Callable[..., Any], world: World, /, *args: Any, **kwargs: Any) -> Any:

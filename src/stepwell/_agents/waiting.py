@@ -16,7 +16,6 @@ from stepwell._pool.faults import compose_error
 from stepwell._pool.turn import Turn
 
 _STALL_AFTER = 5.0  # A missing seat is most often a mistake, so it is named sooner than a slow env.
-_ADVICE = "The pool still works. Each seat goes on with async_reset(error.ids), then recv()."
 
 
 class Wait:
@@ -207,7 +206,7 @@ class Wait:
             # A neighbour whose reply was complete keeps it, but needs a reset all the same.
             faults |= {w: f for w, f in self._hub.lost_with(faults.values()).items() if w in worlds}
             claim.take(failed)
-            raise compose_error(faults, claim.ids_in, "world {}".format, _ADVICE)
+            raise compose_error(faults, claim.ids_in, "world {}".format, claim.advice)
         silent = [number for number, reply in replies.items() if reply is Reply.NOTHING]
         ids = sorted(
             [n for n, reply in replies.items() if reply is not Reply.NOTHING][: self._most]

@@ -66,7 +66,7 @@ class Player(Generic[T]):
         seed: int,
         max_episode_steps: int | None,
     ) -> None:
-        self._envs = envs.view(autoreset=False)
+        self._envs = envs.view(autoreset=False)._advising("")  # The run ends with an error.
         self._policy = RandomPolicy(self._envs) if policy is None else policy
         self._recorder, self._seed, self._limit = recorder, seed, max_episode_steps
         self._schedule = Schedule(indices, envs.num_envs, pinned=envs._origin.is_list)

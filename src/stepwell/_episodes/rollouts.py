@@ -57,7 +57,7 @@ def rollouts(
     """
     check_players(envs, policy)
     steps, seed = check_count(steps, "steps"), check_run_seed(envs, seed)
-    envs = envs.view(autoreset=True)
+    envs = envs.view(autoreset=True)._advising("")  # The run ends with an error.
     if policy is None:
         policy = RandomPolicy(envs)
         own_seed = envs._origin.next_seed() if seed is None else seed

@@ -44,7 +44,7 @@ class _SeatPlayer(Generic[T]):
         seed: int,
         limit: int | None,
     ) -> None:
-        self._seat = seat.view(autoreset=False)
+        self._seat = seat.view(autoreset=False)._advising("")  # The run ends with an error.
         self._policy = RandomPolicy(self._seat) if policy is None else policy
         self._recorder, self._seed, self._limit = recorder, seed, limit
         self._worlds = np.array([world for world, _ in seat.agents])

@@ -11,6 +11,7 @@ from gymnasium import Space
 from stepwell._batch import Batch
 from stepwell._errors import UsageError
 from stepwell._pool.calls import call_function, call_method, get_attribute, set_attribute
+from stepwell._pool.faults import JUST_RESET
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids, check_ids
 from stepwell._pool.single import SingleEnv
@@ -129,7 +130,11 @@ class Envs(ABC):
 
     def env(self, i: int) -> gymnasium.Env[Any, Any]:
         """One env as a plain `gymnasium.Env`, with no autoreset."""
-        return SingleEnv(self.view([i], autoreset=False))
+        return SingleEnv(self.view([i], autoreset=False)._advising(JUST_RESET))
+
+    @abstractmethod
+    def _advising(self, advice: str) -> Self:
+        """Set how errors say to go on, for a user who has other calls than ours. Returns self."""
 
     def __enter__(self) -> Self:
         return self

@@ -10,6 +10,8 @@ from stepwell._transport.pulse import WHOLE_BLOCK, Activity, Doing
 _MOST_DETAILS = 3
 _MOST_HEADLINES = 20
 
+JUST_RESET = "Call reset() to go on: it builds what failed again."
+
 
 @dataclass(eq=False)
 class Fault:
@@ -79,12 +81,20 @@ def compose_error(
     victims: dict[Fault, list[int]] = {}
     for row in sorted(faults):
         victims.setdefault(faults[row], []).append(row)
+    # A bug in an env's code strikes all its copies alike, and is told once.
+    alike: dict[str | Fault, list[Fault]] = {}
+    for fault, rows in victims.items():
+        alike.setdefault(fault.headline if rows == [fault.culprit] else fault, []).append(fault)
     headlines = []
-    for fault, rows in list(victims.items())[:_MOST_HEADLINES]:
-        others = "" if rows == [fault.culprit] else f"; lost: {name_envs(ids_of(rows))}"
-        headlines.append(fault.tell(name) + others)
-    if len(victims) > _MOST_HEADLINES:
-        headlines.append(f"and {len(victims) - _MOST_HEADLINES} more failures")
+    for first, *rest in list(alike.values())[:_MOST_HEADLINES]:
+        headline = first.tell(name)
+        if rest:
+            headline += f"\nThe same in {name_envs(ids_of([victims[f][0] for f in rest]))}."
+        elif victims[first] != [first.culprit]:
+            headline += f"; lost: {name_envs(ids_of(victims[first]))}"
+        headlines.append(headline)
+    if len(alike) > _MOST_HEADLINES:
+        headlines.append(f"and {len(alike) - _MOST_HEADLINES} more failures")
     for fault in victims:
         fault.reported = True
     details = list(dict.fromkeys(fault.detail for fault in victims if fault.detail))

@@ -30,10 +30,10 @@ _BUSY, _ENDED = int(State.BUSY), int(State.ENDED)
 _NOBODY = 0
 
 _WHY_NO_STEP = {
-    State.NEW: "new, not reset yet; call reset() or async_reset() first",
+    State.NEW: "new, not reset yet; call reset() first",
     State.BUSY: "busy, its reply has not been received; call recv() where it was sent, or reset it",
-    State.ENDED: "ended, the episode is over; call reset(ids) or async_reset(ids) first",
-    State.FAILED: "failed; call reset(ids) or async_reset(ids) to build it again",
+    State.ENDED: "ended, the episode is over; call reset() on it first",
+    State.FAILED: "failed; call reset() on it to build it again",
 }
 
 

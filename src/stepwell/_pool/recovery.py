@@ -22,8 +22,6 @@ MOST_FAILURES_IN_A_ROW = 3
 # How long an error waits for the other replies of its call, to be reported together with theirs.
 _GRACE, _GRACE_AFTER_DEATH = 1.0, 0.05
 
-_ADVICE = "The pool still works. Reset {ids} to go on: async_reset(error.ids), then recv()."
-
 
 class Recovery:
     def __init__(
@@ -170,10 +168,10 @@ class Recovery:
         for row, fault in self.lost.items():
             if fault in causes and self._ledger.owners[row] == owner:
                 faults[row] = fault
-        return compose_error(faults, scope.ids_of, scope.name, _ADVICE)
+        return compose_error(faults, scope.ids_of, scope.name, scope.advice)
 
     def error_for_call(self, faults: dict[int, Fault], scope: Scope) -> EnvError:
-        return compose_error(faults, scope.ids_of, scope.name, _ADVICE)
+        return compose_error(faults, scope.ids_of, scope.name, scope.advice)
 
     def check_reachable(self, rows: Rows, scope: Scope) -> None:
         """Raise for envs that a `call` cannot reach. With restarts, it builds them instead."""

@@ -56,6 +56,8 @@ class Rows:
 class Scope:
     """The envs of one pool or view, and the owner of the requests that it sends."""
 
+    advice = "The pool still works. Reset {ids} to go on: async_reset(error.ids), then recv()."
+
     def __init__(self, numbers: Array, blocks: Blocks, owner: int) -> None:
         self.owner = owner
         self.closed = False

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from stepwell._batch import Batch
 from stepwell._errors import UsageError
@@ -136,6 +136,10 @@ class View(Envs):
             open_result(result, env_id, what)
             for result, env_id in zip(results, rows.ids.tolist(), strict=True)
         ]
+
+    def _advising(self, advice: str) -> Self:
+        self._scope.advice = advice
+        return self
 
     def _select(self, ids: Ids | None) -> Rows:
         self._scope.check_open()

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from stepwell._agents.fixed import fixed_view
 from stepwell._errors import EnvError, UsageError
 from stepwell._pool.envs import Envs
+from stepwell._pool.faults import JUST_RESET
 from stepwell._pool.pool import EnvSource, Pool
 
 EnvsOrFactories: TypeAlias = Envs | EnvSource | Iterable[EnvSource]
@@ -40,7 +41,7 @@ class Lease:
                 "Pass them to the pool."
             )
         self._owner = source
-        self.envs = fixed_view(source, autoreset=autoreset)
+        self.envs = fixed_view(source, autoreset=autoreset)._advising(JUST_RESET)
 
     def close(self) -> None:
         self.envs.close()

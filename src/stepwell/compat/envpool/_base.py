@@ -17,6 +17,8 @@ from stepwell.compat.envpool._infos import info_of
 from stepwell.compat.envpool._plan import Plan
 from stepwell.compat.envpool._spec import EnvSpec
 
+_ADVICE = "The pool still works. The next action resets {ids}, and recv() has any other rows."
+
 
 class EnvPoolBase(ABC):
     """An env whose episode has ended is reset by its next action, which is ignored.
@@ -30,7 +32,7 @@ class EnvPoolBase(ABC):
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._lease = plan, plan.lease()
-        self._envs = envs = self._lease.envs
+        self._envs = envs = self._lease.envs._advising(_ADVICE)
         self.config = dict(plan.config)
         self.spec: Any = EnvSpec(plan, envs)
         self.all_env_ids = np.arange(envs.num_envs, dtype=np.int32)
