@@ -6,6 +6,9 @@ import re
 
 import stepwell
 import stepwell.compat
+from stepwell._agents.seat import Seat
+from stepwell._pool.stats import Stats
+from stepwell.compat.envpool._gym import GymnasiumEnvPool
 from tests.support.processes import ROOT
 from tests.support.stores import command
 from tests.support.surface import assert_pinned, members_of, surface
@@ -27,8 +30,8 @@ def test_public_modules():
 def test_names_and_signatures():
     modules = ["stepwell", "stepwell.kernels", *LIGHT_ADAPTERS]
     lines = [line for module in modules for line in surface(module)]
-    with stepwell.Pool("CartPole-v1", 1, backend="inline") as pool:
-        lines += [f"stats().{name}" for name in members_of(type(pool.stats()))]
+    returned = {"stats()": Stats, "seat()": Seat, "envpool.make()": GymnasiumEnvPool}
+    lines += [f"{call}.{name}" for call, kind in returned.items() for name in members_of(kind)]
     assert_pinned(lines, PINS / "python.txt")
 
 

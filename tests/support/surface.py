@@ -1,5 +1,6 @@
 """Spells out the public surface of modules, to compare with a committed list."""
 
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -18,9 +19,17 @@ def _is_ours(thing):
     return getattr(thing, "__module__", "").startswith("stepwell")
 
 
+def _attributes_set_by(kind):
+    for node in ast.walk(ast.parse(inspect.getsource(kind))):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            if getattr(node.value, "id", None) == "self":
+                yield node.attr
+
+
 def members_of(kind):
     ours = [base for base in kind.__mro__ if _is_ours(base)]
     names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
+    names |= {name for base in ours for name in _attributes_set_by(base)}
     if dataclasses.is_dataclass(kind):
         names |= {field.name for field in dataclasses.fields(kind)}
     return sorted(name for name in names if not name.startswith("_"))
