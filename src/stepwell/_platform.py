@@ -78,6 +78,12 @@ def nameless_file() -> int:
     """A descriptor for a file that has no name to leak and does not count against /dev/shm."""
     if LINUX and hasattr(os, "memfd_create"):
         return os.memfd_create("stepwell")
+    if LINUX:  # conda's Pythons were built without that function, but the system has it.
+        import ctypes
+
+        create, close_on_exec = getattr(ctypes.CDLL(None), "memfd_create", None), 1
+        if create and (descriptor := int(create(b"stepwell", close_on_exec))) >= 0:
+            return descriptor
     import tempfile
 
     descriptor, path = tempfile.mkstemp(prefix="stepwell")

@@ -3,6 +3,7 @@
 import os
 import resource
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -98,6 +99,10 @@ def test_dev_shm_is_not_used():
     """So its size, 64 MB in a default container, does not matter."""
     with stepwell.Pool(Counter, 1) as pool:
         pool.reset()
-        (mapped,) = pool.call(lambda env: [each.path for each in psutil.Process().memory_maps()])
-    assert any(("stepwell" in path and "deleted" in path) or "memfd" in path for path in mapped)
-    assert not any(path.startswith("/dev/shm") for path in mapped)
+        (maps,) = pool.call(lambda env: Path("/proc/self/maps").read_text())
+    shared = [line for line in maps.splitlines() if " rw-s " in line]
+    assert shared
+    for line in shared:
+        assert ("/memfd:stepwell" if LINUX else "/stepwell") in line
+        assert line.endswith("(deleted)")
+    assert "/dev/shm" not in maps

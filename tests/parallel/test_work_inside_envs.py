@@ -37,7 +37,9 @@ SCRIPT = """
 
         def step(self, action):
             agents, ways = [1, 2], {}
-            self.kept = [subprocess.Popen(["sleep", "1000"], start_new_session=True)]
+            # Only the Linux path can find a child that has left its worker's session.
+            detached = stepwell._platform.LINUX
+            self.kept = [subprocess.Popen(["sleep", "1000"], start_new_session=detached)]
             for method in ("fork", "spawn"):
                 self.kept.append(multiprocessing.get_context(method).Pool(1, prepare, [10]))
                 ways[method] = self.kept[-1].map(reward, agents)

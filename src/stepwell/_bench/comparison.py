@@ -48,8 +48,9 @@ def _peers(pool: Pool, policy_seconds: float) -> dict[str, Contender]:
     factory = partial(Recipe().build, source.factories[0])
     peers: dict[str, Contender] = {
         f"Gymnasium {kind.__name__}": vector_contender(
-            partial(kind, [factory] * pool.num_envs), policy_seconds=policy_seconds
+            partial(kind, [factory] * pool.num_envs, **options), policy_seconds=policy_seconds
         )
-        for kind in (AsyncVectorEnv, SyncVectorEnv)
+        # Forked, on every Python: a fork server would lack this process's registrations.
+        for kind, options in ((AsyncVectorEnv, {"context": "fork"}), (SyncVectorEnv, {}))
     }
     return peers | {CEILING: ceiling_contender(factory, pool.num_envs)}
