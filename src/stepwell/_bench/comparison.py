@@ -1,6 +1,6 @@
 """One env under stepwell, Gymnasium's two vector envs and the ceiling, side by side."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -12,6 +12,11 @@ from stepwell._bench.race import Contender, Rate, race
 from stepwell._pool.pool import Pool
 from stepwell._sources.base import PythonSource, Recipe
 
+_PEERS: dict[str, Callable[..., Any]] = {
+    # Forked, on every Python: a fork server would lack this process's registrations.
+    "AsyncVectorEnv": partial(AsyncVectorEnv, context="fork"),
+    "SyncVectorEnv": SyncVectorEnv,
+}
 CEILING = "ceiling"
 _ROUNDS = 5
 
@@ -47,10 +52,9 @@ def _peers(pool: Pool, policy_seconds: float) -> dict[str, Contender]:
         return {}
     factory = partial(Recipe().build, source.factories[0])
     peers: dict[str, Contender] = {
-        f"Gymnasium {kind.__name__}": vector_contender(
-            partial(kind, [factory] * pool.num_envs, **options), policy_seconds=policy_seconds
+        f"Gymnasium {name}": vector_contender(
+            partial(make, [factory] * pool.num_envs), policy_seconds=policy_seconds
         )
-        # Forked, on every Python: a fork server would lack this process's registrations.
-        for kind, options in ((AsyncVectorEnv, {"context": "fork"}), (SyncVectorEnv, {}))
+        for name, make in _PEERS.items()
     }
     return peers | {CEILING: ceiling_contender(factory, pool.num_envs)}
