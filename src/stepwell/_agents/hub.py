@@ -15,6 +15,7 @@ from stepwell._pool.faults import Fault
 from stepwell._pool.pool import Pool
 from stepwell._pool.turn import Turn
 from stepwell._transport.pickling import seal
+from stepwell._transport.spaces import count_nonzero
 
 if TYPE_CHECKING:
     from stepwell._agents.waiting import Wait
@@ -83,7 +84,7 @@ class Hub:
             objects = [
                 seal([*row], "an action", remote=remote) for row in zip(*pickled, strict=True)
             ]
-        self._exchange.post_step(rows, self._scope.owner, arrays, objects, False, self.eager)
+        self._exchange.post_step(rows, self._scope.owner, (arrays, objects), False, self.eager)
 
     def gather(self, turn: Turn) -> None:
         """Bring in what the workers have finished."""
@@ -92,7 +93,7 @@ class Hub:
         if recovery.errors:
             ready[list(recovery.errors)] = False
         if len(worlds := ready.nonzero()[0]):
-            rows = self._scope.to_take(worlds)
+            rows = self._scope.unchecked(worlds)
             batch = self._exchange.harvester.take(turn, rows)
             if recovery.strikes:
                 recovery.forgive(rows, batch.episode_lengths, batch.interrupted)
@@ -106,7 +107,7 @@ class Hub:
                 self._deliver_errors()
 
     def _deliver(self, batch: Batch) -> None:
-        if np.count_nonzero(batch.interrupted):
+        if count_nonzero(batch.interrupted):
             for world in batch.ids[batch.interrupted].tolist():
                 self.barriers[world].interrupt()
             batch = batch[~batch.interrupted]

@@ -46,21 +46,26 @@ class Wait:
         try:
             if len(hub.waits) > 1:
                 hub.crew.switchboard.wake_all()  # Another may have been waiting for this seat.
-            # Listen even if enough is ready, or quick worlds would keep a fault from being heard.
-            if self._look() and self._most is not None:
-                hub.crew.wait(self._turn, self._look, self._awaited, self._deadline, 0)
+            hub.crew.keep_up(self._turn)
             while not self.is_over:
                 if roles := self._fallbacks_to_play():
                     self._play_fallback(min(roles))
                     self._look()
                 else:
-                    hub.crew.wait(self._turn, self._look, self._awaited, self._deadline)
+                    hub.crew.wait(self._turn, self._lacking, self._awaited, self._deadline)
                 if monotonic() >= self._deadline and not (roles and self._fallbacks_to_play()):
                     break
             hub.crew.issue_notices()
             return self._take()
         finally:
             hub.waits.remove(self)
+
+    def _lacking(self) -> int:
+        """How many more worlds have to answer before there can be something to do."""
+        if self._look():
+            return 0
+        running = sum(not roles for roles in self._needs.values())
+        return running if running == len(self._needs) and self._most is None else 1
 
     def _look(self) -> bool:
         """Return whether there is something to do: the wait is over, or a fallback is to play."""

@@ -87,12 +87,10 @@ class ProcessLink(Link):
         self._channel = Channel(self.read_descriptor, self.write_descriptor)
 
     def post(self, request: Request) -> bool:
-        self._channel.send(request)
-        return not self._channel.backlog
+        return self._channel.send(request)
 
     def flush(self) -> bool:
-        self._channel.flush()
-        return not self._channel.backlog
+        return self._channel.flush()
 
     def receive(self) -> list[Reply] | None:
         return self._channel.receive()

@@ -15,13 +15,11 @@ from stepwell._backends.output import OutputSettings
 from stepwell._backends.script_functions import send_by_value
 from stepwell._backends.worker import Worker
 from stepwell._engines.base import Desk
-from stepwell._engines.global_rng import seed_globals
 from stepwell._platform import yield_to_the_caller
-from stepwell._seeding import derive_seed
 from stepwell._sources.registry import export_registrations, import_registrations
 from stepwell._transport.channel import Channel
 from stepwell._transport.memory import SharedMemory
-from stepwell._transport.messages import Farewell, Hire, Notice, Reply, Request, Reset
+from stepwell._transport.messages import Farewell, Hire, Notice, Reply, Request
 from stepwell._transport.pulse import PULSE_BYTES, Pulse
 
 # Ignored by default, so asking for the stack is harmless if an env has put the default back.
@@ -89,10 +87,10 @@ class _WorkerChannel(Channel):
         self._pid = os.getpid()
         self._said_farewell = False
 
-    def send(self, message: Request | Reply) -> None:
+    def send(self, message: Request | Reply) -> bool:
         with self._lock:
             self._said_farewell |= type(message) is Farewell
-            super().send(message)
+            return super().send(message)
 
     def ring(self) -> None:
         with self._lock:
@@ -119,36 +117,16 @@ def _answer_stack_requests(stack_file: int, desk: Desk) -> None:
 
 
 def _serve(channel: Channel, worker: Worker) -> None:
-    seeder, lingerer = _GlobalSeeder(), Lingerer(channel.read_descriptor)
+    lingerer = Lingerer(channel.read_descriptor)
     try:
         while not worker.closed:
             lingerer.wait()
             for request in channel.receive() or ():
                 if type(request) is Hire:
                     lingerer.note_hire(request)
-                seeder.notice(request)
                 worker.take_up(request)
-                channel.ring()
+                worker.desk.report()
             if worker.desk.unfinished:
                 worker.desk.unfinished(channel.read_descriptor)
     except (EOFError, BrokenPipeError):
         pass  # The caller is gone, and the warden is on its way.
-
-
-class _GlobalSeeder:
-    """Makes `random` and `numpy.random` follow the pool's seed, and differ between workers."""
-
-    def __init__(self) -> None:
-        self._purpose = ""
-        self._seeded_by_a_reset = False
-
-    def notice(self, request: Request) -> None:
-        if type(request) is Hire:
-            self._purpose = f"worker at {request.rows.start}"
-            if request.seed is not None:
-                seed_globals(derive_seed(request.seed, f"start of {self._purpose}"))
-        # Seeding takes as long as several small steps, so only the first env's seed renews it.
-        elif type(request) is Reset and request.seeds:
-            if 0 in request.seeds or not self._seeded_by_a_reset:
-                seed_globals(derive_seed(request.seeds[min(request.seeds)], self._purpose))
-                self._seeded_by_a_reset = True

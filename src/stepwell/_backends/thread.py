@@ -78,7 +78,7 @@ class ThreadLink(Link):
             while not self._worker.closed:
                 self._worker.handle(self._requests.get())
                 self._handled += 1
-                self._bell.ring()
+                self._worker.desk.report()
         finally:
             self._ended = True
             self._bell.ring()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stepwell._engines.base import Abandoned, Desk, Engine
+from stepwell._engines.global_rng import GlobalSeeder
 from stepwell._transport.board import Board
 from stepwell._transport.messages import (
     Call,
@@ -36,7 +37,7 @@ class Worker:
         self._engine: Engine | None = None
 
     def handle(self, request: Request) -> None:
-        """Carry out one request. The backend rings afterwards."""
+        """Carry out one request. The backend has the desk report afterwards."""
         self.take_up(request)
         if self.desk.unfinished:
             self.desk.unfinished(None)
@@ -60,6 +61,8 @@ class Worker:
     def _on_hire(self, request: Hire) -> None:
         self._hire = request
         self.all_rows = range(len(request.rows))
+        # The generators of a worker that is no process are the caller's.
+        self._seeder = GlobalSeeder(request.rows.start, request.seed) if self._remote else None
 
     def _on_describe(self, request: Describe) -> None:
         try:
@@ -74,7 +77,7 @@ class Worker:
         self.desk.begin(Doing.BUILDING, 0)
         description, hire = request.description.open(), self._hire
         layouts = Layout(description.observation_space), Layout(description.action_space)
-        self.desk.attach(Board(*layouts, hire.num_envs, hire.rows, self._get_memory))
+        self.desk.attach(Board(*layouts, hire.num_envs, hire.rows, self._get_memory), hire.place)
         if not request.build:  # A successor. If it cannot even open, it ends, which is reported.
             self.engine.open(hire.num_envs, build=False)
             return
@@ -91,16 +94,20 @@ class Worker:
 
     def _on_reset(self, request: Reset) -> None:
         self.desk.take_up(request.ticket, request.eager)
+        self._reset(request)
+
+    def _reset(self, request: Reset) -> None:
+        if self._seeder is not None and request.seeds:
+            self._seeder.follow(request.seeds)
         self.engine.reset(request.rows or self.all_rows, request)
 
     def _on_step(self, request: Step) -> None:
         self.desk.take_up(request.ticket, request.eager)
         rows = request.rows or self.all_rows
-        if resets := request.resets:
-            self.engine.reset(resets, Reset(request.ticket, resets, request.eager, {}, None))
-            skipped = set(resets)
-            rows = [row for row in rows if row not in skipped]
-            request = request._replace(rows=rows)
+        if request.resets:
+            reset, request = request.split(rows)
+            self._reset(reset)
+            rows = request.rows or ()
         if rows:
             self.engine.step(rows, request)
 

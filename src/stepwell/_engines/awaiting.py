@@ -14,7 +14,8 @@ from typing import Any
 
 from stepwell._engines.async_env import AsyncEnv, is_async
 from stepwell._engines.base import Abandoned
-from stepwell._engines.loop import EnvLoop, Unreadable
+from stepwell._engines.loop import EnvLoop
+from stepwell._engines.recording import Unreadable
 from stepwell._engines.roster import Member
 from stepwell._transport.messages import Failure, Reset, Step
 from stepwell._transport.pulse import DOING, ROW, SINCE, TICKET, Doing
@@ -36,7 +37,7 @@ class AwaitingLoop(EnvLoop):
         super().__init__(*args, **kwargs)
         self._async_envs: dict[int, AsyncEnv] = {}
         self._calls: dict[int, _Call] = {}  # By row, with the oldest clock first.
-        self._ring_is_due = self._stops_when_done = False
+        self._report_is_due = self._stops_when_done = False
 
     def reset(self, rows: Sequence[int], request: Reset) -> None:
         members = self._roster.members
@@ -118,9 +119,9 @@ class AwaitingLoop(EnvLoop):
         finally:
             del self._calls[call.row]
             self._show_oldest()
-            if not self._ring_is_due:  # One ring for all that end in this turn of the event loop.
-                self._ring_is_due = True
-                self.desk.event_loop.call_soon(self._ring)
+            if not self._report_is_due:  # One for all that end in this turn of the event loop.
+                self._report_is_due = True
+                self.desk.event_loop.call_soon(self._report)
 
     async def _reset(self, call: _Call, request: Reset) -> None:
         self._begin(call, Doing.RESETTING)
@@ -144,9 +145,10 @@ class AwaitingLoop(EnvLoop):
             self._show(call)
             self._record_reset(row, result, call.since)
 
-    def _ring(self) -> None:
-        self._ring_is_due = False
-        self.desk.ring()
+    def _report(self) -> None:
+        self._report_is_due = False
+        self.desk.report()
+        self._show_oldest()
         if self._stops_when_done and not self._calls:
             self.desk.event_loop.stop()
 
@@ -219,8 +221,7 @@ class AwaitingLoop(EnvLoop):
         if not self._calls:
             self.desk.unfinished = None
         self.desk.rest()
-        if self._ring_is_due:
-            self.desk.ring()
+        self.desk.report()
 
 
 class _Resumed:

@@ -2,12 +2,13 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from stepwell._seeding import derive_seed
+from stepwell._transport.alarm import Alarm
 from stepwell._transport.board import Board, Parcels, cells
 from stepwell._transport.messages import (
     Answered,
@@ -25,9 +26,11 @@ from stepwell._transport.pulse import DOING, ROW, SINCE, STOP, TICKET, WHOLE_BLO
 if TYPE_CHECKING:
     import asyncio
 
-# In async use the caller is woken this often during a long request, so that it can feed the worker.
-_TIME_SLICE = 1e-3
+# In async use a worker reports this often during a request, so that the caller can feed it again.
+# With no alarm every report is a ring, which costs far more.
+_TIME_SLICE, _TIME_SLICE_WITH_NO_ALARM = 50e-6, 1e-3
 _NEVER = float("inf")
+_STEPPING = Doing.STEPPING  # Looking a member up on its enum costs as much as a call.
 
 
 class Abandoned(BaseException):
@@ -42,7 +45,7 @@ class Desk:
     def __init__(
         self,
         pulse: Pulse,
-        send: Callable[[Reply], None],
+        send: Callable[[Reply], object],
         ring: Callable[[], None],
         *,
         hears_ctrl_c: bool = False,
@@ -54,15 +57,21 @@ class Desk:
         self.unfinished: Callable[[int | None], None] | None = None
         self.waits: Callable[[], str] = str  # Says where they stand.
         self._runner: asyncio.Runner | None = None
-        self._send, self.ring = send, ring
+        self._send, self._ring = send, ring
         self._hears_ctrl_c = hears_ctrl_c
         self._pid = os.getpid()
-        self._next_ring = _NEVER
+        self._alarm: Alarm | None = None
+        self._unreported, self._next_report = 0, _NEVER
         self._answer_by_message: set[int] = set()
 
-    def attach(self, board: Board) -> None:
+    def attach(self, board: Board, place: tuple[int, int] | None) -> None:
         self.board = board
+        self._time_slice = _TIME_SLICE_WITH_NO_ALARM
+        if place is not None:
+            self._index, workers = place
+            self._alarm, self._time_slice = Alarm(board.alarm_cells, workers), _TIME_SLICE
         self._answered, self._answered_at = cells(board.answered), cells(board.answered_at)
+        self._step_seconds = cells(board.step_seconds)
 
     @property
     def event_loop(self) -> "asyncio.AbstractEventLoop":
@@ -83,12 +92,13 @@ class Desk:
             self._runner.close()
         if hasattr(self, "board"):
             self.board.release()
-            del self._answered, self._answered_at
+            del self._answered, self._answered_at, self._step_seconds
+            self._alarm, self._unreported = None, 0
 
     def take_up(self, ticket: int, eager: bool) -> None:
         self.ticket = ticket
         self.pulse[TICKET] = ticket
-        self._next_ring = monotonic() + _TIME_SLICE if eager else _NEVER
+        self._next_report = monotonic() + self._time_slice if eager else _NEVER
 
     def begin(self, doing: Doing, row: int) -> float:
         """Start the clock of one env's call, and return the time."""
@@ -132,10 +142,48 @@ class Desk:
             self.send(Answered(self.ticket, row))
         else:
             self._answered[row] = self.ticket
-        if now > self._next_ring:
-            self._next_ring = now + _TIME_SLICE
-            self.rest()
-            self.ring()
+            self._unreported += 1
+        if now > self._next_report:
+            self._next_report = now + self._time_slice
+            self.report()
+
+    def step_each(
+        self,
+        actions: Iterable[tuple[int, Any]],
+        step: Callable[[int, Any], bool],
+        autoreset: Callable[[int], float],
+        fail: Callable[[int, BaseException], None],
+    ) -> None:
+        """Begin, time and answer each row's step. `step` returns whether to `autoreset`.
+
+        From one ordinary step to the next, `answer` and `begin` are written out, and share one
+        reading of the clock. That saves a tenth of the time of a small env.
+        """
+        pulse, ticket, seconds = self.pulse, self.ticket, self._step_seconds
+        answered, answered_at = self._answered, self._answered_at
+        now = 0.0  # While the pulse shows a step that was ordinary: when that ended.
+        for row, action in actions:
+            try:
+                if now and not pulse[STOP]:
+                    pulse[SINCE] = started = now
+                    pulse[ROW] = row
+                else:
+                    started = self.begin(_STEPPING, row)
+                has_ended = step(row, action)
+                now = monotonic()
+                seconds[row] += now - started
+                if has_ended:
+                    now = autoreset(row)
+            except BaseException as error:
+                fail(row, error)
+            else:
+                if not (has_ended or self._answer_by_message or now > self._next_report):
+                    answered_at[row] = now
+                    answered[row] = ticket
+                    self._unreported += 1
+                    continue
+                self.answer(row, now)
+            now = 0.0
 
     def answer_block(self, rows: Sequence[int], index: Any, now: float) -> None:
         """Hand over many rows, which `index` selects from an array."""
@@ -145,6 +193,14 @@ class Desk:
         else:
             self.board.answered_at[index] = now
             self.board.answered[index] = self.ticket
+            self._unreported += len(rows)
+
+    def report(self) -> None:
+        """Wake the caller, if the rows answered since the last report are what it waits for."""
+        rows, self._unreported = self._unreported, 0
+        if rows and (self._alarm is None or self._alarm.count(self._index, rows)):
+            self.rest()  # The pipe may be full, which is no env's fault.
+            self._ring()
 
     def failure(self, error: BaseException) -> Failure:
         """Describe an env's exception. One that is not the env's to answer for is raised again."""

@@ -1,11 +1,13 @@
 """Gives an env its own state of `random` and `numpy.random`, for envs that draw from those."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.random import mtrand
+
+from stepwell._seeding import derive_seed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -14,6 +16,22 @@ T = TypeVar("T")
 def seed_globals(seed: int | None) -> None:
     random.seed(seed)
     np.random.seed(None if seed is None else seed % 2**32)
+
+
+class GlobalSeeder:
+    """Makes a worker's global generators follow the pool's seed, and differ from other workers'."""
+
+    def __init__(self, first_row: int, seed: int | None) -> None:
+        self._purpose = f"worker at {first_row}"
+        self._seeded_by_a_reset = False
+        if seed is not None:
+            seed_globals(derive_seed(seed, f"start of {self._purpose}"))
+
+    def follow(self, seeds: Mapping[int, int]) -> None:
+        # Seeding takes as long as several small steps, so only the first env's seed renews it.
+        if 0 in seeds or not self._seeded_by_a_reset:
+            seed_globals(derive_seed(seeds[min(seeds)], self._purpose))
+            self._seeded_by_a_reset = True
 
 
 class IsolatedGlobals:

@@ -4,17 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-import numpy as np
-
 from stepwell._engines.base import Desk, Engine
+from stepwell._engines.recording import Unreadable, frame_writer, step_recorder, stepper
 from stepwell._engines.roster import Env, Member, Roster
-from stepwell._transport.board import Frame, cells
+from stepwell._transport.board import cells
 from stepwell._transport.messages import Description, Failure, Reset, Setter, Step
-from stepwell._transport.pickling import Sealed, dump_result, encode_info
+from stepwell._transport.pickling import Sealed
 from stepwell._transport.pulse import Doing
-from stepwell._transport.spaces import conform_observation, conform_reward
-
-_STEPPING = Doing.STEPPING  # Looking a member up on its enum costs as much as a call.
 
 
 class EnvLoop(Engine):
@@ -35,14 +31,13 @@ class EnvLoop(Engine):
 
     def open(self, num_envs: int, *, build: bool) -> None:
         board = self.desk.board
-        self._rewards = cells(board.rewards)
-        self._terminated, self._truncated = cells(board.terminated), cells(board.truncated)
-        self._step_seconds, self._reset_seconds = (
-            cells(board.step_seconds),
-            cells(board.reset_seconds),
-        )
-        self._write_now = _writer(self.desk, board.now)
-        self._write_final = _writer(self.desk, board.final)
+        self._step_seconds = cells(board.step_seconds)
+        self._reset_seconds = cells(board.reset_seconds)
+        self._write_now = frame_writer(self.desk, board.now)
+        self._record_step = step_recorder(self.desk)
+        self._steppers = [
+            stepper(self.desk, self._roster.members, autoreset=flag) for flag in (False, True)
+        ]
         if build:
             self._roster.build_all(num_envs)
 
@@ -69,24 +64,13 @@ class EnvLoop(Engine):
                 self.desk.answer(row, now)
 
     def step(self, rows: Sequence[int], request: Step) -> None:
-        members, autoreset = self._roster.members, request.autoreset
-        begin, answer, record = self.desk.begin, self.desk.answer, self._record_step
-        step_seconds = self._step_seconds
-        for row, action in zip(rows, self._actions(rows, request), strict=False):
-            try:
-                started = begin(_STEPPING, row)
-                if type(action) is Unreadable:
-                    raise action.error
-                needs_reset = record(row, members[row].step(action), autoreset)
-                now = monotonic()
-                step_seconds[row] += now - started
-                if needs_reset:
-                    started = begin(Doing.AUTORESETTING, row)
-                    now = self._record_reset(row, members[row].reset(), started)
-            except BaseException as error:
-                self._fail(row, error)
-            else:
-                answer(row, now)
+        actions = zip(rows, self._actions(rows, request), strict=False)
+        step = self._steppers[request.autoreset]
+        self.desk.step_each(actions, step, self._autoreset, self._fail)
+
+    def _autoreset(self, row: int) -> float:
+        started = self.desk.begin(Doing.AUTORESETTING, row)
+        return self._record_reset(row, self._roster.members[row].reset(), started)
 
     def _fail(self, row: int, error: BaseException) -> None:
         self._roster.mark_failed(row)
@@ -107,10 +91,14 @@ class EnvLoop(Engine):
         board = self.desk.board
         layout = board.action_layout
         whole = request.rows is None
+        if layout.is_one_array:
+            actions: Iterable[Any] = (
+                board.actions[0].copy() if whole else board.actions[0].take(rows, 0)
+            )
+            return actions
         columns = [array.copy() if whole else array.take(rows, 0) for array in board.actions]
         if request.objects is None:
-            actions: Iterable[Any] = layout.rows(columns, len(rows))
-            return actions
+            return layout.rows(columns, len(rows))
         return [
             self._with_objects([column[position] for column in columns], request.objects[row])
             for position, row in enumerate(rows)
@@ -124,26 +112,6 @@ class EnvLoop(Engine):
         layout = self.desk.board.action_layout
         return layout.join([next(objects if leaf.pickled else fixed) for leaf in layout.leaves])
 
-    def _record_step(self, row: int, result: Any, autoreset: bool) -> bool:
-        """Put a step on the board, and return whether the env is now to be reset."""
-        try:
-            obs, reward, terminated, truncated, info = result
-        except (TypeError, ValueError):
-            raise TypeError(
-                f"step() must return (obs, reward, terminated, truncated, info), not {result!r:.80}"
-            ) from None
-        try:
-            self._rewards[row] = reward
-        except TypeError:
-            self._rewards[row] = conform_reward(reward)
-        self._terminated[row] = terminated
-        self._truncated[row] = truncated
-        if (terminated or truncated) and autoreset:
-            self._write_final(row, obs, info)
-            return True
-        self._write_now(row, obs, info)
-        return False
-
     def _record_reset(self, row: int, result: Any, started: float) -> float:
         """Put a reset on the board, and return the time."""
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -152,45 +120,3 @@ class EnvLoop(Engine):
         now = monotonic()
         self._reset_seconds[row] += now - started
         return now
-
-
-class Unreadable:
-    """In place of an action that could not be unpickled: its env fails, and no other."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
-def _writer(desk: Desk, frame: Frame) -> Callable[[int, Any, Any], None]:
-    """The function that checks one env's observation and info, and writes them to `frame`."""
-    layout = desk.board.observation_layout
-    infos, info_sizes = frame.infos, cells(frame.infos.sizes)
-    fixed = [(place, leaf) for place, leaf in enumerate(layout.leaves) if not leaf.pickled]
-    pickled = [place for place, leaf in enumerate(layout.leaves) if leaf.pickled]
-
-    def write_info(row: int, info: Any) -> None:
-        if type(info) is dict and not info:
-            info_sizes[row] = 0
-        else:
-            desk.put(infos, row, encode_info(info))
-
-    def write_leaves(row: int, obs: Any, info: Any) -> None:
-        parts = layout.split(obs, "obs")
-        for array, (place, leaf) in zip(frame.arrays, fixed, strict=True):
-            array[row] = conform_observation(leaf, parts[place])
-        if frame.objects is not None:
-            desk.put(frame.objects, row, dump_result([parts[place] for place in pickled]))
-        write_info(row, info)
-
-    if not layout.is_one_array:
-        return write_leaves
-    (only,), (column,) = layout.leaves, frame.arrays
-    shape, dtype, ndarray = only.shape, only.dtype, np.ndarray
-
-    def write_array(row: int, obs: Any, info: Any) -> None:
-        if type(obs) is not ndarray or obs.shape != shape or obs.dtype is not dtype:
-            obs = conform_observation(only, obs)
-        column[row] = obs
-        write_info(row, info)
-
-    return write_array

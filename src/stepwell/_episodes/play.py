@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from stepwell._episodes.policy import Policy, actions_of
 from stepwell._episodes.random_policy import RandomPolicy
 from stepwell._episodes.schedule import Schedule
 from stepwell._pool.envs import Envs
+from stepwell._pool.view import View
 from stepwell._seeding import spread_seed
-from stepwell._transport.spaces import Array
+from stepwell._transport.spaces import Array, count_nonzero
 
 T = TypeVar("T")
 
@@ -66,7 +67,8 @@ class Player(Generic[T]):
         seed: int,
         max_episode_steps: int | None,
     ) -> None:
-        self._envs = envs.view(autoreset=False)._advising("")  # The run ends with an error.
+        # No advice, because the run ends with an error.
+        self._envs = cast(View, envs.view(autoreset=False)._advising(""))
         self._policy = RandomPolicy(self._envs) if policy is None else policy
         self._recorder, self._seed, self._limit = recorder, seed, max_episode_steps
         self._schedule = Schedule(indices, envs.num_envs, pinned=envs._origin.is_list)
@@ -75,7 +77,7 @@ class Player(Generic[T]):
 
     def play(self) -> Generator[tuple[int, T], None, None]:
         """However this is left, a reset is all that the envs need."""
-        self._start(range(self._envs.num_envs))
+        self._start(self._schedule.assign(range(self._envs.num_envs)))
         while self._schedule.playing:
             batch = self._envs.recv()
             steps = self._steps[batch.ids]
@@ -83,48 +85,66 @@ class Player(Generic[T]):
             if self._limit is not None:
                 over = over | (steps >= self._limit)
             stopped = over if over is batch.done else over | batch.done
-            if not np.count_nonzero(stopped):
+            if not count_nonzero(stopped):
                 self._act(batch, steps)
                 continue
-            # Steps go out first, so that the workers are busy during the work per episode.
-            (going,) = (~stopped).nonzero()
-            if len(going):
-                self._act(batch[going], steps[going])
-            if stopped is not over and np.count_nonzero(paused := stopped & ~over):
-                self._envs.async_reset(batch.ids[paused])
-            yield from self._finish(batch, over.nonzero()[0].tolist())
-            self._start(batch.ids[over].tolist())
+            endings = self._end(batch, over.nonzero()[0].tolist())
+            self._go_on(batch, steps, over, stopped)
+            # Only now, so that the workers are busy during the work per episode.
+            for ending in endings:
+                yield ending.index, self._recorder.finish(ending)
 
-    def _start(self, free: Iterable[int]) -> None:
+    def _go_on(self, batch: Batch, steps: Array, over: Array, stopped: Array) -> None:
+        """Step the envs that can be, and give those whose episode is over the next one."""
+        ids, (going,) = batch.ids, (~stopped).nonzero()
+        free = ids[over].tolist()
         assigned = self._schedule.assign(free)
-        if not assigned:
+        if len(going) and len(going) + len(assigned) == len(ids):  # One message can do it all.
+            going_ids, answer = ids[going], self._policy(batch[going])
+            self._envs._send_or_reset(ids, actions_of(answer), over, self._begin(assigned))
+            self._note(going_ids, steps[going], answer)
             return
+        if len(going):
+            self._act(batch[going], steps[going])
+        if stopped is not over and count_nonzero(paused := stopped & ~over):
+            self._envs.async_reset(ids[paused])
+        self._start(assigned)
+
+    def _start(self, assigned: dict[int, int]) -> None:
+        if assigned:
+            self._envs.async_reset(list(assigned), seed=self._begin(assigned))
+
+    def _begin(self, assigned: dict[int, int]) -> list[int] | None:
+        """Return the seeds for these envs' resets."""
         takes_seeds = self._envs._origin.source.takes_seeds
         seeds = spread_seed(self._seed, assigned.values())
-        self._envs.async_reset(list(assigned), seed=seeds if takes_seeds else None)
         for env, seed in zip(assigned, seeds, strict=True):
             self._steps[env] = 0
             self._env_seeds[env] = seed if takes_seeds else None
             if isinstance(self._policy, RandomPolicy):
                 self._policy.start(env, seed)
+        return seeds if takes_seeds else None
 
     def _act(self, batch: Batch, steps: Array) -> None:
         ids = batch.ids.copy()  # The batch is the policy's to change.
         answer = self._policy(batch)
         self._envs.send(actions_of(answer), ids)
+        self._note(ids, steps, answer)
+
+    def _note(self, ids: Array, steps: Array, answer: Any) -> None:
         self._recorder.note_answer(ids, steps, answer)
         self._steps[ids] = steps + 1
 
-    def _finish(self, batch: Batch, rows: list[int]) -> Generator[tuple[int, T], None, None]:
+    def _end(self, batch: Batch, rows: list[int]) -> list[Ending]:
+        endings = []
         for row in rows:
             env = batch.ids.item(row)
-            if batch.interrupted[row]:
+            if batch.interrupted.item(row):
                 self._recorder.discard(env)
                 self._schedule.interrupt(env)
                 continue
             index, length = self._schedule.finish(env), self._steps.item(env)
             terminated = batch.terminated.item(row)
             truncated = batch.truncated.item(row) or length == self._limit
-            seed = self._env_seeds[env]
-            ending = Ending(env, index, seed, length, terminated, truncated)
-            yield index, self._recorder.finish(ending)
+            endings.append(Ending(env, index, self._env_seeds[env], length, terminated, truncated))
+        return endings

@@ -14,6 +14,7 @@ from stepwell._episodes.random_policy import RandomPolicy
 from stepwell._episodes.schedule import Schedule
 from stepwell._pool.envs import Envs
 from stepwell._seeding import spread_seed
+from stepwell._transport.spaces import count_nonzero
 
 
 def play_episodes(
@@ -82,7 +83,7 @@ class _SeatPlayer(Generic[T]):
         steps, worlds = self._steps[batch.ids], self._worlds[batch.ids]
         over = self._recorder.observe(batch, steps)
         truncated = batch.truncated
-        if self._limit is not None and np.count_nonzero(late := steps >= self._limit):
+        if self._limit is not None and count_nonzero(late := steps >= self._limit):
             # A world cannot go on without the agent that has had its steps, so it ends for all.
             cut = np.unique(worlds[late & ~over])
             stopped = np.isin(worlds, cut) & ~over

@@ -51,14 +51,14 @@ class Calls:
         for worker, request in pending.requests.items():
             self._crew.post(worker, request)
 
-        def done() -> bool:
+        def unfinished() -> bool:
             scope.check_open()
-            return not pending.requests or bool(pending.faults)
+            return bool(pending.requests) and not pending.faults
 
         def missing() -> list[int]:
             return [row for row in numbers if row not in pending.results]
 
-        self._crew.wait(turn, done, scope.awaiting(missing))
+        self._crew.wait(turn, unfinished, scope.awaiting(missing))
         if pending.faults:
             raise self._recovery.error_for_call(pending.faults, scope)
         return [pending.results[row] for row in numbers]

@@ -19,6 +19,7 @@ from stepwell._pool.rows import Awaited, Blocks
 from stepwell._pool.shutdown import dismiss
 from stepwell._pool.switchboard import Switchboard
 from stepwell._pool.turn import Turn
+from stepwell._transport.alarm import Alarm
 from stepwell._transport.messages import Notice, Reply, Request
 from stepwell._transport.pulse import WHOLE_BLOCK, Doing
 
@@ -54,6 +55,7 @@ class Crew:
         # Warnings and envs' output, issued between moves: a filter or a handler may raise.
         self.notices: deque[Callable[[], None]] = deque()
         self.seconds_waited = 0.0
+        self.alarm = Alarm.unshared()
         self.switchboard = Switchboard(self._hear)
         self._deadlines = deadlines
         self._links: list[Link | None] = [None] * len(blocks.ranges)
@@ -90,31 +92,49 @@ class Crew:
     def wait(
         self,
         turn: Turn,
-        done: Callable[[], bool],
+        lacking: Callable[[], int],
         awaited: Awaited,
         deadline: float = math.inf,
-        first_look: float = _PATROL_INTERVAL,
     ) -> None:
-        """Wait until `done()` or the deadline. `done` is first asked after `first_look` at most."""
+        """Wait until nothing is `lacking()`, or until the deadline.
+
+        It says how many more rows have to be answered, at the least. It is asked again when they
+        are, when a message comes, and at each patrol.
+        """
+        alarm, stall_after = self.alarm, self.stall_after
+        # The total comes first: a row may then count twice, which rings early, but none is missed.
+        total, rows = alarm.total(), lacking()
+        if not rows:
+            return
         started = now = monotonic()
-        stall_after, patience = self.stall_after, first_look
         try:
             while True:
-                self.switchboard.wait(turn, max(0.0, min(patience, deadline - now)))
-                self.check_open()
-                now = monotonic()
-                if now >= self._next_patrol:
-                    self._patrol(now)
-                if self.notices:
-                    self.issue_notices()
-                if done() or (now >= deadline and not self._has_inline_work()):
+                is_set = alarm.set(total + rows)
+                now = self._listen(turn, min(_PATROL_INTERVAL, deadline - now) if is_set else 0.0)
+                total, rows = alarm.total(), lacking()
+                if not rows or (now >= deadline and not self._has_inline_work()):
                     return
                 if now - started >= stall_after:
                     warn(self._describe_stall(awaited, now - started), StallWarning)
                     stall_after *= 2
-                patience = min(2 * patience + 0.001, _PATROL_INTERVAL)
         finally:
             self.seconds_waited += now - started
+
+    def keep_up(self, turn: Turn) -> None:
+        """For a call that may never wait: quick envs must not keep a fault from being heard."""
+        if monotonic() >= self._next_patrol:
+            self._listen(turn, 0.0)
+
+    def _listen(self, turn: Turn, seconds: float) -> float:
+        """Return the time."""
+        self.switchboard.wait(turn, seconds if seconds > 0.0 else 0.0)
+        self.check_open()
+        now = monotonic()
+        if now >= self._next_patrol:
+            self._patrol(now)
+        if self.notices:
+            self.issue_notices()
+        return now
 
     def _has_inline_work(self) -> bool:
         return any(link.write_descriptor is None for link in self.switchboard.backlogged.values())
@@ -200,6 +220,7 @@ class Crew:
                 self._refusal = lambda: Closed("the pool is closed. Make a new one.")
                 links = {worker: link for worker, link in enumerate(self._links) if link}
                 self.switchboard.close()
+                self.alarm = Alarm.unshared()
                 self.listener.on_close()
             # No other thread touches the links from here on, so this wait needs no lock.
             self.notices += dismiss(links, self.blocks)

@@ -5,8 +5,9 @@ Every method here runs within a `Turn`.
 
 import math
 from collections.abc import Sequence
+from itertools import repeat
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -36,7 +37,10 @@ from stepwell._transport.messages import (
     Step,
 )
 from stepwell._transport.pickling import Sealed
-from stepwell._transport.spaces import Array
+from stepwell._transport.spaces import Array, count_nonzero
+
+# The fixed-size columns, and the other leaves row by row.
+Actions: TypeAlias = tuple[Sequence[Array], Sequence[Sealed[list[Any]]] | None]
 
 
 class Exchange:
@@ -62,49 +66,63 @@ class Exchange:
     # Requests
 
     def post_step(
+        self, rows: Rows, owner: int, actions: Actions, autoreset: bool, eager: bool
+    ) -> None:
+        ticket = self.ledger.post_step(rows.index, rows.ids, owner)
+        self.harvester.kinds[rows.index] = not autoreset
+        self._send_steps(rows, rows, actions, Step(ticket, None, eager, autoreset), {})
+
+    def post_steps_and_resets(
         self,
         rows: Rows,
         owner: int,
-        arrays: Sequence[Array],
-        objects: Sequence[Sealed[list[Any]]] | None,
-        autoreset: bool,
+        acting: Rows,
+        actions: Actions,
+        resetting: Array,
+        seeds: Sequence[int] | None,
         eager: bool,
-        resets_ended: bool = False,
     ) -> None:
-        """`arrays` are the actions' fixed-size columns, and `objects` the rest, row by row.
+        """Step `rows` with no autoreset, but reset those of the mask `resetting`.
 
-        With `resets_ended`, an env that has ended is reset, in the same message as the steps.
+        Those are idle or ended. `actions` are for `acting`, which may leave them out.
         """
-        index, parts = rows.index, rows.parts
-        ended = self.ledger.ended(index) if resets_ended else None
-        ticket = self.ledger.post_step(index, rows.ids, owner, ended)
-        for target, column in zip(self.board.actions, arrays, strict=False):
-            target[index] = column
-        self.harvester.kinds[index] = not autoreset
-        resets = {} if ended is None else self._expect_resets(rows.numbers[ended], ticket)
+        ticket = self.ledger.post_step(rows.index, rows.ids, owner, resetting)
+        self.harvester.kinds[rows.index] = True
+        numbers, recovery = rows.numbers[resetting], self.recovery
+        self.harvester.expect_reset(numbers)
+        unseeded = Reset(ticket, None, eager, {}, None)
+        resets: dict[int, dict[int, int | None]] = {}
+        for row, seed in zip(numbers.tolist(), seeds or repeat(None), strict=False):
+            worker, local = self.crew.blocks.locate(row)
+            recovery.latest_resets[row] = (
+                unseeded if seed is None else Reset(ticket, None, eager, {local: seed}, None)
+            )
+            if row not in recovery.lost:  # Recovery answers for those.
+                resets.setdefault(worker, {})[local] = seed
+        self._send_steps(rows, acting, actions, Step(ticket, None, eager, False), resets)
+
+    def _send_steps(
+        self,
+        rows: Rows,
+        acting: Rows,
+        actions: Actions,
+        plain: Step,
+        resets: dict[int, dict[int, int | None]],
+    ) -> None:
+        """`plain` is the request for a worker that only has to step all its envs."""
+        (arrays, objects), parts, post = actions, rows.parts, self.crew.post
+        for place, target in enumerate(self.board.actions):
+            target[acting.index] = arrays[place]
         if self.recovery.lost:
             parts = self._without(rows, self.recovery.intercept_steps(rows))
-        by_worker = None if objects is None else self._by_worker(rows, objects)
+        by_worker = {} if objects is None else self._by_worker(acting, objects)
         for worker, local in parts:
-            own_objects = None if by_worker is None else by_worker[worker]
-            step = Step(ticket, local, eager, autoreset, own_objects, resets.get(worker, ()))
-            self.crew.post(worker, step)
-
-    def _expect_resets(self, numbers: Array, ticket: int) -> dict[int, list[int]]:
-        """Note that these rows of a step are resets, and return each worker's own.
-
-        Lost envs are left out: recovery answers for those.
-        """
-        shares: dict[int, list[int]] = {}
-        if len(numbers):
-            self.harvester.expect_reset(numbers)
-            request = Reset(ticket, None, False, {}, None)
-            for row in sorted(numbers.tolist()):
-                self.recovery.latest_resets[row] = request
-                if row not in self.recovery.lost:
-                    worker, local = self.crew.blocks.locate(row)
-                    shares.setdefault(worker, []).append(local)
-        return shares
+            if local is None and not by_worker and worker not in resets:
+                post(worker, plain)
+            else:
+                ticket, _, eager, autoreset, _, _ = plain
+                own = by_worker.get(worker), resets.get(worker)
+                post(worker, Step(ticket, local, eager, autoreset, *own))
 
     def post_reset(
         self,
@@ -150,12 +168,11 @@ class Exchange:
         backlogged = self.crew.switchboard.backlogged
         if backlogged:
 
-            def done() -> bool:
+            def unfinished() -> bool:
                 scope.check_open()
-                return not any(worker in backlogged for worker, _ in rows.parts)
+                return any(worker in backlogged for worker, _ in rows.parts)
 
-            if not done():
-                self.crew.wait(turn, done, scope.awaiting(rows.numbers.tolist))
+            self.crew.wait(turn, unfinished, scope.awaiting(rows.numbers.tolist))
         if self.crew.notices:
             self.crew.issue_notices()
 
@@ -166,20 +183,19 @@ class Exchange:
         ledger, recovery, index = self.ledger, self.recovery, rows.index
         replacements = ledger.replacements
 
-        def done() -> bool:
+        def lacking() -> int:
             if scope.closed or ledger.replacements != replacements:
                 scope.check_open()
                 _check_not_replaced(rows.ids[~ledger.in_flight(index, owner)])
-            if not np.count_nonzero(ledger.unanswered(index)):
-                return True
-            return bool(recovery.errors) and recovery.is_overdue(owner)
+            if recovery.errors and recovery.is_overdue(owner):
+                return 0
+            return count_nonzero(ledger.unanswered(index))
 
         def missing() -> Any:
             return rows.numbers[ledger.unanswered(index)].tolist()
 
         try:
-            if not done():
-                self.crew.wait(turn, done, scope.awaiting(missing))
+            self.crew.wait(turn, lacking, scope.awaiting(missing))
             return self._take(turn, scope, rows, owner)
         except BaseException:
             ledger.hand_over(owner, scope.owner)
@@ -190,22 +206,25 @@ class Exchange:
         if scope.receiving:
             raise UsageError("another thread is in recv() already. Give each thread its own view.")
         mine = ledger.in_flight(index, owner)
-        in_flight, replacements = int(np.count_nonzero(mine)), ledger.replacements
+        in_flight, replacements = count_nonzero(mine), ledger.replacements
         if not in_flight and timeout is None:
             raise UsageError(
                 "recv() could never return: nothing is in flight. "
                 "Call send() or async_reset() first."
             )
         wanted = in_flight if most is None else min(most, in_flight)
+        ready = mine
 
-        def done() -> bool:
+        def lacking() -> int:
+            nonlocal ready
             if scope.closed or ledger.replacements != replacements:
                 scope.check_open()
-                if np.count_nonzero(still_mine := ledger.in_flight(index, owner)) < wanted:
+                if count_nonzero(still_mine := ledger.in_flight(index, owner)) < wanted:
                     _check_not_replaced(np.flatnonzero(mine & ~still_mine))
-            if np.count_nonzero(ledger.ready(index, owner)) >= wanted:
-                return True
-            return bool(recovery.errors) and recovery.is_overdue(owner)
+            ready = ledger.ready(index, owner)
+            if recovery.errors and recovery.is_overdue(owner):
+                return 0
+            return max(wanted - count_nonzero(ready), 0)
 
         def missing() -> Any:
             waiting = ledger.in_flight(index, owner) & ledger.unanswered(index)
@@ -213,17 +232,17 @@ class Exchange:
 
         scope.receiving = True
         try:
-            # Listen even if enough is ready, or quick envs would keep a fault from being heard.
             deadline = math.inf if timeout is None else monotonic() + timeout
-            self.crew.wait(turn, done, scope.awaiting(missing), deadline, 0 if done() else 0.002)
+            self.crew.keep_up(turn)
+            self.crew.wait(turn, lacking, scope.awaiting(missing), deadline)
         finally:
             scope.receiving = False
-        ids = ledger.ready(index, owner).nonzero()[0]
+        ids = ready.nonzero()[0]
         if len(ids) > wanted:
             ages = self.board.answered_at[scope.all.numbers[ids]]
             ids = ids[ages.argsort(kind="stable")[:wanted]]
             ids.sort()
-        return self._take(turn, scope, scope.to_take(ids), owner)
+        return self._take(turn, scope, scope.unchecked(ids), owner)
 
     def _take(self, turn: Turn, scope: Scope, rows: Rows, owner: int) -> Batch:
         recovery = self.recovery
@@ -270,7 +289,7 @@ class Exchange:
     def awaits(self, worker: int) -> bool:
         block = self.crew.blocks.ranges[worker]
         unanswered = self.ledger.unanswered(slice(block.start, block.stop))
-        return bool(np.count_nonzero(unanswered)) or self.calls.awaits(worker)
+        return bool(count_nonzero(unanswered)) or self.calls.awaits(worker)
 
 
 def _check_not_replaced(ids: Array) -> None:

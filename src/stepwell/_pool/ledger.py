@@ -9,13 +9,14 @@ A reset is legal in every state. Each request gets a ticket, and an env's reply 
 `answered` shows its latest ticket; so the reply to a request that was replaced never counts.
 """
 
+import itertools
 from enum import IntEnum
 
 import numpy as np
 
 from stepwell._errors import UsageError, name_envs
 from stepwell._transport.board import Index
-from stepwell._transport.spaces import Array
+from stepwell._transport.spaces import Array, count_nonzero
 
 
 class State(IntEnum):
@@ -45,12 +46,7 @@ class Ledger:
         self.tickets = np.zeros(count, np.int64)
         self.owners = np.full(count, _NOBODY, np.int64)  # Whose reply it is, while it is in flight.
         self.replacements = 0  # Lets a waiter see at a glance that it still has its rows.
-        self._last_number = 0
-
-    def new_number(self) -> int:
-        """A fresh ticket, or the name of a new owner."""
-        self._last_number += 1
-        return self._last_number
+        self.new_number = itertools.count(1).__next__  # A ticket, or the name of an owner.
 
     def post_step(self, rows: Index, ids: Array, owner: int, resetting: Array | None = None) -> int:
         """Return the ticket, or refuse the whole step, calling the rows `ids`.
@@ -58,7 +54,7 @@ class Ledger:
         The rows of the mask `resetting` have ended, and get a reset instead.
         """
         states = self.states[rows] if resetting is None else self.states[rows] * ~resetting
-        if np.count_nonzero(states):
+        if count_nonzero(states):
             reasons = [
                 f"{name_envs(ids[states == state])}: {why}"
                 for state, why in _WHY_NO_STEP.items()
@@ -72,7 +68,7 @@ class Ledger:
         return mask
 
     def post_reset(self, rows: Index, owner: int) -> int:
-        if np.count_nonzero(self.owners[rows]):
+        if count_nonzero(self.owners[rows]):
             self.replacements += 1
         return self._post(rows, owner)
 

@@ -115,10 +115,10 @@ class Pool(View):
 
         blocks, seeds = Blocks(count, workers), seeds_for(seed, range(count))
         hires = []
-        for rows in blocks.ranges:
+        for worker, rows in enumerate(blocks.ranges):
             own_seeds = seeds[rows.start : rows.stop]
             maker = source.engine_maker(rows, recipe, own_seeds, remote=kind.remote)
-            hires.append(Hire(maker, rows, count, own_seeds[0], {}))
+            hires.append(Hire(maker, rows, count, own_seeds[0], {}, (worker, workers)))
         options = BackendOptions(
             variables_by_worker(worker_env, workers), ray_options, source.step_seconds
         )

@@ -15,7 +15,7 @@ from stepwell._pool.rows import Rows, Scope
 from stepwell._transport.board import Board
 from stepwell._transport.messages import Failed, Reset
 from stepwell._transport.pulse import Doing
-from stepwell._transport.spaces import Array
+from stepwell._transport.spaces import Array, count_nonzero
 
 MOST_FAILURES_IN_A_ROW = 3
 
@@ -130,7 +130,7 @@ class Recovery:
 
     def has_victims(self, states: Array) -> bool:
         """Whether resets of envs in these states may have to do with a fault."""
-        return bool(self.errors or self.lost or np.count_nonzero(states == State.FAILED))
+        return bool(self.errors or self.lost or count_nonzero(states == State.FAILED))
 
     def intercept_resets(self, rows: Rows, earlier_states: Array) -> set[int]:
         """Answer the resets just posted for envs whose loss nobody knows of, and return those."""

@@ -68,6 +68,7 @@ class Scope:
         in_one_run = listed == list(range(first, first + len(listed)))
         index = slice(first, first + len(listed)) if in_one_run else numbers
         self.all = Rows(np.arange(len(listed)), numbers, index, blocks.split(listed))
+        self._all_ids = self.all.ids.tobytes()
 
     def check_open(self) -> None:
         if self.closed:
@@ -75,15 +76,20 @@ class Scope:
 
     def select(self, ids: Ids | None) -> Rows:
         """Check the caller's ids."""
+        if self.closed:
+            self.check_open()
         if ids is None:
             return self.all
+        if type(ids) is np.ndarray and ids.dtype == np.int64 and ids.ndim == 1:
+            if ids.tobytes() == self._all_ids:
+                return self.all
         array = check_ids(ids, len(self.all.ids))
-        if array.tobytes() == self.all.ids.tobytes():
+        if array.tobytes() == self._all_ids:
             return self.all
         numbers = self.all.numbers[array]
         return Rows(array, numbers, numbers, self._blocks.split(numbers.tolist()))
 
-    def to_take(self, ids: Array) -> Rows:
+    def unchecked(self, ids: Array) -> Rows:
         """Rows for ids that are known to be good and ascending, and are not sent anywhere."""
         if len(ids) == len(self.all.ids):
             return self.all

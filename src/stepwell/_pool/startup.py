@@ -7,6 +7,7 @@ from stepwell._pool.crew import Crew
 from stepwell._pool.faults import Fault, Loss, compose_error
 from stepwell._pool.limits import check_board_fits
 from stepwell._pool.turn import Turn
+from stepwell._transport.alarm import Alarm
 from stepwell._transport.board import Board
 from stepwell._transport.messages import (
     Describe,
@@ -49,7 +50,7 @@ class Startup:
         check_board_fits(*layouts, num_envs)
         board = Board(*layouts, num_envs, range(num_envs), crew.backend.memory.map)
         board.seeds[:] = [0 if seed is None else seed % 2**62 + 1 for seed in seeds]
-        crew.backend.board = board
+        crew.backend.board, crew.alarm = board, Alarm(board.alarm_cells, len(workers))
         for worker in workers:
             crew.post(worker, Open(self._descriptions[0], build=True))
         self._wait_for(turn, workers)
@@ -57,7 +58,7 @@ class Startup:
 
     def _wait_for(self, turn: Turn, workers: range) -> None:
         self._pending = set(workers)
-        self._crew.wait(turn, lambda: bool(self._faults or not self._pending), self._awaited)
+        self._crew.wait(turn, lambda: bool(self._pending and not self._faults), self._awaited)
         if self._faults:
             raise compose_error(self._faults, sorted, "env {}".format, "The pool was not started.")
 

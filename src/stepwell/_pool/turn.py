@@ -6,6 +6,7 @@ interrupt is kept until the call next waits or returns. Waits change nothing, an
 
 # `signal` wraps these in enum look-ups, which cost more than a small step.
 import _signal  # type: ignore[import-not-found]
+import os
 import threading
 from collections.abc import Callable
 from signal import SIGINT
@@ -14,6 +15,16 @@ from types import FrameType
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
+
+_main_thread = main_thread().ident
+
+
+def _note_fork() -> None:
+    global _main_thread
+    _main_thread = get_ident()
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 class Turn:
@@ -25,7 +36,7 @@ class Turn:
         self._interrupted = self._waiting = False
 
     def __enter__(self) -> Self:
-        if get_ident() == main_thread().ident and callable(handler := _signal.getsignal(SIGINT)):
+        if get_ident() == _main_thread and callable(handler := _signal.getsignal(SIGINT)):
             self._handler = handler
             try:
                 _signal.signal(SIGINT, self)
@@ -40,7 +51,8 @@ class Turn:
             replaced = _signal.signal(SIGINT, self._handler)
             if replaced is not self:  # The program has set another handler meanwhile.
                 _signal.signal(SIGINT, replaced)
-            self.deliver_interrupt()
+            if self._interrupted:
+                self.deliver_interrupt()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         """Handle SIGINT."""
@@ -58,7 +70,8 @@ class Turn:
 
     def outside(self, wait: Callable[..., T], *args: Any) -> T:
         """Run `wait` without the lock and open to Ctrl-C."""
-        self.deliver_interrupt()
+        if self._interrupted:
+            self.deliver_interrupt()
         self._lock.release()
         try:
             self._waiting = True

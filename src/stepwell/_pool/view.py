@@ -9,14 +9,14 @@ from stepwell._errors import UsageError
 from stepwell._pool.arguments import check_count, check_seconds, check_view, seal_options
 from stepwell._pool.calls import open_result
 from stepwell._pool.envs import Envs
-from stepwell._pool.exchange import Exchange
+from stepwell._pool.exchange import Actions, Exchange
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids, Rows, Scope
 from stepwell._seeding import Seed, seeds_for
 from stepwell._transport.actions import ActionChecker
 from stepwell._transport.messages import Description
 from stepwell._transport.pickling import Sealed, seal
-from stepwell._transport.spaces import Array, Layout
+from stepwell._transport.spaces import Array, Layout, count_nonzero
 
 
 class View(Envs):
@@ -50,7 +50,7 @@ class View(Envs):
     def async_reset(
         self, ids: Ids | None = None, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> None:
-        rows = self._select(ids)
+        rows = self._scope.select(ids)
         seeds, sealed = self._reset_arguments(rows, seed, options)
         with self._crew.turn() as turn:
             self._crew.check_open()
@@ -58,13 +58,11 @@ class View(Envs):
             self._exchange.flush(turn, self._scope, rows)
 
     def send(self, actions: Any, ids: Ids | None = None) -> None:
-        rows = self._select(ids)
-        arrays, objects = self._step_arguments(rows, actions)
+        rows = self._scope.select(ids)
+        checked = self._check_actions(rows, actions)
         with self._crew.turn() as turn:
             self._crew.check_open()
-            self._exchange.post_step(
-                rows, self._scope.owner, arrays, objects, self.autoreset, True, self._resets_ended
-            )
+            self._post_step(rows, self._scope.owner, checked, True)
             self._exchange.flush(turn, self._scope, rows)
 
     def recv(self, n: int | None = None, *, timeout: float | None = None) -> Batch:
@@ -78,7 +76,7 @@ class View(Envs):
     def reset(
         self, ids: Ids | None = None, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> Batch:
-        rows, exchange = self._select(ids), self._exchange
+        rows, exchange = self._scope.select(ids), self._exchange
         seeds, sealed = self._reset_arguments(rows, seed, options)
         with self._crew.turn() as turn:
             self._crew.check_open()
@@ -87,18 +85,16 @@ class View(Envs):
             return exchange.await_rows(turn, self._scope, rows, owner)
 
     def step(self, actions: Any, ids: Ids | None = None) -> Batch:
-        rows, exchange = self._select(ids), self._exchange
-        arrays, objects = self._step_arguments(rows, actions)
+        rows, exchange = self._scope.select(ids), self._exchange
+        checked = self._check_actions(rows, actions)
         with self._crew.turn() as turn:
             self._crew.check_open()
             owner = exchange.ledger.new_number()
-            exchange.post_step(
-                rows, owner, arrays, objects, self.autoreset, False, self._resets_ended
-            )
+            self._post_step(rows, owner, checked, False)
             return exchange.await_rows(turn, self._scope, rows, owner)
 
     def view(self, ids: Ids | None = None, *, autoreset: bool | None = None) -> Envs:
-        numbers = self._select(ids).numbers
+        numbers = self._scope.select(ids).numbers
         autoreset = check_view(len(numbers), autoreset, self.autoreset)
         return View(self._exchange, numbers, self._description, self._origin, autoreset, self)
 
@@ -123,7 +119,7 @@ class View(Envs):
         what: str,
         sets: str | None = None,
     ) -> list[Any]:
-        rows, exchange = self._select(ids), self._exchange
+        rows, exchange = self._scope.select(ids), self._exchange
         if callable(functions):
             sealed = [seal(functions, what, remote=self._remote)] * len(rows.ids)
         else:
@@ -141,10 +137,6 @@ class View(Envs):
         self._scope.advice = advice
         return self
 
-    def _select(self, ids: Ids | None) -> Rows:
-        self._scope.check_open()
-        return self._scope.select(ids)
-
     def _reset_arguments(
         self, rows: Rows, seed: Seed, options: dict[str, Any] | None
     ) -> tuple[Sequence[int | None], Sealed[dict[str, Any]] | None]:
@@ -156,9 +148,30 @@ class View(Envs):
             )
         return seeds, seal_options(options, remote=self._remote)
 
-    def _step_arguments(
-        self, rows: Rows, actions: Any
-    ) -> tuple[list[Array], list[Sealed[list[Any]]] | None]:
+    def _post_step(self, rows: Rows, owner: int, actions: Actions, eager: bool) -> None:
+        exchange = self._exchange
+        if self._resets_ended and count_nonzero(ended := exchange.ledger.ended(rows.index)):
+            exchange.post_steps_and_resets(rows, owner, rows, actions, ended, None, eager)
+        else:
+            exchange.post_step(rows, owner, actions, self.autoreset, eager)
+
+    def _send_or_reset(
+        self, ids: Array, actions: Any, resetting: Array, seeds: Sequence[int] | None
+    ) -> None:
+        """For collectors: `send` for some rows of a batch and `async_reset` for the others.
+
+        The view has no autoreset. `actions` leave out the rows of the mask `resetting`.
+        """
+        rows, acting = self._scope.select(ids), self._scope.unchecked(ids[~resetting])
+        checked = self._check_actions(acting, actions)
+        with self._crew.turn() as turn:
+            self._crew.check_open()
+            self._exchange.post_steps_and_resets(
+                rows, self._scope.owner, acting, checked, resetting, seeds, True
+            )
+            self._exchange.flush(turn, self._scope, rows)
+
+    def _check_actions(self, rows: Rows, actions: Any) -> Actions:
         columns = self._checker.columns(actions, rows.ids)
         if not self._action_layout.has_pickled:
             return columns, None

@@ -1,12 +1,13 @@
 """Checks a batch of actions before any env sees it."""
 
+import math
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from stepwell._errors import UsageError
-from stepwell._transport.spaces import Array, Layout, Leaf, has_rows, object_column
+from stepwell._transport.spaces import Array, Layout, Leaf, count_nonzero, has_rows, object_column
 
 
 class ActionChecker:
@@ -45,39 +46,47 @@ class _LeafCheck:
         self._label = leaf.label("actions")
         self._pickled = leaf.pickled
         self._whole = leaf.dtype.kind in "biu"
+        self._usual_kinds = "biu" if self._whole else "biuf"
+        self._always_legal: tuple[float, float] = -math.inf, math.inf
         if self._whole:
             self._low, self._high = _whole_number_bounds(leaf)
             self._always_legal = int(np.max(self._low)), int(np.min(self._high))
 
     def column(self, value: Any, ids: Array) -> Array:
+        leaf, count = self._leaf, len(ids)
         if self._pickled:
-            return self._objects(value, len(ids))
+            return self._objects(value, count)
         array = value if type(value) is np.ndarray else self._as_array(value)
-        shape = (len(ids), *self._leaf.shape)
-        if array.shape != shape:
-            if array.size == 0 == len(ids):
-                return np.empty(shape, self._leaf.dtype)
+        shape = (count, *leaf.shape)
+        if array.shape != shape or not array.size:
+            if array.shape == shape or array.size == 0 == count:
+                return np.empty(shape, leaf.dtype)
             raise UsageError(
                 f"{self._label} has shape {array.shape}, but expected {shape}: "
-                f"one action of {self._leaf.space} for each of {len(ids)} envs."
+                f"one action of {leaf.space} for each of {count} envs."
             )
+        low, high = self._always_legal
+        # argmin and argmax cost a fifth of min and max on small arrays, and both stop at a NaN.
+        if not (
+            array.dtype.kind in self._usual_kinds
+            and low <= array.item(array.argmin())
+            and array.item(array.argmax()) <= high
+        ):
+            self._check_values(array, ids)
+        # Under `np.seterr` a cast can raise, which must happen before the step is on the ledger.
+        return array.astype(leaf.dtype, copy=False)
+
+    def _check_values(self, array: Array, ids: Array) -> None:
         kind = array.dtype.kind
         if kind == "f":
-            if np.count_nonzero(np.isnan(array)):
+            if count_nonzero(np.isnan(array)):
                 raise self._refusal(array, np.isnan(array), ids, "holds NaN")
-            if self._whole and np.count_nonzero(fractional := array != np.floor(array)):
+            if self._whole and count_nonzero(fractional := array != np.floor(array)):
                 raise self._refusal(array, fractional, ids, "is not a whole number")
         elif kind not in "biu":
             raise UsageError(f"{self._label} must be numbers, but has dtype {array.dtype}.")
-        if self._whole and array.size:
-            low, high = self._always_legal
-            # argmin and argmax cost a fifth of min and max on small arrays.
-            if array.item(array.argmin()) < low or array.item(array.argmax()) > high:
-                outside = (array < self._low) | (array > self._high)
-                if np.count_nonzero(outside):
-                    raise self._refusal(array, outside, ids, "is out of range")
-        # Under `np.seterr` a cast can raise, which must happen before the step is on the ledger.
-        return array if array.dtype is self._leaf.dtype else array.astype(self._leaf.dtype)
+        if self._whole and count_nonzero(outside := (array < self._low) | (array > self._high)):
+            raise self._refusal(array, outside, ids, "is out of range")
 
     def _as_array(self, value: Any) -> Array:
         try:

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stepwell._transport.infos import Blobs, Infos
-from stepwell._transport.spaces import Array, Layout, object_column
+from stepwell._transport.spaces import Array, Layout, count_nonzero, object_column
 
 Index: TypeAlias = slice | Array
 Allocate: TypeAlias = Callable[[tuple[int, ...], Any], Array]
@@ -33,6 +33,10 @@ def cells(array: Array) -> Any:
     return array.data
 
 
+def _whole_lines(size: int) -> int:
+    return -(-size // _CACHE_LINE) * _CACHE_LINE
+
+
 class Parcels:
     """A byte string per row. One that is too long for its slot is "spilled" into a message."""
 
@@ -41,7 +45,7 @@ class Parcels:
         self.sizes = allocate((), np.int32)
         self.data = allocate((SLOT_BYTES,), np.uint8)
         self.spilled: dict[int, bytes] = {}  # Filled on the caller's side only.
-        self._bytes = self.data.reshape(-1).data
+        self.bytes = self.data.reshape(-1).data
 
     def put(self, row: int, blob: bytes) -> bool:
         """Return whether `blob` fitted."""
@@ -50,14 +54,14 @@ class Parcels:
             self.sizes[row] = _SPILLED
             return False
         start = row * SLOT_BYTES
-        self._bytes[start : start + size] = blob
+        self.bytes[start : start + size] = blob
         self.sizes[row] = size
         return True
 
     def read(self, index: Index) -> Blobs | None:
         """Copy rows out. None stands for rows that are all empty."""
         sizes = self.sizes[index]
-        if not np.count_nonzero(sizes):
+        if not count_nonzero(sizes):
             return None
         data = self.data[index, : max(sizes.item(sizes.argmax()), 0)]
         spilled = {}
@@ -65,7 +69,9 @@ class Parcels:
             rows = np.arange(len(self.sizes))[index]
             for position in np.flatnonzero(sizes == _SPILLED).tolist():
                 spilled[position] = self.spilled[rows[position]]
-        return Blobs(sizes.copy(), data.copy(), spilled)
+        if type(index) is slice:
+            return Blobs(sizes.copy(), data.copy(), spilled)
+        return Blobs(sizes, data, spilled)
 
     def copy_from(self, other: "Parcels", index: Index) -> None:
         self.sizes[index] = sizes = other.sizes[index]
@@ -118,20 +124,21 @@ class Board:
     ) -> None:
         self.observation_layout, self.action_layout = observations, actions
         memory: mmap.mmap | None = None
-        end = 0
+        end = alarm_bytes = _whole_lines(8 * (1 + num_envs))  # There are no more workers than envs.
 
         def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
             nonlocal end
             count, start = num_envs * math.prod(shape), end
-            end += -(-count * np.dtype(dtype).itemsize // _CACHE_LINE) * _CACHE_LINE
+            end += _whole_lines(count * np.dtype(dtype).itemsize)
             if memory is None:
                 return np.empty((0, *shape), dtype)
             whole = np.frombuffer(memory, dtype, count, start).reshape(num_envs, *shape)
             return whole[rows.start : rows.stop]
 
         self._lay_out(allocate)  # A dry run, to learn the size.
-        memory, end = get_memory(end), 0
+        memory, end = get_memory(end), alarm_bytes
         self._lay_out(allocate)
+        self.alarm_cells = memoryview(memory)[:alarm_bytes].cast("q")
 
     def _lay_out(self, allocate: Allocate) -> None:
         # Written by the caller. Pickled leaves travel with the request.

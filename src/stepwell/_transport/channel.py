@@ -9,7 +9,7 @@ from typing import Any, get_args
 from stepwell._transport.messages import Reply, Request
 
 _LENGTH = struct.Struct("=Q")
-_RING = _LENGTH.pack(0)
+_HEAD, _RING = _LENGTH.size, _LENGTH.pack(0)
 _READ_BYTES = 65536
 
 # A class costs microseconds to pickle by name, so a message travels as a number and its fields.
@@ -27,16 +27,17 @@ class Channel:
         self.backlog: deque[bytes | memoryview] = deque()
         self._unread = bytearray()
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Any) -> bool:
+        """Return whether nothing is left in `backlog`, as `flush` does."""
         body = pickle.dumps((self._numbers[type(message)], *message), pickle.HIGHEST_PROTOCOL)
         self.backlog.append(_LENGTH.pack(len(body)) + body)
-        self.flush()
+        return self.flush()
 
     def ring(self) -> None:
         """Wake the other end, with no message."""
         os.write(self.write_descriptor, _RING)
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
         backlog = self.backlog
         try:
             while backlog:
@@ -49,6 +50,7 @@ class Channel:
             pass
         except BrokenPipeError:  # The other end is gone, which reading will tell.
             backlog.clear()
+        return not backlog
 
     def receive(self) -> list[Any] | None:
         """Read once and return the messages that this completes, or None if nothing was there."""
@@ -58,19 +60,26 @@ class Channel:
             return None
         if not data:
             raise EOFError
-        unread, messages = self._unread, []
-        if data == _RING and not unread:
-            return []
+        unread = self._unread
+        if not unread:  # Most reads bring one ring or one whole message.
+            if data == _RING:
+                return []
+            if data[:_HEAD] == _LENGTH.pack(max(len(data) - _HEAD, 0)):
+                return [self._decode(data[_HEAD:])]
         unread += data
-        while len(unread) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
+        messages = []
+        while len(unread) >= _HEAD:
+            end = _HEAD + _LENGTH.unpack_from(unread)[0]
             if len(unread) < end:
                 break
-            if end > _LENGTH.size:
-                fields = pickle.loads(unread[_LENGTH.size : end])
-                messages.append(tuple.__new__(self._kinds[fields[0]], fields[1:]))
+            if end > _HEAD:
+                messages.append(self._decode(unread[_HEAD:end]))
             del unread[:end]
         return messages
+
+    def _decode(self, body: bytes | bytearray) -> Any:
+        fields = pickle.loads(body)
+        return tuple.__new__(self._kinds[fields[0]], fields[1:])
 
     def close(self) -> None:
         os.close(self.read_descriptor)

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, overload
 
-import numpy as np
-
 from stepwell._transport.pickling import decode_info, decode_info_columns
-from stepwell._transport.spaces import Array
+from stepwell._transport.spaces import Array, count_nonzero
 
 Info = dict[str, Any]
 
@@ -90,6 +88,6 @@ class Infos(Sequence[Info]):
         blobs = self._blobs
         if blobs is None or blobs.spilled or self._decoded:
             return None
-        if np.count_nonzero(blobs.sizes) < self._count:
+        if count_nonzero(blobs.sizes) < self._count:
             return None
         return decode_info_columns(blobs.data)

@@ -4,6 +4,7 @@ import pickle
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any, NamedTuple, TypeAlias
 
 from gymnasium import Space
@@ -63,6 +64,7 @@ class Hire(NamedTuple):
     num_envs: int
     seed: int | None  # For the worker's global generators.
     setters: dict[int, dict[str, Setter]]  # What `set_attr` gave each env, if it lived before.
+    place: tuple[int, int] | None  # Its index and the number of workers, if they share an alarm.
     envs_on_machine: int | None = None  # Where that is not all of them.
 
 
@@ -90,8 +92,19 @@ class Step(NamedTuple):
     rows: Sequence[int] | None
     eager: bool
     autoreset: bool
-    objects: dict[int, Sealed[list[Any]]] | None  # Each row's pickled action leaves.
-    resets: Sequence[int] = ()  # Those of `rows` that get a plain reset instead.
+    objects: dict[int, Sealed[list[Any]]] | None = None  # Each row's pickled action leaves.
+    resets: dict[int, int | None] | None = None  # Those of `rows` to reset instead, with seeds.
+
+    def split(self, rows: Sequence[int]) -> tuple[Reset, "Step"]:
+        """For one with `resets`: those, and the steps of the other `rows`."""
+        ticket, _, eager, autoreset, objects, resets = self
+        assert resets
+        seeds = {row: seed for row, seed in resets.items() if seed is not None}
+        others = list(filterfalse(resets.__contains__, rows))
+        return (
+            Reset(ticket, sorted(resets), eager, seeds, None),
+            Step(ticket, others, eager, autoreset, objects),
+        )
 
 
 class Call(NamedTuple):

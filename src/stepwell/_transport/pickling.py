@@ -6,6 +6,7 @@ import struct
 import weakref
 from collections.abc import Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from types import CodeType
 from typing import Any, Generic, TypeVar
@@ -139,8 +140,15 @@ def _parse_header(header: bytes) -> tuple[Fields, np.dtype[np.void]]:
     return fields, np.dtype([("", dtype, shape) for _, dtype, shape, _ in fields])
 
 
+@dataclass(frozen=True, slots=True)
+class RecordFormat:
+    header: bytes
+    packing: struct.Struct  # Of the header and then the values.
+
+
 @lru_cache(maxsize=256)
-def _record_format(keys_and_types: tuple[Any, ...]) -> tuple[bytes, struct.Struct] | None:
+def record_format(*keys_and_types: Any) -> RecordFormat | None:
+    """For a dict with these keys and then these types of values, if it can be a record."""
     count = len(keys_and_types) // 2
     keys, types = keys_and_types[:count], keys_and_types[count:]
     if any(type(key) is not str for key in keys) or any(t not in _STRUCT_CODES for t in types):
@@ -149,15 +157,16 @@ def _record_format(keys_and_types: tuple[Any, ...]) -> tuple[bytes, struct.Struc
         (key, np.dtype(kind).str, (), kind in (bool, int, float))
         for key, kind in zip(keys, types, strict=True)
     )
-    return _header(fields), struct.Struct("=" + "".join(_STRUCT_CODES[kind] for kind in types))
+    header, codes = _header(fields), "".join(_STRUCT_CODES[kind] for kind in types)
+    return RecordFormat(header, struct.Struct(f"={len(header)}s{codes}"))
 
 
 def encode_info(info: Any) -> bytes:
     if type(info) is dict:
         values = info.values()
-        if record := _record_format((*info, *map(type, values))):
+        if record := record_format(*info, *map(type, values)):
             try:
-                return record[0] + record[1].pack(*values)
+                return record.packing.pack(record.header, *values)
             except struct.error:  # An int beyond 64 bits.
                 pass
     elif not isinstance(info, Mapping):

@@ -1,6 +1,6 @@
 """A space as a flat list of leaves, worked out once so that a step only walks a list."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import singledispatch
 from typing import Any, TypeAlias
@@ -8,6 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
+
+try:  # The public one is two Python calls on top of this, and a step makes several.
+    from numpy._core.multiarray import count_nonzero as _count_nonzero
+except ImportError:
+    _count_nonzero = np.count_nonzero
+count_nonzero: Callable[[NDArray[Any]], int] = _count_nonzero
 
 Array: TypeAlias = NDArray[Any]
 Path: TypeAlias = tuple[str | int, ...]
@@ -122,6 +128,8 @@ class Layout:
 
     def batch(self, columns: Sequence[Array]) -> Any:
         """Join columns as Gymnasium batches values: pickled leaves become tuples."""
+        if self.is_one_array:
+            return columns[0]
         if self.has_pickled:
             return self.join([tuple(c) if c.dtype.kind == "O" else c for c in columns])
         return self.join(columns)
@@ -136,7 +144,7 @@ class Layout:
             ]
         )
 
-    def rows(self, columns: Sequence[Array], count: int) -> Any:
+    def rows(self, columns: Sequence[Array], count: int) -> Iterable[Any]:
         """Iterate over the single values in `count` rows of columns."""
         if not self.nested:
             return columns[0]
@@ -202,7 +210,7 @@ def conform_observation(leaf: Leaf, value: Any) -> Array:
             f"{leaf.label('obs')} has dtype {array.dtype}, but its space declares {leaf.dtype}"
         )
     cast = array.astype(leaf.dtype)
-    if np.count_nonzero(cast != array):
+    if count_nonzero(cast != array):
         raise ValueError(
             f"{leaf.label('obs')} has {array.dtype} values from {array.min()} to {array.max()}, "
             f"which do not fit the {leaf.dtype} that its space declares"

@@ -7,7 +7,7 @@ import numpy as np
 from stepwell._errors import UsageError
 from stepwell._pool.envs import Envs
 from stepwell._pool.view import View
-from stepwell._transport.spaces import Array, Layout
+from stepwell._transport.spaces import Array, Layout, count_nonzero
 
 
 class NextStep:
@@ -23,7 +23,7 @@ class NextStep:
     def send(self, actions: Any, ids: Array | None, resetting: Array) -> None:
         """Step `ids`, or all envs, but reset those of the mask `resetting`."""
         envs = self._envs
-        if not np.count_nonzero(resetting):
+        if not count_nonzero(resetting):
             envs.send(actions, ids)
             return
         if self.is_built_in:

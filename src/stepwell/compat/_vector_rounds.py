@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from stepwell._batch import Batch
 from stepwell._errors import EnvError, UsageError, name_envs
 from stepwell._pool.envs import Envs
-from stepwell._transport.spaces import Array, Layout
+from stepwell._transport.spaces import Array, Layout, count_nonzero
 from stepwell.compat._endings import endings
 from stepwell.compat._next_step import NextStep
 from stepwell.compat._vector_infos import AddInfo, merge_infos
@@ -72,7 +72,7 @@ class Rounds:
     def _check_steppable(self) -> None:
         if self._why_reset:
             raise ResetNeeded(f"{self._why_reset}. Call reset() before step().")
-        if self._mode is AutoresetMode.DISABLED and np.count_nonzero(self._ended):
+        if self._mode is AutoresetMode.DISABLED and count_nonzero(self._ended):
             raise ResetNeeded(
                 f"the episode is over in {name_envs(self._ended.nonzero()[0])}, and autoreset is "
                 "disabled. Call reset(options={'reset_mask': terminated | truncated}) first."

@@ -128,7 +128,7 @@ class _Relay:
                 count = len(request.rows or self._owed)
                 wire.load_rows(self.board.actions, rows, count, message.rows)
         elif type(request) is Hire:
-            self._hire = request = request._replace(envs_on_machine=len(request.rows))
+            self._hire = request = request._replace(place=None, envs_on_machine=len(request.rows))
         elif type(request) is Open:
             self._open(request, message.rows)
         elif type(request) is Close:

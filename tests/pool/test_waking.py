@@ -1,0 +1,82 @@
+"""The caller is woken when its rows are there: not once per worker, and never too late."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import stepwell
+from stepwell._pool import crew
+from stepwell._transport.alarm import Alarm
+from tests.support.envs import Counter, Gate, Scripted
+from tests.support.processes import wait_until
+
+WORKERS = 3
+counts = st.tuples(st.just("count"), st.integers(0, WORKERS - 1), st.integers(1, 4))
+waits = st.tuples(st.just("wait"), st.just(0), st.integers(0, 9))
+
+
+@given(st.lists(counts | waits))
+def test_the_alarm_rings_exactly_when_the_first_waiter_has_its_rows(moves):
+    alarm = Alarm(memoryview(bytearray(8 * (1 + WORKERS))).cast("q"), WORKERS)
+    total, wanted = 0, [0]  # A new alarm rings at the first report.
+    for move, worker, rows in moves:
+        if move == "wait":
+            assert alarm.set(total + rows) == (rows > 0)
+            wanted.append(total + rows)
+        else:
+            total += rows
+            rings = any(target <= total for target in wanted)
+            assert alarm.count(worker, rows) == rings
+            wanted = [] if rings else wanted
+        assert alarm.total() == total
+
+
+@pytest.fixture
+def no_patrol(monkeypatch):
+    """A ring that is missed then hangs the test, where otherwise the next patrol would hide it."""
+    monkeypatch.setattr(crew, "_PATROL_INTERVAL", 3600.0)
+
+
+def test_a_lockstep_call_hears_only_from_the_last_worker(no_patrol, tmp_path, monkeypatch):
+    gates = [Gate(tmp_path, f"gate {i}") for i in range(WORKERS)]
+    envs = [partial(Scripted, gate) for gate in gates]
+    with (
+        stepwell.Pool(envs, workers=WORKERS) as pool,
+        ThreadPoolExecutor() as threads,
+    ):
+        alarm, switchboard, heard = pool._crew.alarm, pool._crew.switchboard, []
+        pool.reset()
+        pool.get_attr("t")  # Its replies come after any ring of the reset.
+        hear = switchboard._hear
+        monkeypatch.setattr(switchboard, "_hear", lambda w: (heard.append(w), hear(w)))
+        alarm._cells[0] = 2**62  # Off, whatever the call above has left.
+        stepping = threads.submit(pool.step, [0] * WORKERS)
+        wait_until(lambda: alarm._cells[0] == 2 * WORKERS)
+        for done, gate in enumerate(gates, 1):
+            gate.open()
+            wait_until(lambda done=done: alarm.total() == WORKERS + done)
+        assert stepping.result().obs.tolist() == [1] * WORKERS
+        assert heard == [WORKERS - 1]
+
+
+@pytest.mark.parametrize("callers", [1, 3])
+def test_no_ring_is_missed(concurrent_backend, no_patrol, callers):
+    def play(first):
+        view, random = pool.view(range(first, 12, callers)), np.random.default_rng(first)
+        view.reset()
+        for _ in range(400):
+            view.step([0] * view.num_envs)
+            view.send([0] * view.num_envs)
+            ids = view.recv(int(random.integers(1, view.num_envs + 1))).ids
+            view.async_reset(ids)
+            assert len(view.recv()) == view.num_envs
+
+    with (
+        ThreadPoolExecutor() as threads,
+        stepwell.Pool(Counter, 12, workers=WORKERS, backend=concurrent_backend) as pool,
+    ):
+        list(threads.map(play, range(callers)))
