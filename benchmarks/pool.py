@@ -13,6 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 import stepwell
+from benchmarks.bare_pool import bare_contender
 from benchmarks.tables import table
 from stepwell._bench.contenders import ceiling_contender, pool_contender, vector_contender
 from stepwell._bench.race import race
@@ -64,8 +65,8 @@ WORKLOADS = [
     Workload("CartPole", CARTPOLE, 64, None),
     Workload("CartPole", CARTPOLE, 8, None),
     Workload("A 4x84x84 image", Picture, 32, None),
-    Workload("HalfCheetah", partial(gymnasium.make, "HalfCheetah-v5"), 32, 12),
-    Workload("Pong, wrapped", pong, 16, 4),
+    Workload("HalfCheetah", partial(gymnasium.make, "HalfCheetah-v5"), 32, 20),
+    Workload("Pong, wrapped", pong, 16, 8),
     Workload("100 µs, 2% at 5 ms", Uneven, 32, 12),
 ]
 
@@ -74,19 +75,23 @@ def measure(workload: Workload) -> list[str]:
     name, factory, count, recv = workload
     rates = race(
         {
+            "bare": bare_contender(factory, count),
             "lockstep": pool_contender(factory, count),
             **({"async": pool_contender(factory, count, recv)} if recv else {}),
             "Sync": vector_contender(partial(SyncVectorEnv, [factory] * count)),
             "Async": vector_contender(partial(AsyncVectorEnv, [factory] * count)),
             "ceiling": ceiling_contender(factory, count),
         },
-        rounds=7,
-        seconds=0.5 if recv else 0.25,
+        rounds=25,
+        seconds=0.2 if recv else 0.08,
     )
     best = max(rates[mode].median for mode in ("lockstep", "async") if mode in rates)
     return [
         f"{name} x {count}",
-        *(str(rates.get(key, "")) for key in ("lockstep", "async", "Sync", "Async", "ceiling")),
+        *(
+            str(rates.get(key, ""))
+            for key in ("lockstep", "async", "Sync", "Async", "bare", "ceiling")
+        ),
         *(f"{best / rates[peer].median:.2f}" for peer in ("Sync", "Async")),
         f"{best / rates['ceiling'].median:.0%}",
     ]
@@ -114,6 +119,6 @@ def scaling() -> list[list[str]]:
 
 def report() -> str:
     others = start_and_memory() + scaling()
-    header = ["Workload", "Lockstep", "Async use", "Gym Sync", "Gym Async", "Ceiling"]
+    header = ["Workload", "Lockstep", "Async use", "Gym Sync", "Gym Async", "Bare pool", "Ceiling"]
     speeds = table([*header, "÷ Sync", "÷ Async", "Of ceiling"], map(measure, WORKLOADS))
     return f"{speeds}\n\n{table(['Also', 'Measured'], others)}"
