@@ -33,6 +33,7 @@ class Reply(IntEnum):
 
 
 _THEN_FIRST = {None: Reply.FIRST, Reply.END: Reply.END_THEN_FIRST, Reply.CUT: Reply.CUT_THEN_FIRST}
+_STEP, _END = Reply.STEP, Reply.END  # Looking a member up on its enum costs as much as a call.
 
 
 class Vote(NamedTuple):
@@ -112,7 +113,7 @@ class Barrier:
     def take(self, agents: Slots) -> None:
         for agent in agents:
             reply = self.ready.pop(agent)
-            if reply < Reply.END:
+            if reply < _END:
                 self.idle.add(agent)
             elif reply is Reply.ERROR:
                 self.failed.add(agent)
@@ -127,8 +128,9 @@ class Barrier:
         self.idle -= agents
         self.asked |= agents
         self.set_autoreset(agents, autoreset)
-        for agent in self.ready.keys() & agents:
-            del self.ready[agent]
+        if self.ready:
+            for agent in self.ready.keys() & agents:
+                del self.ready[agent]
 
     def _drop(self, agents: Slots) -> None:
         for place in (self.asked, self.idle, self.failed):
@@ -203,11 +205,13 @@ class Barrier:
         self.running, self.over, self.wanted = False, over, set(due)
         if ended:
             self._end(ended - self._ended, Reply.END)
-        for agent in due & self._listening():
-            self.asked.remove(agent)
-            is_new = agent not in self._playing
-            self.ready[agent] = _THEN_FIRST[self._held.pop(agent, None)] if is_new else Reply.STEP
-        self._playing |= due
+        told = due & self._listening()
+        self.asked -= told
+        self.ready |= dict.fromkeys(told, _STEP)
+        if not due <= self._playing:
+            for agent in told - self._playing:
+                self.ready[agent] = _THEN_FIRST[self._held.pop(agent, None)]
+            self._playing |= due
 
     def interrupt(self) -> None:
         """The step was lost to a fault, and the env will be built again."""

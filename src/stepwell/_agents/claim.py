@@ -21,7 +21,7 @@ class Claim:
         self.tray = hub.trays[role]
         self.places = [self.tray.locate(row) for row in rows.tolist()]  # By id.
         self.ids = {place: number for number, place in enumerate(self.places)}
-        self.covered = self.by_world(range(len(rows)))
+        self.covered = self._group(range(len(rows)))
         self.closed = False
         self._root = None if parent is None else parent.root
         # A seat inherits whatever its role was left with. A view starts with nothing.
@@ -48,7 +48,11 @@ class Claim:
         if self.closed:
             raise Closed("this view is closed. Its seat is not: make a new view.")
 
-    def by_world(self, ids: Iterable[int]) -> dict[int, set[int]]:
+    def by_world(self, ids: Sequence[int]) -> dict[int, set[int]]:
+        """The slots of distinct ids. The result is not the caller's to change."""
+        return self.covered if len(ids) == len(self.places) else self._group(ids)
+
+    def _group(self, ids: Iterable[int]) -> dict[int, set[int]]:
         slots: dict[int, set[int]] = {}
         for number in ids:
             world, slot = self.places[number]
@@ -102,11 +106,12 @@ class Claim:
             if slot in self.owned[world]
         }
 
-    def take(self, ids: Iterable[int]) -> None:
+    def take(self, ids: Sequence[int]) -> None:
+        barriers, swept_along = self.hub.barriers, self.root.swept_along
         for world, slots in self.by_world(ids).items():
-            self.hub.barriers[world].take(slots)
-            if world in self.root.swept_along:
-                self.root.swept_along[world] -= slots
+            barriers[world].take(slots)
+            if swept_along.get(world):
+                swept_along[world] -= slots
 
     def idle(self) -> Array:
         """A mask of the ids that wait for an action."""

@@ -45,11 +45,26 @@ class Hub:
 
     def advance(self, worlds: Iterable[int]) -> None:
         """Start whatever these worlds can do now, and let every waiter look again."""
-        steps = []
+        self._start(worlds)
+        self.crew.switchboard.wake_all()
+
+    def advance_after_actions(self, worlds: Iterable[int]) -> None:
+        """As `advance`, but waiters sleep on if all that can follow is the workers' answers."""
+        has_lost_workers = bool(self._exchange.recovery.lost)
+        if self._start(worlds) or has_lost_workers:
+            self.crew.switchboard.wake_all()
+
+    def _start(self, worlds: Iterable[int]) -> bool:
+        """Return whether an episode is over, in any of them."""
+        steps: list[int] = []
+        any_over = False
         restarts: dict[Any, dict[int, int | None]] = {}  # Seeds by world, by options.
         for world in worlds:
-            move = self.barriers[world].advance()
-            if move is Go.STEP:
+            barrier = self.barriers[world]
+            move = barrier.advance()
+            if move is None:
+                any_over |= barrier.over
+            elif type(move) is Go:
                 steps.append(world)
             elif isinstance(move, Restart):
                 self._hold(world, move.last_rows)
@@ -61,7 +76,7 @@ class Hub:
             self._exchange.post_reset(
                 rows, self._scope.owner, [*seeds.values()], options, self.eager
             )
-        self.crew.switchboard.wake_all()
+        return any_over or bool(restarts)
 
     def flush(self, turn: Turn) -> None:
         self._exchange.flush(turn, self._scope, self._scope.all)

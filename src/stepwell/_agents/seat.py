@@ -205,7 +205,7 @@ class Seat(Envs):
         for world, slots in acting.items():
             self._hub.barriers[world].act(slots, self.autoreset)
             claim.own(world, slots)
-        self._hub.advance(acting)
+        self._hub.advance_after_actions(acting)
 
     # Refusals
 

@@ -91,7 +91,7 @@ class Tray:
 
     def batch(self, ids: Array, rows: Array, replies: Sequence[Reply]) -> Batch:
         status, tallies, *columns = (column[rows] for column in self._now)
-        first, renewed, interrupted = _MEANINGS.take(np.array(replies, np.intp), 1)
+        first, renewed, interrupted = _MEANINGS.take(np.frombuffer(bytes(replies), np.uint8), 1)
         infos = Infos(len(rows))
         if self._infos:
             kinds = zip(rows.tolist(), replies, strict=True)

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Sequence
+from itertools import islice
 from time import monotonic
 from typing import Any
 
@@ -37,6 +38,7 @@ class Wait:
         self._needs: dict[int, set[int]] = {}  # The roles that each remaining world needs.
         self._needed_since: dict[tuple[int, int], float] = {}  # By world and tick.
         self._warn_after = _STALL_AFTER if self._hub.crew.stall_after < math.inf else math.inf
+        self._ready: list[int] = []  # The worlds that had replies at the latest look.
         self.is_over = False
 
     def run(self) -> Batch:
@@ -44,16 +46,15 @@ class Wait:
         hub.eager = self._most is not None
         hub.waits.append(self)
         try:
-            if len(hub.waits) > 1:
+            if len(hub.waits) > 1 and any(self.claim.role in each.needs() for each in hub.barriers):
                 hub.crew.switchboard.wake_all()  # Another may have been waiting for this seat.
             hub.crew.keep_up(self._turn)
-            while not self.is_over:
-                if roles := self._fallbacks_to_play():
+            while True:
+                hub.crew.wait(self._turn, self._lacking, self._awaited, self._deadline)
+                while not self.is_over and (roles := self._fallbacks_to_play()):
                     self._play_fallback(min(roles))
                     self._look()
-                else:
-                    hub.crew.wait(self._turn, self._lacking, self._awaited, self._deadline)
-                if monotonic() >= self._deadline and not (roles and self._fallbacks_to_play()):
+                if self.is_over or monotonic() >= self._deadline:
                     break
             hub.crew.issue_notices()
             return self._take()
@@ -64,8 +65,19 @@ class Wait:
         """How many more worlds have to answer before there can be something to do."""
         if self._look():
             return 0
-        running = sum(not roles for roles in self._needs.values())
-        return running if running == len(self._needs) and self._most is None else 1
+        hub = self._hub
+        if self._most is not None or hub.faults or hub.seating.stand_ins():
+            return 1
+        needs = list(self._needs.values())
+        if not any(needs):
+            return len(needs)
+        # Worlds that need a seat which is still at work will run as well.
+        absent = set(range(len(hub.roles))) if _is_only_thread() else self._absent_roles()
+        return max(1, sum(not roles & absent for roles in needs))
+
+    def _absent_roles(self) -> set[int]:
+        hub = self._hub
+        return {wait.claim.role for wait in hub.waits if wait is not self} | {*hub.departures}
 
     def _look(self) -> bool:
         """Return whether there is something to do: the wait is over, or a fallback is to play."""
@@ -78,6 +90,7 @@ class Wait:
             )
         hub.gather(self._turn)
         ready, remaining = claim.survey()
+        self._ready = ready
         self._needs = {world: hub.barriers[world].needs() for world in remaining}
         self.is_over = not remaining or self._has_enough(ready) or self._is_stuck(bool(ready))
         if not self.is_over:
@@ -98,8 +111,7 @@ class Wait:
         missing = list(self._missing().values())
         if len(missing) < len(self._needs):
             return False
-        alone = _is_only_thread()
-        absent = {wait.claim.role for wait in hub.waits if wait is not self} | {*hub.departures}
+        alone, absent = _is_only_thread(), self._absent_roles()
         if not alone and not all(roles & absent for roles in missing):
             return False
         if has_replies or self._has_rows:
@@ -201,26 +213,30 @@ class Wait:
         hub.advance(fresh)
 
     def _take(self) -> Batch:
-        claim = self.claim
-        worlds = claim.survey()[0]
+        claim, worlds = self.claim, self._ready
         if self._most is not None:
             worlds.sort(key=self._hub.arrivals.__getitem__)
-        replies = claim.replies(worlds)
-        if failed := [number for number, reply in replies.items() if reply is Reply.ERROR]:
-            faults = {world: self._hub.faults[world] for world in claim.by_world(failed)}
-            # A neighbour whose reply was complete keeps it, but needs a reset all the same.
-            faults |= {w: f for w, f in self._hub.lost_with(faults.values()).items() if w in worlds}
-            claim.take(failed)
-            raise compose_error(faults, claim.ids_in, "world {}".format, claim.advice)
-        silent = [number for number, reply in replies.items() if reply is Reply.NOTHING]
-        ids = sorted(
-            [n for n, reply in replies.items() if reply is not Reply.NOTHING][: self._most]
-        )
+        replies, silent = claim.replies(worlds), []
+        if max(replies.values(), default=Reply.STEP) >= Reply.NOTHING:
+            self._raise_errors(replies, worlds)
+            silent = [number for number, reply in replies.items() if reply is Reply.NOTHING]
+            for number in silent:
+                del replies[number]
+        ids = sorted(islice(replies, self._most))
         array = np.array(ids, np.int64)
-        batch = claim.tray.batch(array, claim.rows[array], [replies[number] for number in ids])
+        batch = claim.tray.batch(array, claim.rows[array], list(map(replies.__getitem__, ids)))
         self._turn.deliver_interrupt()  # So far nothing has changed: the rows are kept for `recv`.
         claim.take(ids + silent)
         return batch
+
+    def _raise_errors(self, replies: dict[int, Reply], worlds: list[int]) -> None:
+        claim, hub = self.claim, self._hub
+        if failed := [number for number, reply in replies.items() if reply is Reply.ERROR]:
+            faults = {world: hub.faults[world] for world in claim.by_world(failed)}
+            # A neighbour whose reply was complete keeps it, but needs a reset all the same.
+            faults |= {w: f for w, f in hub.lost_with(faults.values()).items() if w in worlds}
+            claim.take(failed)
+            raise compose_error(faults, claim.ids_in, "world {}".format, claim.advice)
 
 
 def _is_only_thread() -> bool:

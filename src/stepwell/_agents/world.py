@@ -17,6 +17,7 @@ from stepwell._errors import UsageError
 from stepwell._sources.game import Agent, Game, Outcome
 from stepwell._sources.multi_agent import as_game
 from stepwell._sources.proxy import Proxy
+from stepwell._transport.board import cells
 from stepwell._transport.pickling import encode_info
 from stepwell._transport.spaces import (
     Array,
@@ -152,17 +153,16 @@ class _Player:
             Layout(role.action_space),
         )
         self._first_action = first_action
-        self._status, self._tally, *cells = (column[place, ...] for column in columns)
-        self._cells = list(zip(cells, self._observations.leaves, strict=True))
-        paths = [leaf.path for leaf in self._observations.leaves]
-        is_flat_dict = isinstance(role.observation_space, spaces.Dict) and {*map(len, paths)} == {1}
-        self._keys = [path[0] for path in paths] if is_flat_dict else None
+        status, tally, *targets = (column[place, ...] for column in columns)
+        self._status, self._tally = cells(status.reshape(1)), cells(tally)
+        self._cells = list(zip(targets, self._observations.leaves, strict=True))
         self.begin_episode()
 
     def begin_episode(self) -> None:
         self.ended = self._appeared = False
         self._earned = self._return = self._length = 0.0
-        self._status[...] = self._tally[...] = 0
+        self._status[0] = 0
+        self._tally[0] = self._tally[1] = self._tally[2] = 0.0
 
     def act(self, action: Sequence[Any]) -> Any:
         if self._actions.is_one_array:
@@ -177,8 +177,8 @@ class _Player:
 
     def record(self, status: int, obs: Any, reward: Any) -> bool:
         """Return whether this makes a row."""
-        self._earned += reward if type(reward) is float else _as_number(reward)
-        self._status[...] = status
+        self._earned += float(reward) if isinstance(reward, float) else _as_number(reward)
+        self._status[0] = status
         if not (status == _DUE or (status and self._appeared)):
             return False
         if obs is not None:
@@ -196,19 +196,12 @@ class _Player:
         return True
 
     def _write(self, obs: Any) -> None:
-        for (cell, leaf), part in zip(self._cells, self._split(obs), strict=True):
+        parts = self._observations.split(obs, "obs")
+        for (cell, leaf), part in zip(self._cells, parts, strict=True):
             if type(part) is np.ndarray and part.dtype is leaf.dtype and part.shape == leaf.shape:
                 cell[()] = part
             else:
                 cell[()] = part if leaf.pickled else conform_observation(leaf, part)
-
-    def _split(self, obs: Any) -> list[Any]:
-        if self._keys is not None and type(obs) is dict:
-            try:
-                return [obs[key] for key in self._keys]
-            except KeyError:
-                pass  # The general way explains it.
-        return self._observations.split(obs, "obs")
 
 
 def _as_number(reward: Any) -> float:

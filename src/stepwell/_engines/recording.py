@@ -107,6 +107,7 @@ def frame_writer(desk: Desk, frame: Frame) -> Callable[[int, Any, Any], None]:
     layout = desk.board.observation_layout
     write_info = _info_writer(desk, frame.infos)
     fixed = [(place, leaf) for place, leaf in enumerate(layout.leaves) if not leaf.pickled]
+    targets = [(array, *each) for array, each in zip(frame.arrays, fixed, strict=True)]
     pickled = [place for place, leaf in enumerate(layout.leaves) if leaf.pickled]
 
     def write_array(row: int, obs: Any, info: Any) -> None:
@@ -115,7 +116,7 @@ def frame_writer(desk: Desk, frame: Frame) -> Callable[[int, Any, Any], None]:
 
     def write_leaves(row: int, obs: Any, info: Any) -> None:
         parts = layout.split(obs, "obs")
-        for array, (place, leaf) in zip(frame.arrays, fixed, strict=True):
+        for array, place, leaf in targets:
             array[row] = conform_observation(leaf, parts[place])
         if frame.objects is not None:
             desk.put(frame.objects, row, dump_result([parts[place] for place in pickled]))

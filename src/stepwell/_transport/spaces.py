@@ -102,6 +102,11 @@ class Layout:
         self.nested = isinstance(space, spaces.Dict | spaces.Tuple)
         self.has_pickled = any(leaf.pickled for leaf in self.leaves)
         self.is_one_array = not self.nested and not self.has_pickled
+        # Most nested spaces are one dict or tuple of leaves, which needs no walk through the space.
+        children = space.spaces if isinstance(space, spaces.Dict | spaces.Tuple) else None
+        is_flat = children is not None and [len(x.path) for x in self.leaves] == [1] * len(children)
+        self._keys = list(children) if is_flat and isinstance(children, dict) else None
+        self._is_flat_tuple = is_flat and self._keys is None
 
     def matches(self, other: "Layout") -> bool:
         """Whether values of the two spaces can share a batch."""
@@ -111,6 +116,11 @@ class Layout:
 
     def split(self, value: Any, root: str) -> list[Any]:
         """The leaves of a value or of a batch. Raises ValueError, calling the value `root`."""
+        if self._keys is not None and type(value) is dict:
+            try:
+                return [value[key] for key in self._keys]
+            except KeyError:
+                pass  # The walk explains it.
         return list(_split(self.space, value, root, ())) if self.nested else [value]
 
     def split_batch(self, actions: Any) -> list[Any]:
@@ -124,6 +134,10 @@ class Layout:
 
     def join(self, leaves: Sequence[Any]) -> Any:
         """The inverse of `split`."""
+        if self._keys is not None:
+            return dict(zip(self._keys, leaves, strict=False))
+        if self._is_flat_tuple:
+            return tuple(leaves)
         return _join(self.space, iter(leaves)) if self.nested else leaves[0]
 
     def batch(self, columns: Sequence[Array]) -> Any:
@@ -148,7 +162,7 @@ class Layout:
         """Iterate over the single values in `count` rows of columns."""
         if not self.nested:
             return columns[0]
-        return [self.join([column[row] for column in columns]) for row in range(count)]
+        return map(self.join, zip(*columns, strict=True) if columns else [()] * count)
 
 
 def _split(space: Space[Any], value: Any, root: str, path: Path) -> Iterator[Any]:
