@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ Seed: TypeAlias = int | np.integer[Any] | Sequence[int | None] | NDArray[np.inte
 _MODULUS = 2**31 - 1  # Seeds stay positive int32 values, which every simulator accepts.
 
 
+@lru_cache(maxsize=16)  # A collector asks for the same one at every episode.
 def _hash(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
 

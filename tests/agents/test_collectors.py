@@ -11,6 +11,8 @@ from stepwell._seeding import spread_seed
 from stepwell.compat.gymnasium import VectorEnv
 from tests.agents.games import TWO_ROLES, Comings, Nim, Pair, in_threads, loop_over_dicts, zeros
 
+pytestmark = pytest.mark.usefixtures("no_patrol")
+
 NIM_ROLES = {"x": ["x"], "o": ["o"]}
 
 

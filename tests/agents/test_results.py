@@ -19,6 +19,8 @@ from tests.agents.games import (
     zeros,
 )
 
+pytestmark = pytest.mark.usefixtures("no_patrol")
+
 
 def choose(agent, obs, count):
     legal = np.flatnonzero(obs["action_mask"]) if isinstance(obs, dict) else range(4)

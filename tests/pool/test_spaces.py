@@ -155,6 +155,18 @@ def test_infos_keep_their_values_and_types(infos):
     assert_same(list(batch.infos), infos)
 
 
+@settings(max_examples=30)
+@given(st.dictionaries(st.text(max_size=3), SCALARS, min_size=1))
+def test_infos_that_are_alike_are_read_together_as_they_are_one_by_one(info):
+    infos = [info | {"env id": i, "share": np.float32(i / 4)} for i in range(3)]
+    envs = [partial(Plays, spaces.Discrete(1), [0], [each]) for each in infos]
+    with stepwell.Pool(envs, backend="inline") as pool:
+        batch = pool.reset()
+    assert_same([batch[:].infos[row] for row in range(3)], infos)
+    assert_same(together := list(batch.infos), infos)
+    assert all(batch.infos[row] is together[row] for row in range(3))
+
+
 def test_an_action_that_cannot_be_cast_changes_nothing(backend):
     with stepwell.Pool(lambda: Echo(spaces.Box(-1, 1, (1,))), 1, backend=backend) as pool:
         pool.reset()

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stepwell
-from stepwell._pool import crew
 from stepwell._transport.alarm import Alarm
 from tests.support.envs import Counter, Gate, Scripted
 from tests.support.processes import wait_until
@@ -33,12 +32,6 @@ def test_the_alarm_rings_exactly_when_the_first_waiter_has_its_rows(moves):
             assert alarm.count(worker, rows) == rings
             wanted = [] if rings else wanted
         assert alarm.total() == total
-
-
-@pytest.fixture
-def no_patrol(monkeypatch):
-    """A ring that is missed then hangs the test, where otherwise the next patrol would hide it."""
-    monkeypatch.setattr(crew, "_PATROL_INTERVAL", 3600.0)
 
 
 def test_a_lockstep_call_hears_only_from_the_last_worker(no_patrol, tmp_path, monkeypatch):

@@ -1,9 +1,9 @@
 """The infos of a batch, decoded when they are read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
-from stepwell._transport.pickling import decode_info, decode_info_columns
+from stepwell._transport.pickling import decode_info, decode_info_columns, decode_info_rows
 from stepwell._transport.spaces import Array, count_nonzero
 
 Info = dict[str, Any]
@@ -55,6 +55,12 @@ class Infos(Sequence[Info]):
             self._decoded[position] = {} if blobs is None else decode_info(blobs[position])
         return self._decoded[position]
 
+    def __iter__(self) -> Iterator[Info]:
+        if (encoded := self._all_encoded()) is not None and (rows := decode_info_rows(encoded)):
+            self._decoded.update(enumerate(rows))
+            return iter(rows)
+        return map(self.__getitem__, range(self._count))
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
 
@@ -85,9 +91,12 @@ class Infos(Sequence[Info]):
         """One array per key with no work per row, if all rows hold the same numeric fields."""
         if self.all_empty or not self._count:
             return {}
+        encoded = self._all_encoded()
+        return None if encoded is None else decode_info_columns(encoded)
+
+    def _all_encoded(self) -> Array | None:
+        """The rows of bytes, if each holds its row's info and none has been read."""
         blobs = self._blobs
-        if blobs is None or blobs.spilled or self._decoded:
+        if blobs is None or blobs.spilled or self._decoded or not self._count:
             return None
-        if count_nonzero(blobs.sizes) < self._count:
-            return None
-        return decode_info_columns(blobs.data)
+        return blobs.data if count_nonzero(blobs.sizes) == self._count else None

@@ -106,7 +106,8 @@ def dump_result(value: Any) -> bytes:
 # A NumPy scalar takes microseconds to pickle, and most infos are a few of them under the same
 # keys at every step. Those travel as a record: a header that lists the fields, then the numbers.
 # A field is (key, dtype, shape, whether it is a Python number).
-Fields = tuple[tuple[str, str, tuple[int, ...], bool], ...]
+Field = tuple[str, str, tuple[int, ...], bool]
+Fields = tuple[Field, ...]
 
 _RECORD = 0  # The first byte of a record. A pickle starts with 0x80.
 _PREFIX = struct.Struct("=BI")
@@ -205,6 +206,23 @@ def decode_info(blob: bytes) -> dict[str, Any]:
 
 def decode_info_columns(encoded: Array) -> dict[str, Array] | None:
     """One array per key, if these rows of bytes are all records with the same fields."""
+    found = _fields_and_columns(encoded)
+    return None if found is None else {field[0]: column.copy() for field, column in found}
+
+
+def decode_info_rows(encoded: Array) -> list[dict[str, Any]] | None:
+    """What `decode_info` gives for each such row, in a fraction of the time."""
+    if not (found := _fields_and_columns(encoded)):
+        return None
+    keys = [field[0] for field, _ in found]
+    columns = [
+        column.tolist() if native else map(np.copy, column) if shape else column.copy()
+        for (_, _, shape, native), column in found
+    ]
+    return [dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def _fields_and_columns(encoded: Array) -> list[tuple[Field, Array]] | None:
     if encoded[0, 0] != _RECORD:
         return None
     start = _PREFIX.unpack_from(encoded[0])[1]
@@ -213,7 +231,4 @@ def decode_info_columns(encoded: Array) -> dict[str, Array] | None:
         return None
     fields, dtype = _parse_header(header)
     records = encoded[:, start : start + dtype.itemsize].view(dtype)[:, 0]
-    return {
-        field[0]: records[name].copy()
-        for field, name in zip(fields, dtype.names or (), strict=True)
-    }
+    return list(zip(fields, map(records.__getitem__, dtype.names or ()), strict=True))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,10 @@ class EnvPoolBase(ABC):
 
     def step(self, action: Any, env_id: Ids | None = None) -> Any:
         """`send`, then `recv`. In async mode the rows may be those of other envs."""
+        if env_id is None and not self.is_async and self._next_step.is_built_in:
+            # One call to the pool is faster. What it refuses, the long way may have to ignore.
+            with suppress(UsageError):
+                return self._result(self._noting_ends(self._envs.step, action))
         self.send(action, env_id)
         return self.recv()
 
