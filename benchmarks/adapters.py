@@ -26,7 +26,8 @@ def gymnasium_rows(env_id, count, async_goal, sync_goal):
         "NextStep": partial(VectorEnv, env_fns),
         "SameStep": partial(VectorEnv, env_fns, autoreset_mode="SameStep"),
     }
-    rates = race({name: vector_contender(make) for name, make in makers.items()}, rounds=9)
+    contenders = {name: vector_contender(make) for name, make in makers.items()}
+    rates = race(contenders, rounds=25, seconds=0.15)
     for mode in ("NextStep", "SameStep"):
         ours = rates[mode].median
         yield (
@@ -49,7 +50,8 @@ def envpool_row(task, count):
             for threads in (1, 0)  # With 0 it takes all cores.
         },
     }
-    rates = race({name: vector_contender(make) for name, make in makers.items()}, seconds=0.3)
+    contenders = {name: vector_contender(make) for name, make in makers.items()}
+    rates = race(contenders, rounds=25, seconds=0.15)
     ours = rates.pop("ours")
     theirs = max(rates.values(), key=lambda rate: rate.median)
     return f"{task} x {count}", ours, theirs, f"{ours.median / theirs.median:.2f}"

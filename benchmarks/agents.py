@@ -104,7 +104,7 @@ def report() -> str:
             "seats": seats_contender(make, worlds),
             "ceiling": ceiling_contender(partial(Bare, make), worlds),
         }
-        rates = race(peers | ours, rounds=7, seconds=1.0 if peers else 1.5)
+        rates = race(peers | ours, rounds=21, seconds=0.4 if peers else 0.8)
         best = max((rates[peer] for peer in peers), key=lambda rate: rate.median, default="")
         share = rates["seats"].median / rates["ceiling"].median
         rows.append(

@@ -16,7 +16,7 @@ def measure(name: str) -> list[str]:
     count, goal = WORKLOADS[name]
     make = partial(AtariVectorEnv, "pong", count, reward_clipping=False)
     others = {"ALE": vector_contender(make)} if name == "Pong" else {}
-    results = best_of_each(f"{name}-v5", count, others, rounds=7, seconds=0.45)
+    results = best_of_each(f"{name}-v5", count, others, rounds=21, seconds=0.25)
     return [
         f"{name} x {count}",
         *(

@@ -40,7 +40,7 @@ def report() -> str:
             "`evaluate`": lap_of(evaluate),
             "`rollouts`": rollouts,
         }
-        rates = race({name: nullcontext(lap) for name, lap in laps.items()}, rounds=9, seconds=0.3)
+        rates = race({name: nullcontext(lap) for name, lap in laps.items()}, rounds=15, seconds=0.3)
     return table(
         [f"CartPole-v1 x {NUM_ENVS}", "Steps per second", "Of the bare loop", "Goal"],
         [

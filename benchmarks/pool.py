@@ -83,7 +83,7 @@ def measure(workload: Workload) -> list[str]:
             "ceiling": ceiling_contender(factory, count),
         },
         rounds=25,
-        seconds=0.2 if recv else 0.08,
+        seconds=0.3 if recv else 0.08,
     )
     best = max(rates[mode].median for mode in ("lockstep", "async") if mode in rates)
     return [

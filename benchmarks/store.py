@@ -35,7 +35,7 @@ def collecting(pool: stepwell.Pool, *, stored: bool) -> Iterator[Lap]:
 def pong_row(env: str) -> list[str]:
     with stepwell.Pool(env, PONG_EPISODES) as pool, tempfile.TemporaryDirectory() as folder:
         contenders = {name: collecting(pool, stored=name == "store") for name in ("list", "store")}
-        rates = race(contenders, rounds=3)
+        rates = race(contenders, rounds=9)
         store = stepwell.collect(pool, episodes=PONG_EPISODES, seed=0, store=folder)
         raw = sum(e.obs.nbytes + e.actions.nbytes + e.rewards.nbytes for e in store)
         size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
