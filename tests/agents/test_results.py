@@ -18,6 +18,7 @@ from tests.agents.games import (
     play_on_seats,
     zeros,
 )
+from tests.support.envs import Gate
 
 pytestmark = pytest.mark.usefixtures("no_patrol")
 
@@ -226,3 +227,31 @@ def test_the_env_of_an_agent_that_never_appears_says_so():
             env.reset()
         env.set_wrapper_attr("length", 5)
         assert env.reset()[0].tolist() == [3, 0]
+
+
+def test_a_world_is_reset_while_another_is_still_in_its_step(tmp_path):
+    gate = Gate(tmp_path)
+
+    class Slow(Pair):
+        def step(self, actions):
+            gate(self)
+            return super().step(actions)
+
+    class Brief(Pair):
+        has_played = False
+
+        def reset(self, seed=None, options=None):
+            if self.has_played:
+                gate.open()
+            return super().reset(seed=seed, options=options)
+
+        def step(self, actions):
+            self.has_played = True
+            obs, rewards, _, truncated, infos = super().step(actions)
+            self.agents = []
+            return obs, rewards, dict.fromkeys(obs, True), truncated, infos
+
+    with MultiAgentPool([Brief, Slow], roles={"all": ["a", "b"]}, workers=2) as pool:
+        seat = pool.seat("all")
+        seat.reset()
+        assert seat.step([0] * 4).done.tolist() == [True, True, False, False]

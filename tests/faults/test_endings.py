@@ -38,6 +38,20 @@ def test_no_descriptor_or_mapping_is_left(backend, moment):
     assert holdings() == before
 
 
+@pytest.mark.filterwarnings("error::stepwell.StallWarning")
+def test_an_exception_that_left_a_wait_keeps_no_mapping(tmp_path):
+    gc.collect()
+    before, gate = holdings(), Gate(tmp_path)
+    with stepwell.Pool(partial(Scripted, gate), 1) as pool:
+        pool.reset()
+        pool._crew.stall_after = 0.01
+        with pytest.raises(stepwell.StallWarning) as kept:
+            pool.step([0])
+        gate.open()
+    assert kept.tb
+    assert holdings() == before
+
+
 def start_children(env):
     """Only the Linux path can find a child that has left its worker's session."""
     sleep = [sys.executable, "-S", "-c", "import time; time.sleep(1000)"]

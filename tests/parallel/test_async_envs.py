@@ -3,6 +3,7 @@ import os
 import random
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import gymnasium
@@ -11,7 +12,8 @@ import pytest
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 
 import stepwell
-from tests.support.envs import Counter, Walk
+from tests.support.envs import Counter, Gate, Walk
+from tests.support.processes import wait_until
 
 
 class AsyncWalk(Walk):
@@ -158,3 +160,41 @@ def test_isolated_generators_stay_with_their_env_across_an_await():
             return pool.step([0] * len(seeds)).rewards.tolist()
 
     assert rewards([1, 2]) == rewards([1]) + rewards([2])
+
+
+class Saving(Counter):
+    """Its step and its `save` each stop at a gate."""
+
+    def __init__(self, stepping, saving):
+        super().__init__()
+        self.stepping, self.saving = stepping, saving
+
+    async def step(self, action):
+        self.stepping(self)
+        await asyncio.sleep(0)
+        return super().step(action)
+
+    async def save(self):
+        await asyncio.sleep(0.01)
+        self.saving(self)
+
+
+def test_a_call_that_follows_a_step_is_seen_as_running(tmp_path):
+    """A worker that seems to be in no call is killed for its silence."""
+    stepping, saving = Gate(tmp_path), Gate(tmp_path, "saving")
+    with (
+        stepwell.Pool(partial(Saving, stepping, saving), 1) as pool,
+        ThreadPoolExecutor() as threads,
+    ):
+        pool.reset()
+        pool.send([0])
+        stepping.wait_until_reached()
+        called = threads.submit(pool.call, "save")
+        wait_until(lambda: pool._exchange.calls.awaits(0))
+        with pool._crew.turn():  # The request is on its way by now.
+            stepping.open()
+        saving.wait_until_reached()
+        doing = pool._crew._links[0].pulse.read().doing
+        saving.open()
+        called.result()
+    assert doing.label == "a call"

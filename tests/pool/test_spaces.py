@@ -175,6 +175,7 @@ def test_an_action_that_cannot_be_cast_changes_nothing(backend):
         assert pool.step([[0.5]]).obs.tolist() == [[0.5]]
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning")
 def test_a_reward_must_be_one_number():
     def step_with(reward):
         wrappers = [lambda env: TransformReward(env, lambda _: reward)]

@@ -57,7 +57,7 @@ def test_a_lockstep_call_hears_only_from_the_last_worker(no_patrol, tmp_path, mo
 
 
 @pytest.mark.parametrize("callers", [1, 3])
-def test_no_ring_is_missed(concurrent_backend, no_patrol, callers):
+def test_no_ring_is_missed(concurrent_backend, callers, request):
     def play(first):
         view, random = pool.view(range(first, 12, callers)), np.random.default_rng(first)
         view.reset()
@@ -72,4 +72,19 @@ def test_no_ring_is_missed(concurrent_backend, no_patrol, callers):
         ThreadPoolExecutor() as threads,
         stepwell.Pool(Counter, 12, workers=WORKERS, backend=concurrent_backend) as pool,
     ):
+        request.getfixturevalue("no_patrol")  # Only now: Ray's actors need it to start.
         list(threads.map(play, range(callers)))
+
+
+class Wordy(Counter):
+    def step(self, action):
+        return *super().step(action)[:4], {"text": "x" * 20_000}
+
+
+@pytest.mark.parametrize("name", ["process", "thread"])
+def test_a_row_that_comes_as_a_message_keeps_its_place_in_the_queue(name, no_patrol):
+    with stepwell.Pool([Wordy, Counter], workers=1, backend=name) as pool:
+        pool.reset()
+        pool.send([0, 0])
+        wait_until(lambda: not pool._exchange.ledger.unanswered(slice(1, 2)).any())
+        assert pool.recv(1).ids.tolist() == [0]

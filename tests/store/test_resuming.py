@@ -229,3 +229,15 @@ def test_other_files_are_never_written_over(tmp_path):
 def test_resume_needs_a_store():
     with pytest.raises(UsageError, match="needs store="):
         play(None, resume=True)
+
+
+def test_an_episode_that_ends_as_the_policy_raises_is_stored(tmp_path):
+    def policy(batch):
+        if len(batch) == 1:
+            raise KeyError("policy")
+        return [0] * len(batch)
+
+    envs = [partial(Counter, 2), Counter]
+    with stepwell.Pool(envs, backend="inline") as pool, pytest.raises(KeyError, match="policy"):
+        stepwell.collect(pool, policy, episodes=4, store=tmp_path)
+    assert [(episode.index, len(episode)) for episode in EpisodeStore(tmp_path)] == [(0, 2)]

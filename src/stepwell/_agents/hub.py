@@ -55,7 +55,7 @@ class Hub:
             self.crew.switchboard.wake_all()
 
     def _start(self, worlds: Iterable[int]) -> bool:
-        """Return whether an episode is over, in any of them."""
+        """Post the steps and resets that are due. Return whether any episode is or was over."""
         steps: list[int] = []
         any_over = False
         restarts: dict[Any, dict[int, int | None]] = {}  # Seeds by world, by options.

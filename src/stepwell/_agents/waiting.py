@@ -48,9 +48,14 @@ class Wait:
         try:
             if len(hub.waits) > 1 and any(self.claim.role in each.needs() for each in hub.barriers):
                 hub.crew.switchboard.wake_all()  # Another may have been waiting for this seat.
-            hub.crew.keep_up(self._turn)
             while True:
-                hub.crew.wait(self._turn, self._lacking, self._awaited, self._deadline)
+                hub.crew.wait(
+                    self._turn,
+                    self._goes_on,
+                    self._awaited,
+                    self._deadline,
+                    always_listens=self._most is not None,
+                )
                 while not self.is_over and (roles := self._fallbacks_to_play()):
                     self._play_fallback(min(roles))
                     self._look()
@@ -61,23 +66,9 @@ class Wait:
         finally:
             hub.waits.remove(self)
 
-    def _lacking(self) -> int:
-        """How many more worlds have to answer before there can be something to do."""
-        if self._look():
-            return 0
-        hub = self._hub
-        if self._most is not None or hub.faults or hub.seating.stand_ins():
-            return 1
-        needs = list(self._needs.values())
-        if not any(needs):
-            return len(needs)
-        # Worlds that need a seat which is still at work will run as well.
-        absent = set(range(len(hub.roles))) if _is_only_thread() else self._absent_roles()
-        return max(1, sum(not roles & absent for roles in needs))
-
-    def _absent_roles(self) -> set[int]:
-        hub = self._hub
-        return {wait.claim.role for wait in hub.waits if wait is not self} | {*hub.departures}
+    def _goes_on(self) -> bool:
+        # Any one world's answer may let it be reset, so the wait looks after each.
+        return not self._look()
 
     def _look(self) -> bool:
         """Return whether there is something to do: the wait is over, or a fallback is to play."""
@@ -111,7 +102,8 @@ class Wait:
         missing = list(self._missing().values())
         if len(missing) < len(self._needs):
             return False
-        alone, absent = _is_only_thread(), self._absent_roles()
+        alone = _is_only_thread()
+        absent = {wait.claim.role for wait in hub.waits if wait is not self} | {*hub.departures}
         if not alone and not all(roles & absent for roles in missing):
             return False
         if has_replies or self._has_rows:

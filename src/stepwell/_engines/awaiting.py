@@ -147,8 +147,9 @@ class AwaitingLoop(EnvLoop):
 
     def _report(self) -> None:
         self._report_is_due = False
+        doing = self.desk.pulse[DOING]  # This may run in the middle of another request.
         self.desk.report()
-        self._show_oldest()
+        self.desk.pulse[DOING] = doing
         if self._stops_when_done and not self._calls:
             self.desk.event_loop.stop()
 

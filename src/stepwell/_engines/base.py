@@ -161,10 +161,10 @@ class Desk:
         """
         pulse, ticket, seconds = self.pulse, self.ticket, self._step_seconds
         answered, answered_at = self._answered, self._answered_at
-        now = 0.0  # While the pulse shows a step that was ordinary: when that ended.
+        now, was_ordinary = 0.0, False
         for row, action in actions:
             try:
-                if now and not pulse[STOP]:
+                if was_ordinary and not pulse[STOP]:
                     pulse[SINCE] = started = now
                     pulse[ROW] = row
                 else:
@@ -175,15 +175,16 @@ class Desk:
                 if has_ended:
                     now = autoreset(row)
             except BaseException as error:
+                was_ordinary = False
                 fail(row, error)
+                continue
+            was_ordinary = not (has_ended or self._answer_by_message or now > self._next_report)
+            if was_ordinary:
+                answered_at[row] = now
+                answered[row] = ticket
+                self._unreported += 1
             else:
-                if not (has_ended or self._answer_by_message or now > self._next_report):
-                    answered_at[row] = now
-                    answered[row] = ticket
-                    self._unreported += 1
-                    continue
                 self.answer(row, now)
-            now = 0.0
 
     def answer_block(self, rows: Sequence[int], index: Any, now: float) -> None:
         """Hand over many rows, which `index` selects from an array."""

@@ -91,11 +91,6 @@ class EnvLoop(Engine):
         board = self.desk.board
         layout = board.action_layout
         whole = request.rows is None
-        if layout.is_one_array:
-            actions: Iterable[Any] = (
-                board.actions[0].copy() if whole else board.actions[0].take(rows, 0)
-            )
-            return actions
         columns = [array.copy() if whole else array.take(rows, 0) for array in board.actions]
         if request.objects is None:
             return layout.rows(columns, len(rows))

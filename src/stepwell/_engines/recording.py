@@ -29,7 +29,7 @@ class Unreadable:
 def stepper(
     desk: Desk, members: Mapping[int, Member], *, autoreset: bool
 ) -> Callable[[int, Any], bool]:
-    """The function that steps a row's env, and then does as that of `step_recorder` does."""
+    """The function that steps a row's env, writes the result, and returns whether to reset it."""
     board, record = desk.board, step_recorder(desk)
 
     def step(row: int, action: Any) -> bool:
@@ -88,7 +88,8 @@ def step_recorder(desk: Desk) -> Callable[[int, Any, bool], bool]:
                 f"step() must return (obs, reward, terminated, truncated, info), not {result!r:.80}"
             ) from None
         try:
-            rewards[row] = reward
+            # An older NumPy would take an array of one number too, but with a warning.
+            rewards[row] = conform_reward(reward) if type(reward) is np.ndarray else reward
         except TypeError:
             rewards[row] = conform_reward(reward)
         terminations[row] = terminated

@@ -88,11 +88,16 @@ class Player(Generic[T]):
             if not count_nonzero(stopped):
                 self._act(batch, steps)
                 continue
-            endings = self._end(batch, over.nonzero()[0].tolist())
-            self._go_on(batch, steps, over, stopped)
-            # Only now, so that the workers are busy during the work per episode.
-            for ending in endings:
-                yield ending.index, self._recorder.finish(ending)
+            endings = []
+            try:
+                for row in over.nonzero()[0].tolist():
+                    if (ending := self._end(batch, row)) is not None:
+                        endings.append(ending)
+                self._go_on(batch, steps, over, stopped)
+            finally:
+                # Only now, so that the workers are busy meanwhile. An error loses none of them.
+                for ending in endings:
+                    yield ending.index, self._recorder.finish(ending)
 
     def _go_on(self, batch: Batch, steps: Array, over: Array, stopped: Array) -> None:
         """Step the envs that can be, and give those whose episode is over the next one."""
@@ -135,16 +140,14 @@ class Player(Generic[T]):
         self._recorder.note_answer(ids, steps, answer)
         self._steps[ids] = steps + 1
 
-    def _end(self, batch: Batch, rows: list[int]) -> list[Ending]:
-        endings = []
-        for row in rows:
-            env = batch.ids.item(row)
-            if batch.interrupted.item(row):
-                self._recorder.discard(env)
-                self._schedule.interrupt(env)
-                continue
-            index, length = self._schedule.finish(env), self._steps.item(env)
-            terminated = batch.terminated.item(row)
-            truncated = batch.truncated.item(row) or length == self._limit
-            endings.append(Ending(env, index, self._env_seeds[env], length, terminated, truncated))
-        return endings
+    def _end(self, batch: Batch, row: int) -> Ending | None:
+        """None for an episode that is to be played again."""
+        env = batch.ids.item(row)
+        if batch.interrupted.item(row):
+            self._recorder.discard(env)
+            self._schedule.interrupt(env)
+            return None
+        index, length = self._schedule.finish(env), self._steps.item(env)
+        terminated = batch.terminated.item(row)
+        truncated = batch.truncated.item(row) or length == self._limit
+        return Ending(env, index, self._env_seeds[env], length, terminated, truncated)

@@ -95,23 +95,33 @@ class Crew:
         lacking: Callable[[], int],
         awaited: Awaited,
         deadline: float = math.inf,
+        *,
+        always_listens: bool = False,
     ) -> None:
         """Wait until nothing is `lacking()`, or until the deadline.
 
-        It says how many more rows have to be answered, at the least. It is asked again when they
-        are, when a message comes, and at each patrol.
+        It says how many more rows have to be answered at the least, or just True. It is asked
+        again when they are, when a message comes, and at each patrol. A call that may take some
+        rows and leave others `always_listens`, or quick envs would keep messages from being heard.
         """
-        alarm, stall_after = self.alarm, self.stall_after
         # The total comes first: a row may then count twice, which rings early, but none is missed.
-        total, rows = alarm.total(), lacking()
-        if not rows:
+        total, rows = self.alarm.total(), lacking()
+        if not rows and not always_listens:
             return
         started = now = monotonic()
+        stall_after = self.stall_after
         try:
             while True:
-                is_set = alarm.set(total + rows)
-                now = self._listen(turn, min(_PATROL_INTERVAL, deadline - now) if is_set else 0.0)
-                total, rows = alarm.total(), lacking()
+                may_sleep = rows and now < deadline and self.alarm.set(total + rows)
+                seconds = min(_PATROL_INTERVAL, deadline - now) if may_sleep else 0.0
+                self.switchboard.wait(turn, seconds)
+                self.check_open()
+                now = monotonic()
+                if now >= self._next_patrol:
+                    self._patrol(now)
+                if self.notices:
+                    self.issue_notices()
+                total, rows = self.alarm.total(), lacking()
                 if not rows or (now >= deadline and not self._has_inline_work()):
                     return
                 if now - started >= stall_after:
@@ -119,22 +129,6 @@ class Crew:
                     stall_after *= 2
         finally:
             self.seconds_waited += now - started
-
-    def keep_up(self, turn: Turn) -> None:
-        """For a call that may never wait: quick envs must not keep a fault from being heard."""
-        if monotonic() >= self._next_patrol:
-            self._listen(turn, 0.0)
-
-    def _listen(self, turn: Turn, seconds: float) -> float:
-        """Return the time."""
-        self.switchboard.wait(turn, seconds if seconds > 0.0 else 0.0)
-        self.check_open()
-        now = monotonic()
-        if now >= self._next_patrol:
-            self._patrol(now)
-        if self.notices:
-            self.issue_notices()
-        return now
 
     def _has_inline_work(self) -> bool:
         return any(link.write_descriptor is None for link in self.switchboard.backlogged.values())

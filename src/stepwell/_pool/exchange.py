@@ -16,7 +16,7 @@ from stepwell._errors import UsageError, name_envs
 from stepwell._pool.calls import Calls
 from stepwell._pool.crew import Crew
 from stepwell._pool.faults import Loss
-from stepwell._pool.harvest import Harvester
+from stepwell._pool.harvest import Harvester, Kind
 from stepwell._pool.ledger import Ledger
 from stepwell._pool.recovery import Recovery
 from stepwell._pool.rows import Part, Rows, Scope
@@ -70,7 +70,7 @@ class Exchange:
     ) -> None:
         ticket = self.ledger.post_step(rows.index, rows.ids, owner)
         self.harvester.kinds[rows.index] = not autoreset
-        self._send_steps(rows, rows, actions, Step(ticket, None, eager, autoreset), {})
+        self._send_steps(rows, rows, actions, ticket, eager, autoreset, {})
 
     def post_steps_and_resets(
         self,
@@ -87,7 +87,7 @@ class Exchange:
         Those are idle or ended. `actions` are for `acting`, which may leave them out.
         """
         ticket = self.ledger.post_step(rows.index, rows.ids, owner, resetting)
-        self.harvester.kinds[rows.index] = True
+        self.harvester.kinds[rows.index] = Kind.STEP
         numbers, recovery = rows.numbers[resetting], self.recovery
         self.harvester.expect_reset(numbers)
         unseeded = Reset(ticket, None, eager, {}, None)
@@ -99,30 +99,27 @@ class Exchange:
             )
             if row not in recovery.lost:  # Recovery answers for those.
                 resets.setdefault(worker, {})[local] = seed
-        self._send_steps(rows, acting, actions, Step(ticket, None, eager, False), resets)
+        self._send_steps(rows, acting, actions, ticket, eager, False, resets)
 
     def _send_steps(
         self,
         rows: Rows,
         acting: Rows,
         actions: Actions,
-        plain: Step,
+        ticket: int,
+        eager: bool,
+        autoreset: bool,
         resets: dict[int, dict[int, int | None]],
     ) -> None:
-        """`plain` is the request for a worker that only has to step all its envs."""
-        (arrays, objects), parts, post = actions, rows.parts, self.crew.post
+        (arrays, objects), parts = actions, rows.parts
         for place, target in enumerate(self.board.actions):
             target[acting.index] = arrays[place]
         if self.recovery.lost:
             parts = self._without(rows, self.recovery.intercept_steps(rows))
         by_worker = {} if objects is None else self._by_worker(acting, objects)
         for worker, local in parts:
-            if local is None and not by_worker and worker not in resets:
-                post(worker, plain)
-            else:
-                ticket, _, eager, autoreset, _, _ = plain
-                own = by_worker.get(worker), resets.get(worker)
-                post(worker, Step(ticket, local, eager, autoreset, *own))
+            step = Step(ticket, local, eager, autoreset, by_worker.get(worker), resets.get(worker))
+            self.crew.post(worker, step)
 
     def post_reset(
         self,
@@ -233,8 +230,7 @@ class Exchange:
         scope.receiving = True
         try:
             deadline = math.inf if timeout is None else monotonic() + timeout
-            self.crew.keep_up(turn)
-            self.crew.wait(turn, lacking, scope.awaiting(missing), deadline)
+            self.crew.wait(turn, lacking, scope.awaiting(missing), deadline, always_listens=True)
         finally:
             scope.receiving = False
         ids = ready.nonzero()[0]

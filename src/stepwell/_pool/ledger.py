@@ -51,7 +51,7 @@ class Ledger:
     def post_step(self, rows: Index, ids: Array, owner: int, resetting: Array | None = None) -> int:
         """Return the ticket, or refuse the whole step, calling the rows `ids`.
 
-        The rows of the mask `resetting` have ended, and get a reset instead.
+        The rows of the mask `resetting` are known to be idle or ended, and get a reset instead.
         """
         states = self.states[rows] if resetting is None else self.states[rows] * ~resetting
         if count_nonzero(states):

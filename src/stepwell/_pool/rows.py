@@ -90,7 +90,7 @@ class Scope:
         return Rows(array, numbers, numbers, self._blocks.split(numbers.tolist()))
 
     def unchecked(self, ids: Array) -> Rows:
-        """Rows for ids that are known to be good and ascending, and are not sent anywhere."""
+        """Rows to read or write, for ids that are known to be good and ascending. No `parts`."""
         if len(ids) == len(self.all.ids):
             return self.all
         numbers = self.all.numbers[ids]

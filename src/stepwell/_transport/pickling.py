@@ -215,11 +215,15 @@ def decode_info_rows(encoded: Array) -> list[dict[str, Any]] | None:
     if not (found := _fields_and_columns(encoded)):
         return None
     keys = [field[0] for field, _ in found]
-    columns = [
-        column.tolist() if native else map(np.copy, column) if shape else column.copy()
-        for (_, _, shape, native), column in found
-    ]
+    columns = [_values(field, column) for field, column in found]
     return [dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def _values(field: Field, column: Array) -> list[Any]:
+    _, _, shape, is_python_number = field
+    if is_python_number:
+        return list(column.tolist())
+    return [row.copy() for row in column] if shape else list(column)
 
 
 def _fields_and_columns(encoded: Array) -> list[tuple[Field, Array]] | None:
