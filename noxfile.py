@@ -26,7 +26,9 @@ nox.options.default_venv_backend = "venv"
 
 def run_tests(session: nox.Session, *folders: str) -> None:
     """`nox -s NAME -- COMMAND...` runs that command in the environment instead."""
-    session.run(*(session.posargs or ["pytest", "--durations=5", *folders]))
+    session.run(
+        *(session.posargs or ["pytest", "--durations=5", "-m", "slow or not slow", *folders])
+    )
 
 
 @nox.session

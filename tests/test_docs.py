@@ -2,10 +2,13 @@
 
 import re
 
+import pytest
+
 from tests.support.docs import assert_page_runs, pages_for
 from tests.support.processes import ROOT, run_script
 
 
+@pytest.mark.slow
 @pages_for(None)
 def test_page(page, tmp_path):
     assert_page_runs(page, tmp_path)

@@ -19,6 +19,7 @@ def short_windows(monkeypatch):
 UNSEEDED = {"seed": "failed", "neighbours": "skipped"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "expected", "words"),
     [

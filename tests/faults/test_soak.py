@@ -2,9 +2,12 @@
 
 import json
 
+import pytest
+
 from tests.support.processes import run_script
 
 
+@pytest.mark.slow
 def test_soak(tmp_path):
     source = """
         import json
