@@ -33,7 +33,8 @@ def act(batch):
 
 def dawdle(batch):
     print("playing", flush=True)
-    time.sleep(1000)
+    while True:  # Python notices a signal that comes just before a sleep only after it.
+        time.sleep(0.01)
 """
 
 

@@ -1,7 +1,7 @@
 """`stepwell run` on a multi-agent env: a thread plays each role, and each gets its own returns."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -17,6 +17,7 @@ from stepwell._episodes.evaluation import Evaluation
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.store.survey import Survey
 from stepwell._errors import EnvError, SeatError, SeveralAgents, UsageError
+from stepwell._platform import LONGEST_SLEEP
 from stepwell._pool.pool import EnvSource, Pool
 
 
@@ -80,6 +81,8 @@ def play_roles(
     with ThreadPoolExecutor(len(pool.roles)) as threads:
         try:
             futures = {name: threads.submit(play, name, pool.seat(name)) for name in pool.roles}
+            while wait(futures.values(), LONGEST_SLEEP).not_done:
+                pass
             errors = [error for future in futures.values() if (error := future.exception())]
         except BaseException:
             pool.close()  # On Ctrl-C, this is what ends the threads.

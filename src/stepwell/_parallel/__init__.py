@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from stepwell._backends.ray.connection import is_connected
 from stepwell._errors import EnvTimeout, UsageError, WorkerDied
 from stepwell._parallel.jobs import Death, Job, Runner, open_outcome, pack, spell
-from stepwell._platform import usable_cores
+from stepwell._platform import LONGEST_SLEEP, usable_cores
 from stepwell._pool.arguments import check_count, check_seconds
 
 Item = TypeVar("Item")
@@ -81,15 +81,14 @@ def _run(
             runner.start(started, jobs[started])
             started += 1
         left = deadline - monotonic()
-        outcomes = runner.wait(None if left == math.inf else left) if left > 0 else {}
-        if not outcomes:
+        if left <= 0:
             running = [index for index in range(started) if index not in results]
             named = ", ".join(spell(index, items[index]) for index in running[:_MOST_NAMED])
             raise MapTimeout(
                 f"parallel_map finished {len(results)} of {len(jobs)} items within "
                 f"timeout={seconds:g}, and stopped the {len(running)} that were running: {named}."
             )
-        for index, outcome in sorted(outcomes.items()):
+        for index, outcome in sorted(runner.wait(min(left, LONGEST_SLEEP)).items()):
             if isinstance(outcome, Death):
                 raise WorkerDied(
                     f"the child of parallel_map that ran {spell(index, items[index])} "

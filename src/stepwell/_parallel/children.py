@@ -75,7 +75,7 @@ class ChildRunner:
         with _children_allowed():
             self._running[child.submit(run, job)] = index, child
 
-    def wait(self, timeout: float | None) -> dict[int, Outcome | Death]:
+    def wait(self, timeout: float) -> dict[int, Outcome | Death]:
         outcomes: dict[int, Outcome | Death] = {}
         for future in wait(self._running, timeout, FIRST_COMPLETED).done:
             index, child = self._running.pop(future)

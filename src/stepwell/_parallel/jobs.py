@@ -28,7 +28,7 @@ class Runner(Protocol):
 
     def start(self, index: int, job: Job) -> None: ...
 
-    def wait(self, timeout: float | None) -> dict[int, Outcome | Death]:
+    def wait(self, timeout: float) -> dict[int, Outcome | Death]:
         """Return the jobs that have ended since the last call: none only if the time is up."""
 
     def stop(self) -> None:

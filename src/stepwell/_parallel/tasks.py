@@ -18,7 +18,7 @@ class TaskRunner:
     def start(self, index: int, job: Job) -> None:
         self._running[_task.remote(job)] = index
 
-    def wait(self, timeout: float | None) -> dict[int, Outcome | Death]:
+    def wait(self, timeout: float) -> dict[int, Outcome | Death]:
         outcomes: dict[int, Outcome | Death] = {}
         for reference in ray.wait(list(self._running), timeout=timeout)[0]:
             index = self._running.pop(reference)
