@@ -15,7 +15,7 @@ GOALS = {8: (1, None), 64: (2.5, None), 1024: (15, 2), 8192: (30, 1.5)}
 def measure(count: int) -> list[str]:
     make = partial(gymnasium.make_vec, "CartPole-v1", count, "vector_entry_point")
     others = {"Gymnasium": vector_contender(make)}
-    results = best_of_each("CartPole-v1", count, others, rounds=7, seconds=0.25)
+    results = best_of_each("CartPole-v1", count, others, rounds=21, seconds=0.1)
     return [
         f"CartPole x {count:,}",
         *(spell(*results[name]) for name in ("stepwell", "EnvPool", "Gymnasium")),

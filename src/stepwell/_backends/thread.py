@@ -19,6 +19,8 @@ from stepwell._transport.pulse import Pulse
 
 # Work shorter than this is over before another thread would have woken up and reported back.
 _WORTH_A_THREAD = 60e-6
+# A further thread also has its own share of Python to run, and a core that may be slow to wake.
+_WORTH_ANOTHER_THREAD = 150e-6
 # The caller's own work holds the pool's lock and puts off Ctrl-C, so it has to be brief.
 _LONGEST_IN_CALLER = 20e-3
 _RESET_SECONDS = 15e-6  # At the least, where a generator has to be seeded.
@@ -126,7 +128,7 @@ class ThreadBackend(Backend):
     def default_workers(cls, num_envs: int, step_seconds: float | None) -> int:
         if step_seconds is None:
             return usable_cores()
-        return max(1, min(usable_cores(), int(num_envs * step_seconds / _WORTH_A_THREAD)))
+        return max(1, min(usable_cores(), int(num_envs * step_seconds / _WORTH_ANOTHER_THREAD)))
 
     def start(self, index: int) -> Link:
         refuse_breakpoints(only_in_worker_threads=True)
