@@ -113,10 +113,11 @@ def newest(session: nox.Session) -> None:
     run_tests(session, "tests")
 
 
-@nox.session(venv_backend="micromamba", default=False)
+@nox.session(
+    venv_backend="micromamba", python="3.14", venv_params=["python-freethreading"], default=False
+)
 def free_threaded(session: nox.Session) -> None:
     """An interpreter with no GIL, for `python -m benchmarks threads`."""
-    session.conda_install("python-freethreading=3.14", "pip", channel="conda-forge")
     session.install("-e", ".", "psutil")
     session.run("python", "-m", "benchmarks", "threads", *session.posargs)
 
