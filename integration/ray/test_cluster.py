@@ -143,6 +143,13 @@ def test_the_envs_of_a_killed_node_move_to_a_live_one(cluster, tmp_path):
             pool.set_attr("script", [gate], [killed])
             actor.suspend()
             try:
+                # Its other threads run on until the main one has taken the signal.
+                wait_until(
+                    lambda: all(
+                        psutil.Process(t.id).status() == psutil.STATUS_STOPPED
+                        for t in actor.threads()
+                    )
+                )
                 pool.send([0] * 4)
                 gate.wait_until_reached()
                 cluster.remove_node(node, allow_graceful=False)
