@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 LINUX = sys.platform == "linux" and os.environ.get("STEPWELL_PORTABLE") != "1"
 
-# Python notices a Ctrl-C that comes just before it sleeps only afterwards, so no sleep is longer.
+# Python notices a Ctrl-C that comes just before it sleeps only afterwards, so waits come in slices.
 LONGEST_SLEEP = 0.25
 
 # An environment variable that a worker's descendants inherit, however they detach themselves.

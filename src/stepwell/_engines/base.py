@@ -157,7 +157,7 @@ class Desk:
         """Begin, time and answer each row's step. `step` returns whether to `autoreset`.
 
         From one ordinary step to the next, `answer` and `begin` are written out, and share one
-        reading of the clock. That saves a tenth of the time of a small env.
+        reading of the clock. With `recording.stepper`, that saves about 1 µs a step.
         """
         pulse, ticket, seconds = self.pulse, self.ticket, self._step_seconds
         answered, answered_at = self._answered, self._answered_at

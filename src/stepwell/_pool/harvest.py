@@ -8,7 +8,7 @@ from stepwell._batch import Batch, Finals
 from stepwell._pool.ledger import Ledger
 from stepwell._pool.rows import Rows
 from stepwell._pool.turn import Turn
-from stepwell._transport.board import Board, Frame, Index
+from stepwell._transport.board import Board, Frame, Index, copy_rows
 from stepwell._transport.spaces import Array, count_nonzero
 
 
@@ -64,8 +64,9 @@ class Harvester:
     def take(self, turn: Turn, rows: Rows) -> Batch:
         board, index, count = self._board, rows.index, len(rows.ids)
         columns, infos = board.now.read(index, count)
-        rewards, terminated = board.rewards[index].copy(), board.terminated[index].copy()
-        truncated = board.truncated[index].copy()
+        rewards = copy_rows(board.rewards, index)
+        terminated = copy_rows(board.terminated, index)
+        truncated = copy_rows(board.truncated, index)
 
         kinds = self.kinds[index]
         left_ended: Array | bool = False

@@ -76,8 +76,7 @@ class Scope:
 
     def select(self, ids: Ids | None) -> Rows:
         """Check the caller's ids."""
-        if self.closed:
-            self.check_open()
+        self.check_open()
         if ids is None:
             return self.all
         if type(ids) is np.ndarray and ids.dtype == np.int64 and ids.ndim == 1:

@@ -51,8 +51,7 @@ class Turn:
             replaced = _signal.signal(SIGINT, self._handler)
             if replaced is not self:  # The program has set another handler meanwhile.
                 _signal.signal(SIGINT, replaced)
-            if self._interrupted:
-                self.deliver_interrupt()
+            self.deliver_interrupt()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         """Handle SIGINT."""
@@ -70,8 +69,7 @@ class Turn:
 
     def outside(self, wait: Callable[..., T], *args: Any) -> T:
         """Run `wait` without the lock and open to Ctrl-C."""
-        if self._interrupted:
-            self.deliver_interrupt()
+        self.deliver_interrupt()
         self._lock.release()
         try:
             self._waiting = True
