@@ -129,7 +129,7 @@ def package(session: nox.Session) -> None:
     checkout = Path.cwd()
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
         session.run("python", "-m", "build", "--outdir", "dist", str(checkout), silent=True)
-        (wheel,), (sdist,) = Path("dist").glob("*-py3-none-any.whl"), Path("dist").glob("*.tar.gz")
+        (wheel,), (sdist,) = Path("dist").glob("*.whl"), Path("dist").glob("*.tar.gz")
         assert "stepwell/py.typed" in zipfile.ZipFile(wheel).namelist()
         for number, source in enumerate([wheel, sdist, f"git+{checkout.as_uri()}"]):
             scripts = Path(folder, f"venv{number}", "bin")

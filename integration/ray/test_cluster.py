@@ -11,7 +11,7 @@ import pytest
 import ray
 
 import stepwell
-from stepwell._backends.ray.doorway import Doorway
+from stepwell._backends.ray.port import RelayPort
 from tests.faults.test_endings import start_children
 from tests.support.envs import Counter, Gate, Scripted, pid
 from tests.support.processes import assert_ended, run_script, started_script, wait_until
@@ -190,16 +190,16 @@ def test_workers_end_with_the_program_or_its_connection(tmp_path, joined, ending
 
 
 def test_a_port_admits_only_the_holder_of_its_key():
-    doorway = Doorway("127.0.0.1", {})
-    address, relays_key, callers_key, _ = doorway.invitation
+    port = RelayPort("127.0.0.1", {})
+    address, relays_key, callers_key, _ = port.invitation
     connect = partial(socket.create_connection, address)
     with connect() as silent, connect() as mistaken, connect() as relay:
         mistaken.sendall(bytes(len(relays_key)))
-        assert not any(doorway.admit() for _ in range(5))
+        assert not any(port.admit() for _ in range(5))
         relay.sendall(relays_key)
-        wait_until(doorway.admit)
+        wait_until(port.admit)
         assert [each.recv(100) for each in (silent, mistaken, relay)] == [b"", b"", callers_key]
     assert address not in [
         each.laddr for each in psutil.Process().net_connections() if not each.raddr
     ]
-    doorway.close()
+    port.close()

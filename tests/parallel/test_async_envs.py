@@ -194,7 +194,7 @@ def test_a_call_that_follows_a_step_is_seen_as_running(tmp_path):
         with pool._crew.turn():  # The request is on its way by now.
             stepping.open()
         saving.wait_until_reached()
-        doing = pool._crew._links[0].pulse.read().doing
+        doing = pool._crew._links[0].status.read().doing
         saving.open()
         called.result()
     assert doing.label == "a call"

@@ -18,8 +18,8 @@ class Claim:
 
     def __init__(self, hub: Hub, role: int, rows: Array, parent: "Claim | None") -> None:
         self.hub, self.role, self.rows = hub, role, rows
-        self.tray = hub.trays[role]
-        self.places = [self.tray.locate(row) for row in rows.tolist()]  # By id.
+        self.role_rows = hub.role_rows[role]
+        self.places = [self.role_rows.locate(row) for row in rows.tolist()]  # By id.
         self.ids = {place: number for number, place in enumerate(self.places)}
         self.covered = self._group(range(len(rows)))
         self.closed = False
@@ -39,7 +39,7 @@ class Claim:
 
     @property
     def name(self) -> str:
-        return self.tray.role.name
+        return self.role_rows.role.name
 
     def check_open(self) -> None:
         self.hub.crew.check_open()
@@ -73,8 +73,8 @@ class Claim:
             self.root.owned[world] |= slots
 
     def describe(self, number: int) -> str:
-        world, place = divmod(int(self.rows[number]), self.tray.size)
-        return f"agent {self.tray.role.agents[place]!r} of world {world} (id {number})"
+        world, place = divmod(int(self.rows[number]), self.role_rows.size)
+        return f"agent {self.role_rows.role.agents[place]!r} of world {world} (id {number})"
 
     def ids_in(self, worlds: Sequence[int]) -> list[int]:
         return [number for number, (world, _) in enumerate(self.places) if world in worlds]

@@ -33,7 +33,7 @@ class FixedSeat(Envs):
 
     def __init__(self, seat: Seat, autoreset: bool) -> None:
         self._seat = seat = seat.view(autoreset=True)
-        self._origin, self._layout = seat._origin, seat._claim.tray.layout
+        self._origin, self._layout = seat._origin, seat._claim.role_rows.layout
         self.num_envs, self.autoreset = seat.num_envs, autoreset
         self.observation_space, self.action_space = seat.observation_space, seat.action_space
         self.render_mode, self.metadata = seat.render_mode, seat.metadata

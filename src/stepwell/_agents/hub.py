@@ -9,7 +9,7 @@ import numpy as np
 from stepwell._agents.barrier import Barrier, Go, Restart, Seating, Slots
 from stepwell._agents.cast import Role
 from stepwell._agents.records import Status, lay_out
-from stepwell._agents.tray import Tray
+from stepwell._agents.role_rows import RoleRows
 from stepwell._batch import Batch
 from stepwell._pool.faults import Fault
 from stepwell._pool.pool import Pool
@@ -30,8 +30,9 @@ class Hub:
         self.seating = Seating([frozenset(role.slots) for role in roles], autoreset)
         self.barriers = [Barrier(self.seating) for _ in range(core.num_envs)]
         records, remote = lay_out(roles), self.crew.backend.remote
-        self.trays = [
-            Tray(*each, core.num_envs, remote=remote) for each in zip(roles, records, strict=True)
+        self.role_rows = [
+            RoleRows(*each, core.num_envs, remote=remote)
+            for each in zip(roles, records, strict=True)
         ]
         self._statuses = np.array([place for each in records for place in each.statuses()])
         self.fallbacks: dict[int, Callable[[Batch], Any]] = {}
@@ -85,13 +86,17 @@ class Hub:
         self.advance(range(len(self.barriers)))
 
     def _hold(self, world: int, slots: Slots) -> None:
-        for tray in self.trays:
-            if rows := [tray.row(world, slot) for slot in slots if slot in tray.role.slots]:
-                tray.hold(rows)
+        for role_rows in self.role_rows:
+            if rows := [
+                role_rows.row(world, slot) for slot in slots if slot in role_rows.role.slots
+            ]:
+                role_rows.hold(rows)
 
     def _post_steps(self, worlds: list[int]) -> None:
         rows = self._scope.select(worlds)
-        columns = [column for tray in self.trays for column in tray.actions(rows.numbers)]
+        columns = [
+            column for role_rows in self.role_rows for column in role_rows.actions(rows.numbers)
+        ]
         arrays = [column for column in columns if column.dtype.kind != "O"]
         objects = None
         if pickled := [column for column in columns if column.dtype.kind == "O"]:
@@ -129,8 +134,8 @@ class Hub:
             if not len(batch):
                 return
         data, pickled = batch._columns[0], iter(batch._columns[1:])
-        for tray in self.trays:
-            tray.store(batch.ids, data, pickled, batch._infos)
+        for role_rows in self.role_rows:
+            role_rows.store(batch.ids, data, pickled, batch._infos)
         status = data.take(self._statuses, 1)
         for world, flags, over in zip(batch.ids.tolist(), status, batch.done.tolist(), strict=True):
             self.barriers[world].arrive(*_due_and_ended(flags.tobytes()), over)

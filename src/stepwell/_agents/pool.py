@@ -133,7 +133,7 @@ class MultiAgentPool:
                 )
             hub.seating.taken.add(number)
             hub.departures.pop(number, None)
-            claim = Claim(hub, number, np.arange(self.num_envs * hub.trays[number].size), None)
+            claim = Claim(hub, number, np.arange(self.num_envs * hub.role_rows[number].size), None)
             hub.reseat()
         return Seat(claim, self._origins[number], hub.seating.autoreset)
 

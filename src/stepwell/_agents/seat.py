@@ -36,7 +36,7 @@ class Seat(Envs):
     def __init__(self, claim: Claim, origin: Origin, autoreset: bool) -> None:
         self._claim, self._hub, self._crew = claim, claim.hub, claim.hub.crew
         self._origin = origin
-        role, core = claim.tray.role, claim.hub.core
+        role, core = claim.role_rows.role, claim.hub.core
         self.num_envs, self.autoreset = len(claim.rows), autoreset
         self.observation_space, self.action_space = role.observation_space, role.action_space
         self.render_mode, self.metadata = core.render_mode, core.metadata[OWN_METADATA]
@@ -78,7 +78,7 @@ class Seat(Envs):
 
     def step(self, actions: Any, ids: Ids | None = None) -> Batch:
         chosen = self._select(ids)
-        columns = self._claim.tray.check_actions(actions, chosen)
+        columns = self._claim.role_rows.check_actions(actions, chosen)
         with self._crew.turn() as turn:
             self._check_not_waiting()
             acting = self._check_idle(chosen)
@@ -160,7 +160,7 @@ class Seat(Envs):
         return np.arange(self.num_envs) if ids is None else check_ids(ids, self.num_envs)
 
     def _worlds(self, ids: Array) -> list[int]:
-        worlds: list[int] = (self._claim.rows[ids] // self._claim.tray.size).tolist()
+        worlds: list[int] = (self._claim.rows[ids] // self._claim.role_rows.size).tolist()
         return worlds
 
     def _votes(self, ids: Array, seed: Seed, options: dict[str, Any] | None) -> dict[int, Vote]:
@@ -201,7 +201,7 @@ class Seat(Envs):
 
     def _act(self, ids: Array, columns: list[Array], acting: dict[int, set[int]]) -> None:
         claim = self._claim
-        claim.tray.put_actions(claim.rows[ids], columns)
+        claim.role_rows.put_actions(claim.rows[ids], columns)
         for world, slots in acting.items():
             self._hub.barriers[world].act(slots, self.autoreset)
             claim.own(world, slots)
@@ -271,7 +271,7 @@ class Seat(Envs):
 
     def _send_some(self, actions: Any, ids: Array, used: Array | slice) -> None:
         """Check the actions of all `ids`, and send those that `used` selects."""
-        columns = [column[used] for column in self._claim.tray.check_actions(actions, ids)]
+        columns = [column[used] for column in self._claim.role_rows.check_actions(actions, ids)]
         with self._crew.turn() as turn:
             self._act(ids[used], columns, self._check_idle(ids[used]))
             self._hub.flush(turn)

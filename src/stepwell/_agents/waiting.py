@@ -170,20 +170,20 @@ class Wait:
         return free and free & set().union(*self._needs.values())
 
     def _play_fallback(self, role: int) -> None:
-        hub, tray = self._hub, self._hub.trays[role]
+        hub, role_rows = self._hub, self._hub.role_rows[role]
         worlds = [world for world, roles in self._needs.items() if role in roles]
         ticks = {world: hub.barriers[world].tick for world in worlds}
         slots = {w: hub.barriers[w].wanted & hub.seating.agents[role] for w in worlds}
         places = sorted((world, slot) for world in worlds for slot in slots[world])
-        rows = np.array([tray.row(*place) for place in places])
+        rows = np.array([role_rows.row(*place) for place in places])
         replies = [hub.barriers[world].ready.get(slot, Reply.STEP) for world, slot in places]
-        batch = tray.batch(rows.copy(), rows, replies)
+        batch = role_rows.batch(rows.copy(), rows, replies)
         hub.fallbacks_at_work.add(role)
         try:
             decision: Any = self._turn.outside(hub.fallbacks[role], batch)
-            columns = tray.check_actions(getattr(decision, "actions", decision), rows)
+            columns = role_rows.check_actions(getattr(decision, "actions", decision), rows)
         except Exception as error:
-            error.add_note(f"Raised by the fallback of the role {tray.role.name!r}.")
+            error.add_note(f"Raised by the fallback of the role {role_rows.role.name!r}.")
             raise
         finally:
             hub.fallbacks_at_work.remove(role)
@@ -198,8 +198,8 @@ class Wait:
             and role in hub.barriers[world].needs()
             and slots[world] <= hub.barriers[world].wanted
         ]
-        kept = np.isin(rows // tray.size, fresh)
-        tray.put_actions(rows[kept], [column[kept] for column in columns])
+        kept = np.isin(rows // role_rows.size, fresh)
+        role_rows.put_actions(rows[kept], [column[kept] for column in columns])
         for world in fresh:
             hub.barriers[world].act(slots[world], hub.seating.autoreset)
         hub.advance(fresh)
@@ -216,7 +216,7 @@ class Wait:
                 del replies[number]
         ids = sorted(islice(replies, self._most))
         array = np.array(ids, np.int64)
-        batch = claim.tray.batch(array, claim.rows[array], list(map(replies.__getitem__, ids)))
+        batch = claim.role_rows.batch(array, claim.rows[array], list(map(replies.__getitem__, ids)))
         self._turn.deliver_interrupt()  # So far nothing has changed: the rows are kept for `recv`.
         claim.take(ids + silent)
         return batch

@@ -8,13 +8,23 @@ from typing import Any, ClassVar
 from stepwell._transport.board import Board
 from stepwell._transport.memory import SharedMemory
 from stepwell._transport.messages import Reply, Request
-from stepwell._transport.pulse import Pulse
+from stepwell._transport.status import WorkerStatus
+
+
+class Shared:
+    """What the caller and all its workers on one machine have in common."""
+
+    def __init__(self) -> None:
+        self.memory = SharedMemory()
+
+    def close(self) -> None:
+        self.memory.close()
 
 
 class Link(ABC):
     """The caller's end of one worker. Its methods run under the pool's lock and do not wait."""
 
-    pulse: Pulse
+    status: WorkerStatus
     # Becomes readable when `receive` has news. None where the caller itself does the work.
     read_descriptor: int | None = None
     # Becomes writable when `flush` can go on. None where `flush` does the work itself.
@@ -69,7 +79,7 @@ class Backend(ABC):
 
     def __init__(self, options: BackendOptions) -> None:
         self.options = options
-        self.memory = SharedMemory()
+        self.shared = Shared()
 
     @classmethod
     @abstractmethod
@@ -83,14 +93,14 @@ class Backend(ABC):
         """In a forked child: let go of whatever would keep the parent's workers alive."""
 
     def close(self) -> None:
-        self.memory.close()
+        self.shared.close()
 
 
-class Stillborn(Link):
+class UnstartedLink(Link):
     """In place of a worker that could not be started, so that it is reported as any dead one."""
 
     def __init__(self, error: Exception) -> None:
-        self.pulse = Pulse()
+        self.status = WorkerStatus()
         self._ending = f"could not be started ({type(error).__name__}: {error})"
 
     def post(self, request: Request) -> bool:

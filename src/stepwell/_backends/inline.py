@@ -5,21 +5,21 @@ from collections.abc import Sequence
 
 from stepwell._backends.base import Backend, Link
 from stepwell._backends.worker import Worker
-from stepwell._engines.base import Desk
+from stepwell._engines.base import RowWriter
 from stepwell._transport.memory import SharedMemory
 from stepwell._transport.messages import Failed, Failure, Reply, Request, Reset, Step
-from stepwell._transport.pulse import Doing, Pulse
+from stepwell._transport.status import Doing, WorkerStatus
 
 
 class InlineLink(Link):
     """Requests wait for `flush`, which the pool runs outside its lock and open to Ctrl-C."""
 
     def __init__(self, memory: SharedMemory) -> None:
-        self.pulse = Pulse()
+        self.status = WorkerStatus()
         self._requests: deque[Request] = deque()
         self._replies: list[Reply] = []
-        desk = Desk(self.pulse, self._replies.append, lambda: None, hears_ctrl_c=True)
-        self._worker = Worker(desk, memory.map, remote=False)
+        writer = RowWriter(self.status, self._replies.append, lambda: None, hears_ctrl_c=True)
+        self._worker = Worker(writer, memory.map, remote=False)
 
     def post(self, request: Request) -> bool:
         self._requests.append(request)
@@ -40,7 +40,7 @@ class InlineLink(Link):
 
     def _fail_unanswered(self, request: Step | Reset, error: BaseException) -> None:
         """Ctrl-C has landed in an env. What it left undone cannot be taken up again."""
-        answered = self._worker.desk.board.answered
+        answered = self._worker.writer.board.answered
         asked: Sequence[int] = request.rows or range(len(answered))
         doing = Doing.STEPPING if isinstance(request, Step) else Doing.RESETTING
         if rows := [row for row in asked if answered[row] != request.ticket]:
@@ -70,4 +70,4 @@ class InlineBackend(Backend):
         return 1
 
     def start(self, index: int) -> Link:
-        return InlineLink(self.memory)
+        return InlineLink(self.shared.memory)

@@ -10,7 +10,7 @@ import select
 from time import monotonic
 
 from stepwell._platform import usable_cores
-from stepwell._transport.messages import Hire
+from stepwell._transport.messages import Assignment
 
 _LONGEST = 400e-6
 
@@ -21,8 +21,8 @@ class Lingerer:
         self._poll.register(descriptor, select.POLLIN)
         self._has_a_core = self._came_soon = False
 
-    def note_hire(self, hire: Hire) -> None:
-        workers = round((hire.envs_on_machine or hire.num_envs) / len(hire.rows))
+    def note_assignment(self, assignment: Assignment) -> None:
+        workers = round((assignment.envs_on_machine or assignment.num_envs) / len(assignment.rows))
         self._has_a_core = max(workers, 2) <= usable_cores()
 
     def wait(self) -> None:

@@ -6,18 +6,16 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from stepwell._backends.base import Backend, BackendOptions, Link
+from stepwell._backends.process_link import ProcessLink
 from stepwell._backends.process_main import STACK_SIGNAL, WAITS_HEADING, Inheritance
 from stepwell._backends.ray.connection import joining_variables
 from stepwell._backends.warden import Warden
 from stepwell._platform import MARK_PREFIX, kill_family, nameless_file, usable_cores
-from stepwell._transport.channel import Channel
-from stepwell._transport.memory import SharedMemory
-from stepwell._transport.messages import Reply, Request
-from stepwell._transport.pulse import PULSE_BYTES, Pulse
 
 # The path has to be right before stepwell itself can be imported.
 _PROGRAM = (
@@ -35,41 +33,26 @@ _STACK_WAIT = 0.25
 _EXIT_WAIT = 5.0  # A killed process can linger in the kernel, on a dead disk or a wedged GPU.
 
 
-class ProcessLink(Link):
-    read_descriptor: int
-    write_descriptor: int
+class WorkerProcess:
+    """The interpreter of one worker, and all that it starts. It inherits `descriptors`."""
 
     def __init__(
-        self, inheritance: Inheritance, environment: Mapping[str, str], memory: int, warden: Warden
+        self,
+        inheritance: Inheritance,
+        environment: Mapping[str, str],
+        warden: Warden,
+        descriptors: Sequence[int],
     ) -> None:
         self._warden = warden
         self._mark = MARK_PREFIX + os.urandom(8).hex()
         self._ending: str | None = None
         with ExitStack() as ours, ExitStack() as theirs:
-            requests, self.write_descriptor = os.pipe()
-            theirs.callback(os.close, requests)
-            ours.callback(os.close, self.write_descriptor)
-            self.read_descriptor, replies = os.pipe()
-            theirs.callback(os.close, replies)
-            ours.callback(os.close, self.read_descriptor)
             self._stack_file = nameless_file()
             ours.callback(os.close, self._stack_file)
             start_file = nameless_file()
             theirs.callback(os.close, start_file)
             inheritance.write(start_file)
-            pulse_memory = SharedMemory()
-            ours.callback(pulse_memory.close)
-            self.pulse = Pulse(pulse_memory.map(PULSE_BYTES))
-            ours.callback(self.pulse.detach)
-
-            shared = (
-                requests,
-                replies,
-                memory,
-                pulse_memory.descriptor,
-                self._stack_file,
-                start_file,
-            )
+            shared = (self._stack_file, start_file, *descriptors)
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             arguments = [",".join(map(str, shared)), *inheritance.path]
             self._process = subprocess.Popen(
@@ -82,21 +65,15 @@ class ProcessLink(Link):
             )
             self._resources = ours.pop_all()
         warden.watch(self._process.pid, self._mark)
-        os.set_blocking(self.read_descriptor, False)
-        os.set_blocking(self.write_descriptor, False)
-        self._channel = Channel(self.read_descriptor, self.write_descriptor)
-
-    def post(self, request: Request) -> bool:
-        return self._channel.send(request)
-
-    def flush(self) -> bool:
-        return self._channel.flush()
-
-    def receive(self) -> list[Reply] | None:
-        return self._channel.receive()
 
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        """Changes nothing, so that an exception from a signal handler can land anywhere in it."""
+        if self._process.returncode is not None:
+            return False
+        try:
+            return not os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:  # The program ignores SIGCHLD, or has reaped the worker itself.
+            return False
 
     def stack(self) -> str:
         if not self.is_alive():
@@ -163,8 +140,8 @@ class ProcessBackend(Backend):
         return usable_cores()
 
     def start(self, index: int) -> Link:
-        environment = self._environments[index]
-        return ProcessLink(self._inheritance, environment, self.memory.descriptor, self._warden)
+        start = partial(WorkerProcess, self._inheritance, self._environments[index], self._warden)
+        return ProcessLink(start, self.shared)
 
     def disown(self) -> None:
         self._warden.disown()

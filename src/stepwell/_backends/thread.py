@@ -10,12 +10,12 @@ from queue import SimpleQueue
 from stepwell._backends.base import Backend, BackendOptions, Link
 from stepwell._backends.debugger import THREAD_PREFIX, refuse_breakpoints
 from stepwell._backends.worker import Worker
-from stepwell._engines.base import Desk
+from stepwell._engines.base import RowWriter
 from stepwell._platform import usable_cores
 from stepwell._transport.bell import Bell
 from stepwell._transport.memory import SharedMemory
 from stepwell._transport.messages import Close, Reply, Request, Reset, Step
-from stepwell._transport.pulse import Pulse
+from stepwell._transport.status import WorkerStatus
 
 # Work shorter than this is over before another thread would have woken up and reported back.
 _WORTH_A_THREAD = 60e-6
@@ -54,7 +54,7 @@ class _Dispatcher:
 
 class ThreadLink(Link):
     def __init__(self, index: int, memory: SharedMemory, dispatcher: _Dispatcher) -> None:
-        self.pulse = Pulse()
+        self.status = WorkerStatus()
         self._bell = Bell()
         self.read_descriptor = self._bell.descriptor
         self._requests: SimpleQueue[Request] = SimpleQueue()
@@ -63,7 +63,7 @@ class ThreadLink(Link):
         self._ended = False
         self._dispatcher = dispatcher
         self._worker = Worker(
-            Desk(self.pulse, self._send, self._bell.ring), memory.map, remote=False
+            RowWriter(self.status, self._send, self._bell.ring), memory.map, remote=False
         )
         # A daemon, because a thread cannot be killed and a stuck env must not block the exit.
         self._thread = threading.Thread(
@@ -80,7 +80,7 @@ class ThreadLink(Link):
             while not self._worker.closed:
                 self._worker.handle(self._requests.get())
                 self._handled += 1
-                self._worker.desk.report()
+                self._worker.writer.report()
         finally:
             self._ended = True
             self._bell.ring()
@@ -132,4 +132,4 @@ class ThreadBackend(Backend):
 
     def start(self, index: int) -> Link:
         refuse_breakpoints(only_in_worker_threads=True)
-        return ThreadLink(index, self.memory, self._dispatcher)
+        return ThreadLink(index, self.shared.memory, self._dispatcher)

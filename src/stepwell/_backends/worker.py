@@ -4,19 +4,19 @@ import mmap
 from collections.abc import Callable
 from typing import Any
 
-from stepwell._engines.base import Abandoned, Desk, Engine
+from stepwell._engines.base import Abandoned, Engine, RowWriter
 from stepwell._engines.global_rng import GlobalSeeder
 from stepwell._transport.board import Board
 from stepwell._transport.messages import (
+    Assignment,
     Call,
     Called,
     Close,
     Describe,
     Described,
+    EnvsClosed,
     Failed,
     Failure,
-    Farewell,
-    Hire,
     Open,
     Opened,
     Request,
@@ -25,41 +25,43 @@ from stepwell._transport.messages import (
     Unsendable,
 )
 from stepwell._transport.pickling import Sealed
-from stepwell._transport.pulse import ROW, Doing
 from stepwell._transport.spaces import Layout
+from stepwell._transport.status import ROW, Doing
 
 
 class Worker:
-    def __init__(self, desk: Desk, get_memory: Callable[[int], mmap.mmap], *, remote: bool) -> None:
-        self.desk = desk
+    def __init__(
+        self, writer: RowWriter, get_memory: Callable[[int], mmap.mmap], *, remote: bool
+    ) -> None:
+        self.writer = writer
         self.closed = False
         self._get_memory, self._remote = get_memory, remote
         self._engine: Engine | None = None
 
     def handle(self, request: Request) -> None:
-        """Carry out one request. The backend has the desk report afterwards."""
+        """Carry out one request. The backend has the writer report afterwards."""
         self.take_up(request)
-        if self.desk.unfinished:
-            self.desk.unfinished(None)
+        if self.writer.unfinished:
+            self.writer.unfinished(None)
 
     def take_up(self, request: Request) -> None:
-        """As `handle`, but envs that await something are left to `desk.unfinished`."""
+        """As `handle`, but envs that await something are left to `writer.unfinished`."""
         try:
             _HANDLERS[type(request)](self, request)
         except Abandoned:
             pass
         finally:
-            self.desk.rest()
+            self.writer.rest()
 
     @property
     def engine(self) -> Engine:
         if self._engine is None:
-            self.desk.begin(Doing.BUILDING, 0)
-            self._engine = self._hire.make_engine(self.desk, self._hire.setters)
+            self.writer.begin(Doing.BUILDING, 0)
+            self._engine = self._assignment.make_engine(self.writer, self._assignment.setters)
         return self._engine
 
-    def _on_hire(self, request: Hire) -> None:
-        self._hire = request
+    def _on_assignment(self, request: Assignment) -> None:
+        self._assignment = request
         self.all_rows = range(len(request.rows))
         # The generators of a worker that is no process are the caller's.
         self._seeder = GlobalSeeder(request.rows.start, request.seed) if self._remote else None
@@ -70,30 +72,33 @@ class Worker:
         except BaseException as error:
             self._fail_to_start(error)
         else:
-            self.desk.send(Described(description))
+            self.writer.send(Described(description))
 
     def _on_open(self, request: Open) -> None:
         # Loading the spaces can run the user's code, so a death here counts as a failure.
-        self.desk.begin(Doing.BUILDING, 0)
-        description, hire = request.description.open(), self._hire
+        self.writer.begin(Doing.BUILDING, 0)
+        description, assignment = request.description.open(), self._assignment
         layouts = Layout(description.observation_space), Layout(description.action_space)
-        self.desk.attach(Board(*layouts, hire.num_envs, hire.rows, self._get_memory), hire.place)
+        self.writer.attach(
+            Board(*layouts, assignment.num_envs, assignment.rows, self._get_memory),
+            assignment.place,
+        )
         if not request.build:  # A successor. If it cannot even open, it ends, which is reported.
-            self.engine.open(hire.num_envs, build=False)
+            self.engine.open(assignment.num_envs, build=False)
             return
         try:
-            self.engine.open(hire.envs_on_machine or hire.num_envs, build=True)
+            self.engine.open(assignment.envs_on_machine or assignment.num_envs, build=True)
         except BaseException as error:
             self._fail_to_start(error)
         else:
-            self.desk.send(Opened())
+            self.writer.send(Opened())
 
     def _fail_to_start(self, error: BaseException) -> None:
-        row = max(int(self.desk.pulse[ROW]), 0)
-        self.desk.send(Failed(0, [row], self.desk.failure(error)))
+        row = max(int(self.writer.status[ROW]), 0)
+        self.writer.send(Failed(0, [row], self.writer.failure(error)))
 
     def _on_reset(self, request: Reset) -> None:
-        self.desk.take_up(request.ticket, request.eager)
+        self.writer.take_up(request.ticket, request.eager)
         self._reset(request)
 
     def _reset(self, request: Reset) -> None:
@@ -102,7 +107,7 @@ class Worker:
         self.engine.reset(request.rows or self.all_rows, request)
 
     def _on_step(self, request: Step) -> None:
-        self.desk.take_up(request.ticket, request.eager)
+        self.writer.take_up(request.ticket, request.eager)
         rows = request.rows or self.all_rows
         if request.resets:
             reset, request = request.split(rows)
@@ -112,20 +117,20 @@ class Worker:
             self.engine.step(rows, request)
 
     def _on_call(self, request: Call) -> None:
-        self.desk.take_up(request.ticket, eager=False)
+        self.writer.take_up(request.ticket, eager=False)
         results = {row: self._call(row, request) for row in request.functions}
-        self.desk.send(Called(request.ticket, results))
+        self.writer.send(Called(request.ticket, results))
 
     def _call(self, row: int, request: Call) -> Sealed[Any] | Failure | Unsendable:
         try:
             env = self.engine.env(row)
-            self.desk.begin(Doing.CALLING, row)
+            self.writer.begin(Doing.CALLING, row)
             result = self.engine.as_call_of(row, request.functions[row].open())(env)
-            result = self.desk.awaited(result)
+            result = self.writer.awaited(result)
         except BaseException as error:
-            return self.desk.failure(error)
+            return self.writer.failure(error)
         if request.sets is not None:
-            self._hire.setters.setdefault(row, {})[request.sets] = request.functions[row]
+            self._assignment.setters.setdefault(row, {})[request.sets] = request.functions[row]
         try:
             return Sealed(result, remote=self._remote)
         except Exception as error:
@@ -134,14 +139,14 @@ class Worker:
     def _on_close(self, request: Close) -> None:
         self.closed = True
         failures = {} if self._engine is None else self._engine.close()
-        # The engine and the desk point into the shared memory, which is about to be unmapped.
+        # The engine and the writer point into the shared memory, which is about to be unmapped.
         self._engine = None
-        self.desk.detach()
-        self.desk.send(Farewell(failures))
+        self.writer.detach()
+        self.writer.send(EnvsClosed(failures))
 
 
 _HANDLERS: dict[type, Callable[[Worker, Any], None]] = {
-    Hire: Worker._on_hire,
+    Assignment: Worker._on_assignment,
     Describe: Worker._on_describe,
     Open: Worker._on_open,
     Reset: Worker._on_reset,

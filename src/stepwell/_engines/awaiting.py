@@ -1,7 +1,7 @@
 """The loop over Python envs, for envs whose `reset` and `step` may be `async def`.
 
 Such an env's call becomes a task, and the request returns with it under way. The worker then runs
-the event loop through `desk.unfinished`, and takes up further requests as they come. So envs wait
+the event loop through `writer.unfinished`, and takes up further requests as they come. So envs wait
 side by side, whichever requests they belong to. Plain envs run outside the event loop, as ever.
 """
 
@@ -18,7 +18,7 @@ from stepwell._engines.loop import EnvLoop
 from stepwell._engines.recording import Unreadable
 from stepwell._engines.roster import Member
 from stepwell._transport.messages import Failure, Reset, Step
-from stepwell._transport.pulse import DOING, ROW, SINCE, TICKET, Doing
+from stepwell._transport.status import DOING, ROW, SINCE, TICKET, Doing
 
 
 @dataclass
@@ -48,7 +48,7 @@ class AwaitingLoop(EnvLoop):
             return
         for row in rows:
             self._finish(row)  # A request that this one replaces still runs.
-            self.desk.ticket = self.desk.pulse[TICKET] = request.ticket
+            self.writer.ticket = self.writer.status[TICKET] = request.ticket
             try:
                 member = self._roster.sound_member(row)
                 if member.newly_built:
@@ -77,7 +77,7 @@ class AwaitingLoop(EnvLoop):
         return super().env(row)
 
     def close(self) -> dict[int, Failure]:
-        if self.desk.unfinished:
+        if self.writer.unfinished:
             self._carry_on(None)
         try:
             return super().close()
@@ -90,7 +90,7 @@ class AwaitingLoop(EnvLoop):
             earlier.release()
         if is_async(member.env):
             self._async_envs[row] = AsyncEnv(
-                member.env, self.desk.event_loop, lambda call: self._in_view(row, call)
+                member.env, self.writer.event_loop, lambda call: self._in_view(row, call)
             )
 
     # One call
@@ -99,9 +99,9 @@ class AwaitingLoop(EnvLoop):
         self, call: _Call, work: Callable[..., Coroutine[Any, Any, None]], *args: Any
     ) -> None:
         self._calls[call.row] = call
-        call.task = self.desk.event_loop.create_task(self._answer(call, work, args))
-        self.desk.unfinished = self._carry_on
-        self.desk.waits = self._describe_waits
+        call.task = self.writer.event_loop.create_task(self._answer(call, work, args))
+        self.writer.unfinished = self._carry_on
+        self.writer.waits = self._describe_waits
 
     async def _answer(
         self, call: _Call, work: Callable[..., Coroutine[Any, Any, None]], args: tuple[Any, ...]
@@ -113,7 +113,7 @@ class AwaitingLoop(EnvLoop):
                 self._show(call)
                 self._fail(call.row, error)
             else:
-                self.desk.answer(call.row, monotonic())
+                self.writer.answer(call.row, monotonic())
         except Abandoned:
             pass
         finally:
@@ -121,7 +121,7 @@ class AwaitingLoop(EnvLoop):
             self._show_oldest()
             if not self._report_is_due:  # One for all that end in this turn of the event loop.
                 self._report_is_due = True
-                self.desk.event_loop.call_soon(self._report)
+                self.writer.event_loop.call_soon(self._report)
 
     async def _reset(self, call: _Call, request: Reset) -> None:
         self._begin(call, Doing.RESETTING)
@@ -147,38 +147,38 @@ class AwaitingLoop(EnvLoop):
 
     def _report(self) -> None:
         self._report_is_due = False
-        doing = self.desk.pulse[DOING]  # This may run in the middle of another request.
-        self.desk.report()
-        self.desk.pulse[DOING] = doing
+        doing = self.writer.status[DOING]  # This may run in the middle of another request.
+        self.writer.report()
+        self.writer.status[DOING] = doing
         if self._stops_when_done and not self._calls:
-            self.desk.event_loop.stop()
+            self.writer.event_loop.stop()
 
-    # The pulse shows the env that is running, which a crash would be blamed on. While all wait,
+    # The status shows the env that is running, which a crash would be blamed on. While all wait,
     # it shows the one that has waited longest, which is the first to pass a time limit.
 
     def _begin(self, call: _Call, doing: Doing) -> None:
-        call.doing, call.since = doing, self.desk.begin(doing, call.row)
+        call.doing, call.since = doing, self.writer.begin(doing, call.row)
         self._calls[call.row] = self._calls.pop(call.row)
         self._show(call)
 
     def _show(self, call: _Call) -> None:
-        pulse = self.desk.pulse
-        self.desk.rest()  # Lest one env be seen with another's clock.
-        self.desk.ticket = pulse[TICKET] = call.ticket
-        pulse[ROW], pulse[SINCE] = call.row, call.since
-        pulse[DOING] = call.doing
+        status = self.writer.status
+        self.writer.rest()  # Lest one env be seen with another's clock.
+        self.writer.ticket = status[TICKET] = call.ticket
+        status[ROW], status[SINCE] = call.row, call.since
+        status[DOING] = call.doing
 
     def _show_oldest(self) -> None:
         if self._calls:
             self._show(next(iter(self._calls.values())))
         else:
-            self.desk.rest()
+            self.writer.rest()
 
     def _in_view(self, row: int, call: Awaitable[Any]) -> Awaitable[Any]:
         isolated = self._roster.members[row].isolated
 
         def resume(advance: Callable[[Any], Any], value: Any) -> Any:
-            if row not in self._calls:  # The caller's own `call`, which the pulse shows already.
+            if row not in self._calls:  # The caller's own `call`, which the status shows already.
                 return advance(value)
             self._show(self._calls[row])
             try:
@@ -204,10 +204,10 @@ class AwaitingLoop(EnvLoop):
     def _finish(self, row: int) -> None:
         if (call := self._calls.get(row)) is not None:
             self._show_oldest()
-            self.desk.event_loop.run_until_complete(call.task)
+            self.writer.event_loop.run_until_complete(call.task)
 
     def _carry_on(self, interruption: int | None) -> None:
-        loop = self.desk.event_loop
+        loop = self.writer.event_loop
         if interruption is not None:
             loop.add_reader(interruption, loop.stop)
         self._stops_when_done = True
@@ -220,9 +220,9 @@ class AwaitingLoop(EnvLoop):
             if interruption is not None:
                 loop.remove_reader(interruption)
         if not self._calls:
-            self.desk.unfinished = None
-        self.desk.rest()
-        self.desk.report()
+            self.writer.unfinished = None
+        self.writer.rest()
+        self.writer.report()
 
 
 class _Resumed:

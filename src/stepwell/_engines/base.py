@@ -1,4 +1,4 @@
-"""The interface of an engine, and of the desk through which it answers requests."""
+"""The interface of an engine, and of the writer through which it answers requests."""
 
 import os
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell._seeding import derive_seed
 from stepwell._transport.alarm import Alarm
-from stepwell._transport.board import Board, Parcels, cells
+from stepwell._transport.board import BlobColumn, Board, cells
 from stepwell._transport.messages import (
     Answered,
     Description,
@@ -21,7 +21,16 @@ from stepwell._transport.messages import (
     Spilled,
     Step,
 )
-from stepwell._transport.pulse import DOING, ROW, SINCE, STOP, TICKET, WHOLE_BLOCK, Doing, Pulse
+from stepwell._transport.status import (
+    DOING,
+    ROW,
+    SINCE,
+    STOP,
+    TICKET,
+    WHOLE_BLOCK,
+    Doing,
+    WorkerStatus,
+)
 
 if TYPE_CHECKING:
     import asyncio
@@ -37,20 +46,20 @@ class Abandoned(BaseException):
     """The pool is closing, so the rest of the request is skipped."""
 
 
-class Desk:
+class RowWriter:
     """An engine's side of the bargain: say what is running, and answer each row exactly once."""
 
     board: Board
 
     def __init__(
         self,
-        pulse: Pulse,
+        status: WorkerStatus,
         send: Callable[[Reply], object],
         ring: Callable[[], None],
         *,
         hears_ctrl_c: bool = False,
     ) -> None:
-        self.pulse = pulse.cells
+        self.status = status.cells
         self.ticket = 0
         # Set while envs await something. It carries them on until they are done, or until the
         # descriptor that it is given is readable.
@@ -97,39 +106,39 @@ class Desk:
 
     def take_up(self, ticket: int, eager: bool) -> None:
         self.ticket = ticket
-        self.pulse[TICKET] = ticket
+        self.status[TICKET] = ticket
         self._next_report = monotonic() + self._time_slice if eager else _NEVER
 
     def begin(self, doing: Doing, row: int) -> float:
         """Start the clock of one env's call, and return the time."""
-        pulse = self.pulse
-        pulse[SINCE] = now = monotonic()
-        pulse[ROW] = row
-        pulse[DOING] = doing
-        if pulse[STOP] and doing is not Doing.CLOSING:
+        status = self.status
+        status[SINCE] = now = monotonic()
+        status[ROW] = row
+        status[DOING] = doing
+        if status[STOP] and doing is not Doing.CLOSING:
             raise Abandoned
         return now
 
     def rest(self) -> None:
-        self.pulse[DOING] = Doing.WAITING
+        self.status[DOING] = Doing.WAITING
 
     def send(self, message: Reply) -> None:
         # A full pipe is the caller's doing, and must not count against an env's time limit.
-        doing = self.pulse[DOING]
+        doing = self.status[DOING]
         self.rest()
         self._send(message)
-        self.pulse[SINCE] = monotonic()
-        self.pulse[DOING] = doing
+        self.status[SINCE] = monotonic()
+        self.status[DOING] = doing
 
     def send_aside(self, message: Reply) -> None:
         """Send from within an env's call, whose clock stops meanwhile and then runs on."""
-        since, started = self.pulse[SINCE], monotonic()
+        since, started = self.status[SINCE], monotonic()
         self.send(message)
-        self.pulse[SINCE] = since + (monotonic() - started)
-        if self.pulse[ROW] != WHOLE_BLOCK:
-            self._answer_by_message.add(int(self.pulse[ROW]))
+        self.status[SINCE] = since + (monotonic() - started)
+        if self.status[ROW] != WHOLE_BLOCK:
+            self._answer_by_message.add(int(self.status[ROW]))
 
-    def put(self, parcels: Parcels, row: int, blob: bytes) -> None:
+    def put(self, parcels: BlobColumn, row: int, blob: bytes) -> None:
         if not parcels.put(row, blob):
             self.send(Spilled(row, parcels.name, blob))
             self._answer_by_message.add(row)
@@ -159,14 +168,14 @@ class Desk:
         From one ordinary step to the next, `answer` and `begin` are written out, and share one
         reading of the clock. With `recording.stepper`, that saves about 1 µs a step.
         """
-        pulse, ticket, seconds = self.pulse, self.ticket, self._step_seconds
+        status, ticket, seconds = self.status, self.ticket, self._step_seconds
         answered, answered_at = self._answered, self._answered_at
         now, was_ordinary = 0.0, False
         for row, action in actions:
             try:
-                if was_ordinary and not pulse[STOP]:
-                    pulse[SINCE] = started = now
-                    pulse[ROW] = row
+                if was_ordinary and not status[STOP]:
+                    status[SINCE] = started = now
+                    status[ROW] = row
                 else:
                     started = self.begin(_STEPPING, row)
                 has_ended = step(row, action)
@@ -212,7 +221,7 @@ class Desk:
             self._hears_ctrl_c and isinstance(error, KeyboardInterrupt)
         ):
             raise error
-        return Failure.of(error, Doing(int(self.pulse[DOING])))
+        return Failure.of(error, Doing(int(self.status[DOING])))
 
     def fail(self, rows: Sequence[int], error: BaseException) -> None:
         """Answer rows with an env's exception."""
@@ -233,11 +242,11 @@ class Desk:
 class Engine(ABC):
     """Steps the rows of one block. All methods of one engine are called by one thread at a time.
 
-    `reset` and `step` answer every row through the desk. The other methods just raise.
+    `reset` and `step` answer every row through the writer. The other methods just raise.
     """
 
-    def __init__(self, desk: Desk, setters: Mapping[int, Mapping[str, Setter]]) -> None:
-        self.desk = desk
+    def __init__(self, writer: RowWriter, setters: Mapping[int, Mapping[str, Setter]]) -> None:
+        self.writer = writer
         self.setters = setters  # To apply to an env that is built again.
 
     @abstractmethod
@@ -246,7 +255,7 @@ class Engine(ABC):
 
     @abstractmethod
     def open(self, num_envs: int, *, build: bool) -> None:
-        """`desk.board` is there now. Without `build`, an env may be built when it is first used."""
+        """`writer.board` is there now. Without `build`, an env may be built at its first use."""
 
     @abstractmethod
     def reset(self, rows: Sequence[int], request: Reset) -> None: ...

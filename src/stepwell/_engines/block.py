@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from stepwell._engines.base import Desk, Engine
+from stepwell._engines.base import Engine, RowWriter
 from stepwell._errors import UsageError
-from stepwell._transport.board import SLOT_BYTES, Board, Frame, Index, Parcels
+from stepwell._transport.board import SLOT_BYTES, BlobColumn, Board, Frame, Index
 from stepwell._transport.messages import Description, Failure, Reset, Setter, Step
 from stepwell._transport.pickling import Sealed, info_record_format
-from stepwell._transport.pulse import WHOLE_BLOCK, Doing
 from stepwell._transport.spaces import Array
+from stepwell._transport.status import WHOLE_BLOCK, Doing
 
 InfoColumns = Mapping[str, Array] | None
 
@@ -83,13 +83,13 @@ class BlockMember:
 class _InfoWriter:
     """Writes columns of infos, whose keys, dtypes and shapes are those of `example`."""
 
-    def __init__(self, desk: Desk, parcels: Parcels, example: Mapping[str, Array]) -> None:
-        self._desk, self._parcels = desk, parcels
+    def __init__(self, writer: RowWriter, blobs: BlobColumn, example: Mapping[str, Array]) -> None:
+        self._writer, self._blobs = writer, blobs
         header, record = info_record_format(example)
         self._size = size = len(header) + record.itemsize
         self._fits = size <= SLOT_BYTES
-        count = len(parcels.sizes)
-        self._bytes = parcels.data[:, :size] if self._fits else np.empty((count, size), np.uint8)
+        count = len(blobs.sizes)
+        self._bytes = blobs.data[:, :size] if self._fits else np.empty((count, size), np.uint8)
         self._header = np.frombuffer(header, np.uint8)
         self._headers = self._bytes[:, : len(header)]
         records = self._bytes[:, len(header) :].view(record)[:, 0]
@@ -100,10 +100,10 @@ class _InfoWriter:
         for target, column in zip(self._columns, infos.values(), strict=True):
             target[index] = column
         if self._fits:
-            self._parcels.sizes[index] = self._size
+            self._blobs.sizes[index] = self._size
         else:
             for row in np.arange(len(self._bytes))[index].tolist():
-                self._desk.put(self._parcels, row, self._bytes[row].tobytes())
+                self._writer.put(self._blobs, row, self._bytes[row].tobytes())
 
 
 class BlockEngine(Engine):
@@ -111,13 +111,13 @@ class BlockEngine(Engine):
 
     def __init__(
         self,
-        desk: Desk,
+        writer: RowWriter,
         setters: Mapping[int, Mapping[str, Setter]],
         *,
         make_simulator: Sealed[Callable[[int], Simulator]],
         count: int,
     ) -> None:
-        super().__init__(desk, setters)
+        super().__init__(writer, setters)
         self._simulator = make_simulator.open()(count)
         self._all_rows = np.arange(count)
         self._needs_new_seed = set(range(count))
@@ -128,9 +128,9 @@ class BlockEngine(Engine):
         return self._simulator.describe()
 
     def open(self, num_envs: int, *, build: bool) -> None:
-        self.desk.begin(Doing.BUILDING, WHOLE_BLOCK)
+        self.writer.begin(Doing.BUILDING, WHOLE_BLOCK)
         self._has_infos = not build  # A predecessor may have left some on the board.
-        self._simulator.open(self.desk.board)
+        self._simulator.open(self.writer.board)
         for row, setters in self.setters.items():
             for setter in setters.values():
                 setter.open()(self.env(row))
@@ -139,30 +139,30 @@ class BlockEngine(Engine):
         return self._simulator.env(row)
 
     def close(self) -> dict[int, Failure]:
-        self.desk.begin(Doing.CLOSING, WHOLE_BLOCK)
+        self.writer.begin(Doing.CLOSING, WHOLE_BLOCK)
         try:
             self._simulator.close()
         except BaseException as error:
-            return {0: self.desk.failure(error)}
+            return {0: self.writer.failure(error)}
         return {}
 
     def reset(self, rows: Sequence[int], request: Reset) -> None:
         numbers, index = self._select(request.rows)
         try:
-            started = self.desk.begin(Doing.RESETTING, WHOLE_BLOCK)
+            started = self.writer.begin(Doing.RESETTING, WHOLE_BLOCK)
             options = request.options.open() if request.options else None
             infos = self._simulator.reset(numbers, self._seeds(rows, request), options)
-            self._write_infos(self.desk.board.now, index, infos)
+            self._write_infos(self.writer.board.now, index, infos)
         except BaseException as error:
             self._fail(rows, error)
         else:
-            self._answer(rows, index, self.desk.board.reset_seconds, started)
+            self._answer(rows, index, self.writer.board.reset_seconds, started)
 
     def step(self, rows: Sequence[int], request: Step) -> None:
         numbers, index = self._select(request.rows)
-        board = self.desk.board
+        board = self.writer.board
         try:
-            started = self.desk.begin(Doing.STEPPING, WHOLE_BLOCK)
+            started = self.writer.begin(Doing.STEPPING, WHOLE_BLOCK)
             infos = self._simulator.step(numbers, request.autoreset)
             if infos or self._has_infos:
                 self._write_infos(board.now, index, infos)
@@ -176,7 +176,7 @@ class BlockEngine(Engine):
             self._answer(rows, index, board.step_seconds, started)
 
     def _autoreset(self, rows: Array, positions: Array, infos: InfoColumns) -> None:
-        board, ended = self.desk.board, rows[positions]
+        board, ended = self.writer.board, rows[positions]
         board.final.copy_observations_from(board.now, ended)
         final_infos = infos and {key: column[positions] for key, column in infos.items()}
         self._write_infos(board.final, ended, final_infos)
@@ -192,21 +192,21 @@ class BlockEngine(Engine):
         renewed = self._needs_new_seed.intersection(rows) if self._needs_new_seed else set()
         self._needs_new_seed -= renewed
         seeds = {
-            row: self.desk.seed_for(row, request.seeds.get(row), newly_built=True)
+            row: self.writer.seed_for(row, request.seeds.get(row), newly_built=True)
             for row in {*request.seeds, *renewed}
         }
         return {row: seed for row, seed in seeds.items() if seed is not None}
 
     def _write_infos(self, frame: Frame, index: Index, infos: InfoColumns) -> None:
-        parcels = frame.infos
+        blobs = frame.infos
         if not infos:
             if self._has_infos:
-                parcels.sizes[index] = 0
+                blobs.sizes[index] = 0
             return
         self._has_infos = True
-        writer = self._info_writers.get(key := (parcels.name, *infos))
+        writer = self._info_writers.get(key := (blobs.name, *infos))
         if writer is None:
-            writer = self._info_writers[key] = _InfoWriter(self.desk, parcels, infos)
+            writer = self._info_writers[key] = _InfoWriter(self.writer, blobs, infos)
         writer.write(index, infos)
 
     def _answer(self, rows: Sequence[int], index: Index, seconds: Array, started: float) -> None:
@@ -218,10 +218,10 @@ class BlockEngine(Engine):
             while failures:
                 row, error = failures.popitem()
                 self._needs_new_seed.add(row)
-                self.desk.fail([row], error)
-        self.desk.answer_block(rows, index, now)
+                self.writer.fail([row], error)
+        self.writer.answer_block(rows, index, now)
 
     def _fail(self, rows: Sequence[int], error: BaseException) -> None:
         self._simulator.failures.clear()
         self._needs_new_seed.update(rows)
-        self.desk.fail(rows, error)
+        self.writer.fail(rows, error)

@@ -4,39 +4,39 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from stepwell._engines.base import Desk, Engine
+from stepwell._engines.base import Engine, RowWriter
 from stepwell._engines.recording import Unreadable, frame_writer, step_recorder, stepper
 from stepwell._engines.roster import Env, Member, Roster
 from stepwell._transport.board import cells
 from stepwell._transport.messages import Description, Failure, Reset, Setter, Step
 from stepwell._transport.pickling import Sealed
-from stepwell._transport.pulse import Doing
+from stepwell._transport.status import Doing
 
 
 class EnvLoop(Engine):
     def __init__(
         self,
-        desk: Desk,
+        writer: RowWriter,
         setters: Mapping[int, Mapping[str, Setter]],
         *,
         factories: Sequence[Sealed[Callable[[], Env]]],
         isolate_rng: bool | None,
         seeds: Sequence[int | None],
     ) -> None:
-        super().__init__(desk, setters)
-        self._roster = Roster(desk, setters, factories, isolate_rng, seeds)
+        super().__init__(writer, setters)
+        self._roster = Roster(writer, setters, factories, isolate_rng, seeds)
 
     def describe(self) -> Description:
         return self._roster.describe()
 
     def open(self, num_envs: int, *, build: bool) -> None:
-        board = self.desk.board
+        board = self.writer.board
         self._step_seconds = cells(board.step_seconds)
         self._reset_seconds = cells(board.reset_seconds)
-        self._write_now = frame_writer(self.desk, board.now)
-        self._record_step = step_recorder(self.desk)
+        self._write_now = frame_writer(self.writer, board.now)
+        self._record_step = step_recorder(self.writer)
         self._steppers = [
-            stepper(self.desk, self._roster.members, autoreset=flag) for flag in (False, True)
+            stepper(self.writer, self._roster.members, autoreset=flag) for flag in (False, True)
         ]
         if build:
             self._roster.build_all(num_envs)
@@ -55,29 +55,29 @@ class EnvLoop(Engine):
         for row in rows:
             try:
                 member = self._roster.sound_member(row)
-                started = self.desk.begin(Doing.RESETTING, row)
+                started = self.writer.begin(Doing.RESETTING, row)
                 result = member.reset(**self._reset_arguments(row, member, request))
                 now = self._record_reset(row, result, started)
             except BaseException as error:
                 self._fail(row, error)
             else:
-                self.desk.answer(row, now)
+                self.writer.answer(row, now)
 
     def step(self, rows: Sequence[int], request: Step) -> None:
         actions = zip(rows, self._actions(rows, request), strict=False)
         step = self._steppers[request.autoreset]
-        self.desk.step_each(actions, step, self._autoreset, self._fail)
+        self.writer.step_each(actions, step, self._autoreset, self._fail)
 
     def _autoreset(self, row: int) -> float:
-        started = self.desk.begin(Doing.AUTORESETTING, row)
+        started = self.writer.begin(Doing.AUTORESETTING, row)
         return self._record_reset(row, self._roster.members[row].reset(), started)
 
     def _fail(self, row: int, error: BaseException) -> None:
         self._roster.mark_failed(row)
-        self.desk.fail([row], error)
+        self.writer.fail([row], error)
 
     def _reset_arguments(self, row: int, member: Member, request: Reset) -> dict[str, Any]:
-        seed = self.desk.seed_for(row, request.seeds.get(row), newly_built=member.newly_built)
+        seed = self.writer.seed_for(row, request.seeds.get(row), newly_built=member.newly_built)
         member.newly_built = False
         if seed is not None and member.isolated:
             member.isolated.seed(seed)
@@ -88,7 +88,7 @@ class EnvLoop(Engine):
 
     def _actions(self, rows: Sequence[int], request: Step) -> Iterable[Any]:
         """Each row's action, copied: an env may keep it, and the board's row will change."""
-        board = self.desk.board
+        board = self.writer.board
         layout = board.action_layout
         whole = request.rows is None
         columns = [array.copy() if whole else array.take(rows, 0) for array in board.actions]
@@ -104,7 +104,7 @@ class EnvLoop(Engine):
             fixed, objects = iter(arrays), iter(sealed.open())
         except Exception as error:
             return Unreadable(error)
-        layout = self.desk.board.action_layout
+        layout = self.writer.board.action_layout
         return layout.join([next(objects if leaf.pickled else fixed) for leaf in layout.leaves])
 
     def _record_reset(self, row: int, result: Any, started: float) -> float:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from stepwell._engines.base import Desk
+from stepwell._engines.base import RowWriter
 from stepwell._engines.roster import Member
-from stepwell._transport.board import SLOT_BYTES, Frame, Parcels, cells
+from stepwell._transport.board import SLOT_BYTES, BlobColumn, Frame, cells
 from stepwell._transport.pickling import dump_result, encode_info, record_format
 from stepwell._transport.spaces import conform_observation, conform_reward
 
@@ -27,10 +27,10 @@ class Unreadable:
 
 
 def stepper(
-    desk: Desk, members: Mapping[int, Member], *, autoreset: bool
+    writer: RowWriter, members: Mapping[int, Member], *, autoreset: bool
 ) -> Callable[[int, Any], bool]:
     """The function that steps a row's env, writes the result, and returns whether to reset it."""
-    board, record = desk.board, step_recorder(desk)
+    board, record = writer.board, step_recorder(writer)
 
     def step(row: int, action: Any) -> bool:
         if type(action) is Unreadable:
@@ -41,8 +41,8 @@ def stepper(
         return step
     (column,), ndarray = board.now.arrays, np.ndarray
     shape, dtype = column.shape[1:], column.dtype
-    rewards, terminations, truncations = _outcome_cells(desk)
-    write_info, info_sizes = _info_writer(desk, board.now.infos), cells(board.now.infos.sizes)
+    rewards, terminations, truncations = _outcome_cells(writer)
+    write_info, info_sizes = _info_writer(writer, board.now.infos), cells(board.now.infos.sizes)
 
     def step_with_one_array(row: int, action: Any) -> bool:
         result = members[row].step(action)
@@ -70,15 +70,19 @@ def stepper(
     return step_with_one_array
 
 
-def _outcome_cells(desk: Desk) -> tuple[Any, Any, Any]:
-    return cells(desk.board.rewards), cells(desk.board.terminated), cells(desk.board.truncated)
+def _outcome_cells(writer: RowWriter) -> tuple[Any, Any, Any]:
+    return (
+        cells(writer.board.rewards),
+        cells(writer.board.terminated),
+        cells(writer.board.truncated),
+    )
 
 
-def step_recorder(desk: Desk) -> Callable[[int, Any, bool], bool]:
+def step_recorder(writer: RowWriter) -> Callable[[int, Any, bool], bool]:
     """The function that writes a step's result, and returns whether the env is now to be reset."""
-    board = desk.board
-    rewards, terminations, truncations = _outcome_cells(desk)
-    write_now, write_final = frame_writer(desk, board.now), frame_writer(desk, board.final)
+    board = writer.board
+    rewards, terminations, truncations = _outcome_cells(writer)
+    write_now, write_final = frame_writer(writer, board.now), frame_writer(writer, board.final)
 
     def record(row: int, result: Any, autoreset: bool) -> bool:
         try:
@@ -103,10 +107,10 @@ def step_recorder(desk: Desk) -> Callable[[int, Any, bool], bool]:
     return record
 
 
-def frame_writer(desk: Desk, frame: Frame) -> Callable[[int, Any, Any], None]:
+def frame_writer(writer: RowWriter, frame: Frame) -> Callable[[int, Any, Any], None]:
     """The function that writes one env's observation and info to `frame`."""
-    layout = desk.board.observation_layout
-    write_info = _info_writer(desk, frame.infos)
+    layout = writer.board.observation_layout
+    write_info = _info_writer(writer, frame.infos)
     fixed = [(place, leaf) for place, leaf in enumerate(layout.leaves) if not leaf.pickled]
     targets = [(array, *each) for array, each in zip(frame.arrays, fixed, strict=True)]
     pickled = [place for place, leaf in enumerate(layout.leaves) if leaf.pickled]
@@ -120,13 +124,13 @@ def frame_writer(desk: Desk, frame: Frame) -> Callable[[int, Any, Any], None]:
         for array, place, leaf in targets:
             array[row] = conform_observation(leaf, parts[place])
         if frame.objects is not None:
-            desk.put(frame.objects, row, dump_result([parts[place] for place in pickled]))
+            writer.put(frame.objects, row, dump_result([parts[place] for place in pickled]))
         write_info(row, info)
 
     return write_array if layout.is_one_array else write_leaves
 
 
-def _info_writer(desk: Desk, parcels: Parcels) -> Callable[[int, Any], None]:
+def _info_writer(writer: RowWriter, parcels: BlobColumn) -> Callable[[int, Any], None]:
     sizes, slots = cells(parcels.sizes), parcels.bytes
 
     def write_info(row: int, info: Any) -> None:
@@ -144,6 +148,6 @@ def _info_writer(desk: Desk, parcels: Parcels) -> Callable[[int, Any], None]:
                 else:
                     sizes[row] = size
                     return
-        desk.put(parcels, row, encode_info(info))
+        writer.put(parcels, row, encode_info(info))
 
     return write_info

@@ -7,15 +7,15 @@ from typing import Any
 
 import gymnasium
 
-from stepwell._engines.base import Desk
+from stepwell._engines.base import RowWriter
 from stepwell._engines.global_rng import IsolatedGlobals
 from stepwell._errors import SpacesDiffer, UsageError
 from stepwell._platform import resident_memory, usable_memory
 from stepwell._seeding import derive_seed
 from stepwell._transport.messages import Description, Failure, Setter
 from stepwell._transport.pickling import Sealed
-from stepwell._transport.pulse import Doing
 from stepwell._transport.spaces import Layout
+from stepwell._transport.status import Doing
 
 Env = gymnasium.Env[Any, Any]
 
@@ -37,14 +37,14 @@ class Member:
 class Roster:
     def __init__(
         self,
-        desk: Desk,
+        writer: RowWriter,
         setters: Mapping[int, Mapping[str, Setter]],
         factories: Sequence[Sealed[Callable[[], Env]]],
         isolate_rng: bool | None,
         seeds: Sequence[int | None],
     ) -> None:
         self.members: dict[int, Member] = {}
-        self._desk, self._setters, self._factories = desk, setters, factories
+        self._writer, self._setters, self._factories = writer, setters, factories
         self._isolate_rng, self._seeds = isolate_rng, seeds
         self._instances: set[int] = set()
 
@@ -73,7 +73,7 @@ class Roster:
         member = self.members.get(row)
         if member is None or member.failed:
             if member is not None:
-                self._desk.begin(Doing.BUILDING, row)
+                self._writer.begin(Doing.BUILDING, row)
                 self._close(row)
             member = self.member(row)
             self._check_spaces(member.env)
@@ -87,7 +87,7 @@ class Roster:
     def close(self) -> dict[int, Failure]:
         failures = {}
         for row in sorted(self.members):
-            self._desk.begin(Doing.CLOSING, row)
+            self._writer.begin(Doing.CLOSING, row)
             if failure := self._close(row):
                 failures[row] = failure
         return failures
@@ -96,13 +96,13 @@ class Roster:
         env = self.members.pop(row).env
         self._instances.discard(_identity(env))
         try:
-            self._desk.awaited(env.close())  # type: ignore[func-returns-value]
+            self._writer.awaited(env.close())  # type: ignore[func-returns-value]
         except BaseException as error:
-            return self._desk.failure(error)
+            return self._writer.failure(error)
         return None
 
     def _build(self, row: int) -> None:
-        self._desk.begin(Doing.BUILDING, row)
+        self._writer.begin(Doing.BUILDING, row)
         # Opened anew for each env, so that neighbours share nothing that a factory captured.
         factory = self._factories[row].open(renew_classes=True)
         isolated = self._isolation(row) if self._isolate_rng else None
@@ -123,7 +123,7 @@ class Roster:
         return IsolatedGlobals(None if seed is None else derive_seed(seed, "constructor"))
 
     def _check_spaces(self, env: Env) -> None:
-        board = self._desk.board
+        board = self._writer.board
         for kind, space, layout in (
             ("observation", env.observation_space, board.observation_layout),
             ("action", env.action_space, board.action_layout),

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Protocol
 
 from stepwell._backends import Backend
-from stepwell._backends.base import Link, Stillborn
+from stepwell._backends.base import Link, UnstartedLink
 from stepwell._backends.ray.starvation import explain_stall
 from stepwell._errors import Closed, StallWarning, UsageError, warn
 from stepwell._pool.deadlines import Deadlines
@@ -21,7 +21,7 @@ from stepwell._pool.switchboard import Switchboard
 from stepwell._pool.turn import Turn
 from stepwell._transport.alarm import Alarm
 from stepwell._transport.messages import Notice, Reply, Request
-from stepwell._transport.pulse import WHOLE_BLOCK, Doing
+from stepwell._transport.status import WHOLE_BLOCK, Doing
 
 # A waiter looks up this often. It thereby finds late workers, dead ones whose pipes a child still
 # holds open, and finished rows that a slow env has kept its worker from announcing.
@@ -82,7 +82,7 @@ class Crew:
         try:
             link = self.backend.start(worker)
         except Exception as error:
-            link = Stillborn(error)
+            link = UnstartedLink(error)
         self._links[worker] = link
         self.switchboard.connect(worker, link)
         for request in self.listener.introduction(worker):
@@ -166,13 +166,13 @@ class Crew:
                 self._lose(worker, link)
             elif self._deadlines.any:
                 owes = self.listener.awaits(worker)
-                if limit := self._deadlines.exceeded(worker, link.pulse.read(), now, owes=owes):
+                if limit := self._deadlines.exceeded(worker, link.status.read(), now, owes=owes):
                     self._lose(worker, link, limit)
 
     def _lose(self, worker: int, link: Link, limit: str | None = None) -> None:
-        late = (link.pulse.read(), link.stack()) if limit else None
+        late = (link.status.read(), link.stack()) if limit else None
         ending = link.kill()
-        activity, stack = late or (link.pulse.read(), link.stack())
+        activity, stack = late or (link.status.read(), link.stack())
         try:  # What it said before its end still counts.
             while (replies := link.receive()) is not None:
                 self._pass_on(worker, replies)
@@ -192,7 +192,7 @@ class Crew:
         for worker in sorted({self.blocks.worker_of[row] for row in rows})[:_MOST_STACKS]:
             if (link := self._links[worker]) is None:
                 continue
-            doing, row, since, _ = link.pulse.read()
+            doing, row, since, _ = link.status.read()
             if doing in (Doing.STARTING, Doing.WAITING):
                 lines.append(f"Worker {worker} is in none of its envs: starting, or stopped.")
             else:

@@ -1,8 +1,8 @@
-"""Decides from a worker's pulse whether it is late."""
+"""Decides from a worker's status whether it is late."""
 
 from dataclasses import dataclass, field
 
-from stepwell._transport.pulse import Activity, Doing
+from stepwell._transport.status import Activity, Doing
 
 # A worker that is in none of its envs is given this long at least, whatever the limits are.
 _LEAST_SILENCE = {Doing.WAITING: 2.0, Doing.STARTING: 30.0}

@@ -25,10 +25,10 @@ from stepwell._seeding import derive_seed
 from stepwell._transport.board import Board
 from stepwell._transport.messages import (
     Answered,
+    Assignment,
     Called,
     Description,
     Failed,
-    Hire,
     Open,
     Reply,
     Request,
@@ -48,7 +48,7 @@ class Exchange:
         self,
         crew: Crew,
         board: Board,
-        hires: Sequence[Hire],
+        assignments: Sequence[Assignment],
         description: Sealed[Description],
         first_seeds: Sequence[int | None],
         *,
@@ -60,7 +60,7 @@ class Exchange:
         self.harvester = Harvester(board, self.ledger, keeps_last_good=restart)
         self.recovery = Recovery(crew, board, self.ledger, self.harvester, restart=restart)
         self.calls = Calls(crew, self.recovery)
-        self._hires, self._description = list(hires), description
+        self._assignments, self._description = list(assignments), description
         self._first_seeds = {row: seed for row, seed in enumerate(first_seeds) if seed is not None}
 
     # Requests
@@ -255,11 +255,13 @@ class Exchange:
 
     def introduction(self, worker: int) -> Sequence[Request]:
         setters = {row: dict(named) for row, named in self.calls.setters[worker].items()}
-        seed = self._hires[worker].seed
+        seed = self._assignments[worker].seed
         # With its predecessor's seed, it would draw the same global numbers again.
         seed = None if seed is None else derive_seed(seed, "successor")
-        self._hires[worker] = hire = self._hires[worker]._replace(seed=seed, setters=setters)
-        return [hire, Open(self._description, build=False)]
+        self._assignments[worker] = assignment = self._assignments[worker]._replace(
+            seed=seed, setters=setters
+        )
+        return [assignment, Open(self._description, build=False)]
 
     def on_reply(self, worker: int, reply: Reply) -> None:
         block = self.crew.blocks.ranges[worker]

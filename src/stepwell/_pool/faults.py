@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stepwell._errors import EnvError, EnvTimeout, WorkerDied, name_envs
 from stepwell._transport.messages import Failure
-from stepwell._transport.pulse import WHOLE_BLOCK, Activity, Doing
+from stepwell._transport.status import WHOLE_BLOCK, Activity, Doing
 
 _MOST_DETAILS = 3
 _MOST_HEADLINES = 20

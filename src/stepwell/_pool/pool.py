@@ -30,7 +30,7 @@ from stepwell._pool.view import View
 from stepwell._seeding import Seed, seeds_for
 from stepwell._sources import resolve
 from stepwell._sources.base import Recipe, Source
-from stepwell._transport.messages import Hire
+from stepwell._transport.messages import Assignment
 
 EnvSource = str | Callable[..., Any]
 
@@ -114,25 +114,30 @@ class Pool(View):
         check_workers_fit(kind, count, workers)
 
         blocks, seeds = Blocks(count, workers), seeds_for(seed, range(count))
-        hires = []
+        assignments = []
         for worker, rows in enumerate(blocks.ranges):
             own_seeds = seeds[rows.start : rows.stop]
             maker = source.engine_maker(rows, recipe, own_seeds, remote=kind.remote)
-            hires.append(Hire(maker, rows, count, own_seeds[0], {}, (worker, workers)))
+            assignments.append(Assignment(maker, rows, count, own_seeds[0], {}, (worker, workers)))
         options = BackendOptions(
             variables_by_worker(worker_env, workers), ray_options, source.step_seconds
         )
         origin = Origin(env, recipe.env_kwargs, source, is_list, name, workers, seeds[0])
 
         crew = Crew(kind(options), blocks, deadlines, stall_after)
-        startup = Startup(crew, hires)
+        startup = Startup(crew, assignments)
         weakref.finalize(self, crew.close)  # When the pool is dropped, or at exit.
         try:
             with crew.turn() as turn:
                 description, board = startup.run(turn, seeds)
                 first_seeds = seeds if source.takes_seeds else ()
                 exchange = Exchange(
-                    crew, board, hires, description, first_seeds, restart=on_error == "restart"
+                    crew,
+                    board,
+                    assignments,
+                    description,
+                    first_seeds,
+                    restart=on_error == "restart",
                 )
                 crew.seconds_waited = 0.0
         except BaseException:

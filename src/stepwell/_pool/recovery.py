@@ -14,8 +14,8 @@ from stepwell._pool.ledger import Ledger, State
 from stepwell._pool.rows import Rows, Scope
 from stepwell._transport.board import Board
 from stepwell._transport.messages import Failed, Reset
-from stepwell._transport.pulse import Doing
 from stepwell._transport.spaces import Array, count_nonzero
+from stepwell._transport.status import Doing
 
 MOST_FAILURES_IN_A_ROW = 3
 

@@ -8,8 +8,8 @@ from time import monotonic
 from stepwell._backends.base import Link
 from stepwell._errors import warn
 from stepwell._pool.rows import Blocks
-from stepwell._transport.messages import Close, Farewell, Notice
-from stepwell._transport.pulse import STOP, Doing
+from stepwell._transport.messages import Close, EnvsClosed, Notice
+from stepwell._transport.status import STOP, Doing
 
 STEP_GRACE = 2.0
 CLOSE_GRACE = 10.0
@@ -20,8 +20,8 @@ class _Leaving:
     def __init__(self, link: Link, rows: range) -> None:
         self.link, self._rows = link, rows
         self.notices: list[Callable[[], None]] = []
-        self._closing = self._said_farewell = False
-        link.pulse.cells[STOP] = 1
+        self._closing = self._envs_closed = False
+        link.status.cells[STOP] = 1
         link.post(Close())
         self._deadline = monotonic() + STEP_GRACE
 
@@ -30,25 +30,25 @@ class _Leaving:
         self.link.flush()
         alive = self.link.is_alive()
         try:
-            self._read_farewell()
+            self._read_replies()
         except EOFError:
             return True
-        activity = self.link.pulse.read()
+        activity = self.link.status.read()
         if activity.doing is Doing.CLOSING and not self._closing:
             self._closing, self._deadline = True, monotonic() + CLOSE_GRACE
         late = monotonic() > self._deadline
-        if late and self._closing and not self._said_farewell:
+        if late and self._closing and not self._envs_closed:
             row = self._rows[max(activity.row, 0)]
             self._complain(f"gave up on env {row}'s close() after {CLOSE_GRACE:g} s.")
         return late or not alive
 
-    def _read_farewell(self) -> None:
+    def _read_replies(self) -> None:
         while (replies := self.link.receive()) is not None:
             for reply in replies:
                 if type(reply) is Notice:
                     self.notices.append(reply.issue)
-                elif type(reply) is Farewell:
-                    self._said_farewell, self._deadline = True, monotonic() + _EXIT_GRACE
+                elif type(reply) is EnvsClosed:
+                    self._envs_closed, self._deadline = True, monotonic() + _EXIT_GRACE
                     for row, failure in reply.failures.items():
                         self._complain(
                             f"env {self._rows[row]} failed in close():\n{failure.traceback}"

@@ -10,11 +10,11 @@ from stepwell._pool.turn import Turn
 from stepwell._transport.alarm import Alarm
 from stepwell._transport.board import Board
 from stepwell._transport.messages import (
+    Assignment,
     Describe,
     Described,
     Description,
     Failed,
-    Hire,
     Open,
     Opened,
     Reply,
@@ -31,15 +31,15 @@ class Startup:
     env, the board is sized from env 0, and then the workers build the rest.
     """
 
-    def __init__(self, crew: Crew, hires: Sequence[Hire]) -> None:
+    def __init__(self, crew: Crew, assignments: Sequence[Assignment]) -> None:
         crew.listener = self
-        self._crew, self._hires = crew, hires
+        self._crew, self._assignments = crew, assignments
         self._pending: set[int] = set()
         self._descriptions: dict[int, Sealed[Description]] = {}
         self._faults: dict[int, Fault] = {}
 
     def run(self, turn: Turn, seeds: Sequence[int | None]) -> tuple[Sealed[Description], Board]:
-        crew, workers = self._crew, range(len(self._hires))
+        crew, workers = self._crew, range(len(self._assignments))
         for worker in workers:
             turn.deliver_interrupt()
             crew.start(worker)
@@ -48,7 +48,7 @@ class Startup:
         layouts = Layout(description.observation_space), Layout(description.action_space)
         num_envs = crew.blocks.num_envs
         check_board_fits(*layouts, num_envs)
-        board = Board(*layouts, num_envs, range(num_envs), crew.backend.memory.map)
+        board = Board(*layouts, num_envs, range(num_envs), crew.backend.shared.memory.map)
         board.seeds[:] = [0 if seed is None else seed % 2**62 + 1 for seed in seeds]
         crew.backend.board, crew.alarm = board, Alarm(board.alarm_cells, len(workers))
         for worker in workers:
@@ -63,15 +63,15 @@ class Startup:
             raise compose_error(self._faults, sorted, "env {}".format, "The pool was not started.")
 
     def _awaited(self) -> tuple[str, Sequence[int], Callable[[int], str]]:
-        rows = [row for worker in sorted(self._pending) for row in self._hires[worker].rows]
+        rows = [row for worker in sorted(self._pending) for row in self._assignments[worker].rows]
         return f"{name_envs(rows)} to be built", rows, "env {}".format
 
     def introduction(self, worker: int) -> Sequence[Request]:
-        return [self._hires[worker], Describe()]
+        return [self._assignments[worker], Describe()]
 
     def on_reply(self, worker: int, reply: Reply) -> None:
         if type(reply) is Failed:
-            row = self._hires[worker].rows[reply.rows[0]]
+            row = self._assignments[worker].rows[reply.rows[0]]
             self._faults[row] = Fault.raised(row, reply.failure)
         elif type(reply) is Described:
             self._descriptions[worker] = reply.description

@@ -59,7 +59,7 @@ class Source(ABC):
     def engine_maker(
         self, rows: range, recipe: Recipe, seeds: Sequence[int | None], *, remote: bool
     ) -> Callable[..., Engine]:
-        """What makes the engine of `rows` from a desk and setters. `seeds` are those rows'."""
+        """What makes the engine of `rows` from a writer and setters. `seeds` are those rows'."""
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def _whole_lines(size: int) -> int:
     return -(-size // _CACHE_LINE) * _CACHE_LINE
 
 
-class Parcels:
+class BlobColumn:
     """A byte string per row. One that is too long for its slot is "spilled" into a message."""
 
     def __init__(self, allocate: Allocate, name: str) -> None:
@@ -73,7 +73,7 @@ class Parcels:
             return Blobs(sizes.copy(), data.copy(), spilled)
         return Blobs(sizes, data, spilled)
 
-    def copy_from(self, other: "Parcels", index: Index) -> None:
+    def copy_from(self, other: "BlobColumn", index: Index) -> None:
         self.sizes[index] = sizes = other.sizes[index]
         width = sizes.max(initial=0)
         self.data[index, :width] = other.data[index, :width]
@@ -89,9 +89,9 @@ class Frame:
         self.arrays = [
             allocate(leaf.shape, leaf.dtype) for leaf in layout.leaves if not leaf.pickled
         ]
-        self.infos = Parcels(allocate, f"{name} infos")
+        self.infos = BlobColumn(allocate, f"{name} infos")
         # A row's pickled leaves, as one list.
-        self.objects = Parcels(allocate, f"{name} objects") if layout.has_pickled else None
+        self.objects = BlobColumn(allocate, f"{name} objects") if layout.has_pickled else None
 
     def read(self, index: Index, count: int) -> tuple[list[Array], Infos]:
         """Copy rows out, as one column per leaf and the infos."""
@@ -161,7 +161,7 @@ class Board:
         self.answered = allocate((), np.int64)  # Written last.
 
     @property
-    def parcels(self) -> Sequence[Parcels]:
+    def parcels(self) -> Sequence[BlobColumn]:
         every = (self.now.infos, self.now.objects, self.final.infos, self.final.objects)
         return [parcels for parcels in every if parcels is not None]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from gymnasium import Space
 
 from stepwell._transport.pickling import Sealed, dump_result
-from stepwell._transport.pulse import Doing
+from stepwell._transport.status import Doing
 
 Setter: TypeAlias = Sealed[Callable[[Any], Any]]
 
@@ -56,7 +56,7 @@ class Failure:
 # Requests. A worker handles them in order. `rows` are ascending, and None means all.
 
 
-class Hire(NamedTuple):
+class Assignment(NamedTuple):
     """The first request: which envs the worker hosts."""
 
     make_engine: Callable[..., Any]
@@ -114,7 +114,7 @@ class Call(NamedTuple):
 
 
 class Close(NamedTuple):
-    """Close the envs, answer with `Farewell` and end."""
+    """Close the envs, answer with `EnvsClosed` and end."""
 
 
 # Replies. Ordinary rows need none: they are on the board, and the worker only rings.
@@ -164,9 +164,9 @@ class Notice(NamedTuple):
     issue: Callable[[], None]
 
 
-class Farewell(NamedTuple):
+class EnvsClosed(NamedTuple):
     failures: dict[int, Failure]
 
 
-Request: TypeAlias = Hire | Describe | Open | Reset | Step | Call | Close
-Reply: TypeAlias = Described | Opened | Failed | Spilled | Answered | Called | Notice | Farewell
+Request: TypeAlias = Assignment | Describe | Open | Reset | Step | Call | Close
+Reply: TypeAlias = Described | Opened | Failed | Spilled | Answered | Called | Notice | EnvsClosed

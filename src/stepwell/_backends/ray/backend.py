@@ -9,11 +9,11 @@ import ray
 
 from stepwell._backends.base import Backend, BackendOptions, Link
 from stepwell._backends.process_main import Inheritance
+from stepwell._backends.ray.actor import StepwellWorker
 from stepwell._backends.ray.connection import is_connected
-from stepwell._backends.ray.doorway import Doorway
 from stepwell._backends.ray.link import RayLink
 from stepwell._backends.ray.placement import Placement, live_nodes
-from stepwell._backends.ray.relay import StepwellWorker
+from stepwell._backends.ray.port import RelayPort
 from stepwell._errors import UsageError
 
 _Actor = ray.remote(StepwellWorker)
@@ -44,17 +44,17 @@ class RayBackend(Backend):
 
     def start(self, index: int) -> Link:
         _check_cluster()
-        doorway = Doorway(ray.util.get_node_ip_address(), self.options.variables[index])
+        port = RelayPort(ray.util.get_node_ip_address(), self.options.variables[index])
 
         def launch() -> tuple[Any, Future[None]]:
             _check_cluster()
             actor = _Actor.options(**self._placement.options_for(index)).remote()
-            return actor, actor.serve.remote(doorway.invitation, self._inheritance).future()
+            return actor, actor.serve.remote(port.invitation, self._inheritance).future()
 
         try:
-            return RayLink(self, doorway, launch)
+            return RayLink(self, port, launch)
         except BaseException:
-            doorway.close()
+            port.close()
             raise
 
 

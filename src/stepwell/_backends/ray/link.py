@@ -14,12 +14,12 @@ from ray.core.generated.gcs_pb2 import ActorTableData
 from stepwell._backends.base import Backend, Link
 from stepwell._backends.ray import wire
 from stepwell._backends.ray.connection import is_connected
-from stepwell._backends.ray.doorway import Doorway
+from stepwell._backends.ray.port import RelayPort
 from stepwell._backends.ray.starvation import NO_ACTOR_YET
 from stepwell._backends.ray.wire import Ask, Forward, News
 from stepwell._transport.channel import Channel
-from stepwell._transport.messages import Close, Hire, Open, Reply, Request, Step
-from stepwell._transport.pulse import Activity, Doing, Pulse
+from stepwell._transport.messages import Assignment, Close, Open, Reply, Request, Step
+from stepwell._transport.status import Activity, Doing, WorkerStatus
 
 _NEWS_DELAY = 2.0  # A relay that is silent for longer than this may be stuck itself.
 _KILL_WAIT = 5.0
@@ -27,7 +27,7 @@ _STATE_INTERVAL = 1.0
 _MOST_RELAUNCHES = 2
 
 
-class _ReportedPulse(Pulse):
+class _ReportedStatus(WorkerStatus):
     """An env's clock runs as the relay reports it, so that late news makes no env look late."""
 
     def __init__(self) -> None:
@@ -45,17 +45,17 @@ class _ReportedPulse(Pulse):
 
 
 class RayLink(Link):
-    pulse: _ReportedPulse
+    status: _ReportedStatus
     read_descriptor: int
     write_descriptor: int
 
     def __init__(
-        self, backend: Backend, doorway: Doorway, launch: Callable[[], tuple[Any, Future[None]]]
+        self, backend: Backend, port: RelayPort, launch: Callable[[], tuple[Any, Future[None]]]
     ) -> None:
-        self.pulse = _ReportedPulse()
-        self.read_descriptor = doorway.read_descriptor
-        self.write_descriptor = doorway.write_descriptor
-        self._backend, self._doorway, self._launch = backend, doorway, launch
+        self.status = _ReportedStatus()
+        self.read_descriptor = port.read_descriptor
+        self.write_descriptor = port.write_descriptor
+        self._backend, self._port, self._launch = backend, port, launch
         self._actor, self._serving = launch()
         self._relaunches = 0
         self._channel = Channel(self.read_descriptor, self.write_descriptor, wire.KINDS)
@@ -67,7 +67,7 @@ class RayLink(Link):
         self._ending: str | None = None
 
     def post(self, request: Request) -> bool:
-        if type(request) is Hire:
+        if type(request) is Assignment:
             self._rows = request.rows
         message = Forward(request, self._inputs(request))
         if self._held is None:
@@ -120,7 +120,7 @@ class RayLink(Link):
         return heard
 
     def _is_connected(self) -> bool:
-        if self._held is not None and self._ending is None and self._doorway.admit():
+        if self._held is not None and self._ending is None and self._port.admit():
             held, self._held = self._held, None
             for message in held:
                 self._send(message)
@@ -135,7 +135,7 @@ class RayLink(Link):
                 if shipment.part == wire.ANSWER:
                     board.answered_at[rows] += now - news.clock
         self._replies += news.replies
-        self.pulse.report, self.pulse.heard_at = news.activity, now
+        self.status.report, self.status.heard_at = news.activity, now
         if news.stack is not None:
             self._stack = news.stack
         self._ending = self._ending or news.ending
@@ -207,4 +207,4 @@ class RayLink(Link):
         return f"{verb} with its Ray actor ({cause})"
 
     def close(self) -> None:
-        self._doorway.close()
+        self._port.close()

@@ -1,81 +1,46 @@
-"""What an actor runs: it hosts an ordinary worker process, and stands in for the caller there.
-
-Envs do not run in the actor itself, which could then not be asked anything while one is stuck.
-"""
+"""Stands in for the caller on a Ray node: requests to the worker there, and its rows back."""
 
 import contextlib
-import hmac
 import os
 import select
 import socket
-import sys
-from contextlib import ExitStack, closing
 from time import monotonic
 
 import numpy as np
 
-from stepwell._backends.process import ProcessLink, worker_environment
-from stepwell._backends.process_main import Inheritance
+from stepwell._backends.base import Shared
+from stepwell._backends.process_link import ProcessLink
 from stepwell._backends.ray import wire
-from stepwell._backends.ray.wire import Ask, Forward, Invitation, News, Shipment
-from stepwell._backends.warden import Warden
+from stepwell._backends.ray.wire import Ask, Forward, News, Shipment
 from stepwell._transport.board import Board
 from stepwell._transport.channel import Channel
-from stepwell._transport.memory import SharedMemory
-from stepwell._transport.messages import Answered, Close, Failed, Hire, Open, Reply, Reset, Step
-from stepwell._transport.pulse import STOP, WHOLE_BLOCK, Activity, Doing
+from stepwell._transport.messages import (
+    Answered,
+    Assignment,
+    Close,
+    Failed,
+    Open,
+    Reply,
+    Reset,
+    Step,
+)
 from stepwell._transport.spaces import Array, Layout
+from stepwell._transport.status import STOP, WHOLE_BLOCK, Activity, Doing
 
-_CONNECT_WAIT = 30.0
 _LOOK_INTERVAL = 0.02  # For finished rows that a slow env keeps its worker from announcing.
 _HEARTBEAT = 0.1
 
 
-class StepwellWorker:
-    """The actor. Its name shows in Ray's logs and dashboard."""
-
-    def serve(self, invitation: Invitation, inheritance: Inheritance) -> None:
-        # The node's own entries come first, since they hold the job's runtime environment.
-        sys.path += [entry for entry in inheritance.path if entry not in sys.path]
-        environment = worker_environment(invitation.variables, inheritance.argv)
-        directory = inheritance.directory if os.path.isdir(inheritance.directory) else os.getcwd()
-        inheritance = inheritance._replace(
-            path=[os.path.abspath(entry) for entry in sys.path], directory=directory
-        )
-        with ExitStack() as stack:
-            memory = stack.enter_context(closing(SharedMemory()))
-            warden = stack.enter_context(closing(Warden(detached=True)))
-            link = ProcessLink(inheritance, environment, memory.descriptor, warden)
-            stack.callback(link.close)
-            stack.callback(link.kill)
-            connection = stack.enter_context(_connect(invitation))
-            with contextlib.suppress(EOFError, ConnectionError):  # The caller or the node is gone.
-                _Relay(connection, link, memory).run()
-
-
-def _connect(invitation: Invitation) -> socket.socket:
-    connection = socket.create_connection(invitation.address, _CONNECT_WAIT)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.sendall(invitation.relays_key)
-    connection.settimeout(None)  # The caller answers in its next call to the pool.
-    key = connection.recv(wire.KEY_BYTES, socket.MSG_WAITALL)
-    if not hmac.compare_digest(key, invitation.callers_key):
-        connection.close()
-        raise ConnectionError(f"the pool is no longer at {invitation.address}")
-    connection.setblocking(False)
-    return connection
-
-
-class _Relay:
+class Relay:
     board: Board
 
-    def __init__(self, connection: socket.socket, link: ProcessLink, memory: SharedMemory) -> None:
-        self._connection, self._link, self._memory = connection, link, memory
+    def __init__(self, connection: socket.socket, link: ProcessLink, shared: Shared) -> None:
+        self._connection, self._link, self._memory = connection, link, shared.memory
         self._caller = Channel(connection.fileno(), connection.fileno(), wire.KINDS)
         self._replies: list[Reply] = []
         self._shipments: list[Shipment] = []
         self._link_is_backlogged = self._has_ended = False
-        self._told, self._next_heartbeat = link.pulse.read(), 0.0
+        self._told, self._next_heartbeat = link.status.read(), 0.0
         self._raylet = os.getppid()
         self._expect(0)
 
@@ -127,21 +92,25 @@ class _Relay:
             if type(request) is Step:
                 count = len(request.rows or self._owed)
                 wire.load_rows(self.board.actions, rows, count, message.rows)
-        elif type(request) is Hire:
-            self._hire = request = request._replace(place=None, envs_on_machine=len(request.rows))
+        elif type(request) is Assignment:
+            self._assignment = request = request._replace(
+                place=None, envs_on_machine=len(request.rows)
+            )
         elif type(request) is Open:
             self._open(request, message.rows)
         elif type(request) is Close:
-            self._link.pulse.cells[STOP] = 1
+            self._link.status.cells[STOP] = 1
         self._link_is_backlogged = not self._link.post(request)
 
     def _open(self, request: Open, carried_over: list[bytes]) -> None:
-        description, hire = request.description.open(), self._hire
+        description, assignment = request.description.open(), self._assignment
         layouts = Layout(description.observation_space), Layout(description.action_space)
         # The other workers' rows are never written, so they take no memory.
-        self.board = Board(*layouts, hire.num_envs, hire.rows, self._memory.map)
-        wire.load_rows(wire.carried_over(self.board), slice(None), len(hire.rows), carried_over)
-        self._expect(len(hire.rows))
+        self.board = Board(*layouts, assignment.num_envs, assignment.rows, self._memory.map)
+        wire.load_rows(
+            wire.carried_over(self.board), slice(None), len(assignment.rows), carried_over
+        )
+        self._expect(len(assignment.rows))
 
     def _answer(self, question: Ask) -> str:
         self._has_ended |= question.kill
@@ -170,7 +139,7 @@ class _Relay:
 
     def _report(self, stack: str | None, ending: str | None = None) -> None:
         self._ship_answers()
-        activity, now = self._link.pulse.read(), monotonic()
+        activity, now = self._link.status.read(), monotonic()
         if not (self._shipments or self._replies or stack is not None):
             is_idle = activity == self._told and activity.doing in (Doing.STARTING, Doing.WAITING)
             if now < self._next_heartbeat or self._caller.backlog or is_idle:

@@ -31,9 +31,9 @@ _LABELS = {
     Doing.CLOSING: "close()",
 }
 
-# The cells of a pulse. The worker writes all but STOP, by which the caller calls its work off.
+# The cells of a status. The worker writes all but STOP, by which the caller calls its work off.
 DOING, ROW, SINCE, TICKET, STOP = range(5)
-PULSE_BYTES = 5 * 8
+STATUS_BYTES = 5 * 8
 WHOLE_BLOCK = -1  # In ROW: the engine is working on many envs at once.
 
 
@@ -44,11 +44,11 @@ class Activity(NamedTuple):
     ticket: int
 
 
-class Pulse:
+class WorkerStatus:
     """The hot loop writes `cells` directly: a method call per env would show."""
 
     def __init__(self, memory: mmap.mmap | None = None) -> None:
-        self.cells = memoryview(bytearray(PULSE_BYTES) if memory is None else memory).cast("d")
+        self.cells = memoryview(bytearray(STATUS_BYTES) if memory is None else memory).cast("d")
 
     def read(self) -> Activity:
         doing, row, since, ticket = self.cells[:STOP].tolist()

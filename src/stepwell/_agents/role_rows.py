@@ -20,7 +20,7 @@ _MEANINGS = np.array([[1, 0, 1, 1, 0, 0], [0, 0, 1, 1, 0, 0], [0, 0, 0, 1, 0, 1]
 _TERMINATED, _TRUNCATED = int(Status.TERMINATED), int(Status.TRUNCATED)
 
 
-class Tray:
+class RoleRows:
     """Its rows are a seat's: world by world, and agent by agent within each."""
 
     def __init__(self, role: Role, records: Records, worlds: int, *, remote: bool) -> None:

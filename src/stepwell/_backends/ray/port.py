@@ -11,7 +11,7 @@ from stepwell._backends.ray.wire import KEY_BYTES, Invitation
 _MOST_STRANGERS = 8
 
 
-class Doorway:
+class RelayPort:
     """Its two descriptors stand for the port at first, and for the connection once there is one.
 
     So a waiter can poll them all along. No method waits.

@@ -1,0 +1,70 @@
+"""The caller's end of a worker process: two pipes, and the worker's status in shared memory."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Protocol
+
+from stepwell._backends.base import Link, Shared
+from stepwell._transport.channel import Channel
+from stepwell._transport.memory import SharedMemory
+from stepwell._transport.messages import Reply, Request
+from stepwell._transport.status import STATUS_BYTES, WorkerStatus
+
+
+class Process(Protocol):
+    """The methods mean what `Link`'s do."""
+
+    def is_alive(self) -> bool: ...
+    def stack(self) -> str: ...
+    def kill(self) -> str: ...
+    def close(self) -> None: ...
+
+
+class ProcessLink(Link):
+    """`start` is given the descriptors that the worker's `Connection` needs."""
+
+    read_descriptor: int
+    write_descriptor: int
+
+    def __init__(self, start: Callable[[Sequence[int]], Process], shared: Shared) -> None:
+        with ExitStack() as ours, ExitStack() as theirs:
+            requests, self.write_descriptor = os.pipe()
+            theirs.callback(os.close, requests)
+            ours.callback(os.close, self.write_descriptor)
+            self.read_descriptor, replies = os.pipe()
+            theirs.callback(os.close, replies)
+            ours.callback(os.close, self.read_descriptor)
+            status_memory = SharedMemory()
+            ours.callback(status_memory.close)
+            self.status = WorkerStatus(status_memory.map(STATUS_BYTES))
+            ours.callback(self.status.detach)
+            self._process = start(
+                (requests, replies, status_memory.descriptor, shared.memory.descriptor)
+            )
+            ours.callback(self._process.close)
+            self._resources = ours.pop_all()
+        os.set_blocking(self.read_descriptor, False)
+        os.set_blocking(self.write_descriptor, False)
+        self._channel = Channel(self.read_descriptor, self.write_descriptor)
+
+    def post(self, request: Request) -> bool:
+        return self._channel.send(request)
+
+    def flush(self) -> bool:
+        return self._channel.flush()
+
+    def receive(self) -> list[Reply] | None:
+        return self._channel.receive()
+
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
+    def stack(self) -> str:
+        return self._process.stack()
+
+    def kill(self) -> str:
+        return self._process.kill()
+
+    def close(self) -> None:
+        self._resources.close()
