@@ -89,5 +89,6 @@ def test_the_reader_in_the_docs_reads_it(path, agents):
     for found, agent in zip(names["read_episodes"](FIXTURES / path), agents, strict=True):
         for info in found["infos"]:
             info["graph"] = spaces.GraphInstance(*info["graph"])
-        wanted = {key: value for key, value in vars(expected(0, agent)).items() if key != "index"}
+        absent = "index", "group", "task", "error"
+        wanted = {k: value for k, value in vars(expected(0, agent)).items() if k not in absent}
         assert_same([found[key] for key in wanted], wanted.values())

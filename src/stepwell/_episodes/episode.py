@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_ALONE = -1  # As a `group`: the episode is a group of its own.
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Episode:
@@ -15,7 +17,7 @@ class Episode:
     Attributes:
         index: Its number, from 0.
         seed: What the env was reset with, or None for an env that takes no seeds.
-        obs: T + 1 observations, nested as Gymnasium batches them.
+        obs: T + 1 observations, nested as Gymnasium batches them. None if the reset failed.
         infos: T + 1 dicts, to go with `obs`.
         actions: T actions, nested likewise.
         rewards: T rewards.
@@ -23,6 +25,9 @@ class Episode:
         terminated: The last step reached a terminal state.
         truncated: The last step ended the episode in some other way.
         agent: Whose episode it is, when it was played on a seat.
+        group: The number of its group, whose episodes share a seed and a task.
+        task: The `options` of its reset, or None.
+        error: What ended it early under `on_failure="record"`, or None.
     """
 
     index: int
@@ -31,22 +36,40 @@ class Episode:
     infos: Sequence[dict[str, Any]]
     actions: Any
     rewards: NDArray[np.float64]
-    extras: Mapping[str, NDArray[Any]]
+    extras: Mapping[str, Any]
     terminated: bool
     truncated: bool
     agent: Hashable | None = None
+    group: int = _ALONE
+    task: Mapping[str, Any] | None = None
+    error: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.group == _ALONE:
+            object.__setattr__(self, "group", self.index)
 
     @property
-    def total_reward(self) -> float:
-        return float(self.rewards.sum())
+    def total_reward(self) -> Any:
+        """The sum of `rewards`: a float, or an array with one for each objective."""
+        return plain(self.rewards.sum(0))
 
     def __len__(self) -> int:
         return len(self.rewards)
 
     def __repr__(self) -> str:
         agent = "" if self.agent is None else f"agent={self.agent!r}, "
+        error = "" if self.error is None else f", error={self.error!r:.80}"
         return (
             f"Episode(index={self.index}, {agent}seed={self.seed}, length={len(self)}, "
-            f"total_reward={self.total_reward:g}, terminated={self.terminated}, "
-            f"truncated={self.truncated})"
+            f"total_reward={spell(self.total_reward)}, terminated={self.terminated}, "
+            f"truncated={self.truncated}{error})"
         )
+
+
+def plain(reward: Any) -> Any:
+    """A Python float, unless there are several objectives."""
+    return reward if np.ndim(reward) else float(reward)
+
+
+def spell(reward: Any) -> str:
+    return f"[{', '.join(map(spell, reward))}]" if np.ndim(reward) else f"{reward:g}"

@@ -1,42 +1,75 @@
 """The returns of some episodes, and what they say about the policy."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwell._episodes.episode import plain, spell
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """The `returns` and `lengths` of episodes, in the order of their index."""
+    """The results of episodes, in the order of their index; on a seat, one for each agent.
+
+    Where rewards have several objectives, the statistics are arrays with one entry for each.
+
+    Attributes:
+        returns: The sums of the rewards, as the outermost wrapper paid them.
+        lengths: The numbers of steps.
+        final_infos: The last info of each, which is empty if its reset failed.
+        errors: By episode index, what ended an episode early under `on_failure="record"`.
+    """
 
     returns: NDArray[np.float64]
     lengths: NDArray[np.int64]
+    final_infos: Sequence[dict[str, Any]] = ()
+    errors: Mapping[int, str] = field(default_factory=dict)
+    _groups: NDArray[np.int64] | None = None  # Of each return. None if each stands alone.
 
     @property
-    def mean(self) -> float:
+    def mean(self) -> Any:
         """The mean return."""
-        return float(self.returns.mean())
+        return plain(self.returns.mean(0))
 
     @property
-    def std(self) -> float:
-        """The standard deviation of the returns, as `returns.std()` gives it."""
-        return float(self.returns.std())
+    def std(self) -> Any:
+        """The standard deviation of the returns, as `returns.std(0)` gives it."""
+        return plain(self.returns.std(0))
 
     @property
-    def interval(self) -> tuple[float, float]:
-        """Student's 95% confidence interval of the mean. One episode leaves it unbounded."""
-        degrees = len(self.returns) - 1
-        margin = _student_975(degrees) * self.std / math.sqrt(degrees) if degrees else math.inf
-        return self.mean - margin, self.mean + margin
+    def interval(self) -> tuple[Any, Any]:
+        """Student's 95% confidence interval of the mean. One episode leaves it unbounded.
+
+        The agents of an episode count as one sample, and so do the episodes of a group.
+        """
+        mean = self.returns.mean(0)
+        with np.errstate(invalid="ignore"):
+            deviations = self._sum_by_group(self.returns - mean)
+        count, margin = len(deviations), math.inf
+        if count > 1:
+            variance = np.square(deviations).sum(0) * count / (count - 1)
+            margin = _student_975(count - 1) * np.sqrt(variance) / len(self.returns)
+        return plain(mean - margin), plain(mean + margin)
+
+    def _sum_by_group(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        if self._groups is None:
+            return values
+        groups, places = np.unique(self._groups, return_inverse=True)
+        sums = np.zeros((len(groups), *values.shape[1:]))
+        np.add.at(sums, places, values)
+        return sums
 
     def __repr__(self) -> str:
-        low, high = self.interval
+        mean, std, low, high = map(spell, (self.mean, self.std, *self.interval))
+        errors = f", errors={len(self.errors)}" if self.errors else ""
         return (
-            f"Evaluation(episodes={len(self.returns)}, mean={self.mean:.6g}, std={self.std:.6g}, "
-            f"interval=({low:.6g}, {high:.6g}))"
+            f"Evaluation(episodes={len(self.returns)}, mean={mean}, std={std}, "
+            f"interval=({low}, {high}){errors})"
         )
 
 
