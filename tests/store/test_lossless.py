@@ -1,7 +1,9 @@
 """What goes into a store comes out again, or is refused by name."""
 
 import collections
+import dataclasses
 import enum
+import io
 import re
 import threading
 import types
@@ -19,7 +21,15 @@ from stepwell._episodes.store import values
 from stepwell._episodes.store.frames import apply_changes, find_changes
 from stepwell._episodes.store.manifest import Manifest
 from tests.support.envs import Echo, Walk
-from tests.support.stores import Scripted, assert_same, exactly, file_of, play, store_as_agents
+from tests.support.stores import (
+    Scripted,
+    assert_same,
+    exactly,
+    file_of,
+    play,
+    rewrite_member,
+    store_as_agents,
+)
 
 VECTOR = spaces.Box(-1, 1, (3,))
 SPACES = [
@@ -169,3 +179,51 @@ def test_the_agents_of_an_episode_share_one_file(tmp_path):
     assert len(list((tmp_path / "episodes").iterdir())) == 4
     expected = [(k, agent, e.obs) for k, unit in enumerate(units) for agent, e in unit]
     assert_same([(e.index, e.agent, e.obs) for e in store], expected)
+
+
+@dataclasses.dataclass(frozen=True)
+class Move:
+    piece: str
+    to: tuple
+
+
+Phase = enum.Enum("Phase", {"OPENING": "early", "END": (1, 2)})
+
+
+def test_enums_and_dataclasses_come_back_as_their_values_and_fields(tmp_path):
+    env = partial(Scripted, inform=lambda t: {"phase": Phase.OPENING, Phase.END: {Phase.END}})
+    [episode] = play(
+        tmp_path,
+        env,
+        1,
+        policy=lambda batch: [Move("rook", (0, Phase.OPENING))],
+        pool={"action_space": stepwell.ObjectSpace()},
+    )
+    assert_same(episode.infos, [{"phase": "early", (1, 2): {(1, 2)}}] * 4)
+    assert_same(episode.actions, [{"piece": "rook", "to": (0, "early")}] * 3)
+
+
+@pytest.mark.parametrize("odd", [{Move("rook", ()): 1}, {(0, Move("rook", ()))}])
+def test_a_key_that_could_not_be_read_back_is_refused(tmp_path, odd):
+    with pytest.raises(stepwell.UsageError, match=r"infos\[0\]\['odd'\] has .*Move.* as a key"):
+        play(tmp_path, partial(Scripted, inform=lambda t: {"odd": odd}))
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_records_come_back_however_their_fields_lie(tmp_path, rows):
+    wide = np.arange(600.0 * rows).view([(f"column {n}", float) for n in range(600)])
+    picked = wide[["column 2", "column 0"]]
+    env = partial(Scripted, inform=lambda t: {"wide": wide, "picked": picked, "one": picked[0]})
+    info = play(tmp_path, env, 1)[0].infos[0]
+    assert exactly(info["wide"]) == exactly(wide)
+    assert (info["picked"].tolist(), info["one"]["column 2"]) == (picked.tolist(), 2)
+    with np.load(file_of(tmp_path, 0)) as file:
+        assert all(file[name] is not None for name in file)
+
+
+def test_wide_records_in_a_member_of_their_own_are_read(tmp_path):
+    store, content = play(tmp_path), io.BytesIO()
+    wide = np.ones(6, [(f"column {n}", float) for n in range(600)])
+    np.save(content, wide)
+    rewrite_member(file_of(tmp_path, 0), "obs.npy", lambda _: content.getvalue())
+    assert exactly(store[0].obs) == exactly(wide)

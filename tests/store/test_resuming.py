@@ -75,6 +75,31 @@ def test_a_killed_run_with_workers_resumes_with_its_drawn_seed(tmp_path):
     assert_same(resumed, play(None, "CartPole-v1", count, seed=seed))
 
 
+def test_a_child_that_outlives_the_writer_does_not_keep_the_lock(tmp_path):
+    source = """
+        import os, signal
+        from tests.support.processes import wait_until
+        from tests.support.stores import play
+
+        def policy(batch):
+            started, writer = os.pipe()
+            if os.fork():
+                os.read(started, 1)
+                os.kill(os.getpid(), signal.SIGTERM)
+            os.write(writer, b".")
+            wait_until(lambda: os.getppid() != parent)
+            try:
+                print(len(play("store", resume=True)), flush=True)
+            finally:
+                os._exit(0)
+
+        parent = os.getpid()
+        play("store", policy=policy)
+    """
+    result = run_script(tmp_path, source, env={"OPENBLAS_NUM_THREADS": "1"})
+    assert (result.returncode, result.stdout) == (-signal.SIGTERM, "4\n")
+
+
 def test_a_disk_that_takes_no_more(tmp_path):
     rng, sizes = np.random.default_rng(0), iter([1] * 8 + [10_000] * 100)
     env = partial(Scripted, inform=lambda t: {"noise": rng.bytes(next(sizes))})

@@ -23,6 +23,8 @@ from stepwell._transport.spaces import Array
 _HEADER = "header.json"
 _FIELDS = ("obs", "actions", "rewards", "extras", "infos")
 _LARGEST_INLINE = 4096  # Bytes. A member for each small array of each step would be slow.
+_LONGEST_DTYPE = 9000
+_LONGEST_NPY_HEADER = 1 << 20  # Earlier versions gave such arrays a member all the same.
 _SAMPLE = 1 << 15  # Bytes that are deflated to learn whether the rest is worth it.
 _ADVICE = "The other episodes are not affected. Delete it and resume to play this one again."
 
@@ -76,7 +78,9 @@ class _MemberEncoder(Encoder):
             (self._length,),
             (self._length + 1,),
         )
-        if not per_step and array.nbytes <= _LARGEST_INLINE:
+        # `numpy.load` refuses a member whose dtype takes many words, as that of records may.
+        is_wordy = array.dtype.names is not None and len(ascii(array.dtype.descr)) > _LONGEST_DTYPE
+        if is_wordy or (not per_step and array.nbytes <= _LARGEST_INLINE):
             return super().array(array)
         if (changes := find_changes(array)) is None:
             return {"$member": self._add_array(array, self.path)}
@@ -145,7 +149,8 @@ def _opened(
 def _read_json(archive: zipfile.ZipFile, name: str) -> Any:
     def member(name: str) -> Array:
         # Read to its end before it is parsed: only then is the checksum compared.
-        array: Array = read_array(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+        content = io.BytesIO(archive.read(f"{name}.npy"))
+        array: Array = read_array(content, allow_pickle=False, max_header_size=_LONGEST_NPY_HEADER)
         return array
 
     def frames(body: list[Any]) -> Array:

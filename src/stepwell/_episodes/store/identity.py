@@ -93,7 +93,7 @@ def _describe_arguments(arguments: Mapping[str, Any]) -> Json:
 class _NamingEncoder(Encoder):
     """An env's arguments may be anything. What cannot be stored is named instead."""
 
-    def unknown(self, value: Any) -> Json:
+    def other(self, value: Any) -> Json:
         text = repr(value)
         # A repr in angle brackets tends to show an object's passing state, not its value.
         if text.startswith("<") and not (callable(value) or isinstance(value, enum.Enum)):

@@ -5,6 +5,8 @@ in `_BUILDERS`: no name in a file is ever imported or called.
 """
 
 import base64
+import dataclasses
+import enum
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -21,6 +23,7 @@ Builders: TypeAlias = Mapping[str, Callable[[Any], Any]]
 
 _DEEPEST = 100  # Well within what JSON parsers follow. It also ends a value that holds itself.
 _LONGEST_INTEGER = 14_000  # In bits. Python neither prints nor parses over 4,300 digits.
+_HASHABLE_TAGS = ("$scalar", "$frozenset", "$bytes", "$float", "$complex")
 
 
 class Unstorable(Exception):
@@ -28,7 +31,10 @@ class Unstorable(Exception):
 
 
 class Encoder:
-    """Turns values into what `dumps` takes. A subclass of a type is stored as that type."""
+    """Turns values into what `dumps` takes.
+
+    A subclass of a type is stored as that type, an enum as its value, and a dataclass as a dict.
+    """
 
     def __init__(self) -> None:
         self.path: list[Any] = []  # The keys that lead to the value in hand.
@@ -50,17 +56,29 @@ class Encoder:
         self.path.pop()
         return encoded
 
+    def key(self, key: Any) -> Json:
+        """Encode a dict's key or a set's member, which must be hashable when it comes back."""
+        encoded = self.encode(key, key)
+        if not _is_hashable(encoded):
+            raise self._refusal(f"has {key!r:.80} as a key, which would come back unhashable")
+        return encoded
+
     def array(self, array: Array) -> Json:
         return {"$array": [self._dtype(array.dtype), list(array.shape), _text(array.tobytes())]}
 
-    def unknown(self, value: Any) -> Json:
+    def other(self, value: Any) -> Json:
+        """What would not come back with its own type, or a base of that."""
+        if isinstance(value, enum.Enum):
+            return self.encode(value.value, "value")
+        if (fields := fields_of(value)) is not None:
+            return self._mapping(fields)
         kind = type(value)
         raise self._refusal(f"is a {kind.__module__}.{kind.__qualname__}")
 
     def _tagged(self, value: Any) -> Json:
         match value:
             case np.generic() if not value.dtype.hasobject:  # Before float: float64 is both.
-                held = np.asarray(value)
+                held = _describable(np.asarray(value))
                 return {"$scalar": [self._dtype(held.dtype), _text(held.tobytes())]}
             case Mapping():
                 return self._mapping(value)
@@ -74,7 +92,7 @@ class Encoder:
                 return {"$tuple": self._items(value)}
             case set() | frozenset():  # Sorted, as a set's own order differs between processes.
                 tag = "$set" if isinstance(value, set) else "$frozenset"
-                return {tag: sorted(self._items(value), key=dumps)}
+                return {tag: sorted(map(self.key, value), key=dumps)}
             case bytes() | bytearray():
                 return {"$bytes": _text(value)}
             case float():
@@ -85,7 +103,7 @@ class Encoder:
                 raise self._refusal(f"is an integer of more than {_LONGEST_INTEGER} bits")
             case int() | str():  # Such as the members of an IntEnum: JSON writes their values.
                 return value
-        return self.unknown(value)
+        return self.other(value)
 
     def _items(self, values: Iterable[Any]) -> list[Json]:
         return [self.encode(value, position) for position, value in enumerate(values)]
@@ -94,16 +112,16 @@ class Encoder:
         if all(type(key) is str and key[:1] != "$" for key in mapping):
             return {key: self.encode(value, key) for key, value in mapping.items()}
         pairs = mapping.items()
-        return {"$dict": [[self.encode(key, key), self.encode(value, key)] for key, value in pairs]}
+        return {"$dict": [[self.key(key), self.encode(value, key)] for key, value in pairs]}
 
     def _any_array(self, array: Array) -> Json:
         if type(array) not in (np.ndarray, np.memmap, np.recarray):  # A mask or unit would be lost.
-            return self.unknown(array)
+            return self.other(array)
         if array.dtype.kind == "O":
             return {"$objects": [list(array.shape), self._items(array.flat)]}
         if array.dtype.hasobject or array.dtype.isbuiltin == 2:  # 2: another library's dtype.
             raise self._refusal(f"is an array of dtype {array.dtype}")
-        return self.array(array)
+        return self.array(_describable(array))
 
     def _dtype(self, dtype: np.dtype[Any]) -> Json:
         return dtype.str if dtype.names is None else self.encode(dtype_to_descr(dtype), "dtype")
@@ -111,6 +129,33 @@ class Encoder:
     def _refusal(self, reason: str) -> Unstorable:
         root, *keys = self.path
         return Unstorable(f"{root}{''.join(f'[{key!r}]' for key in keys)} {reason}")
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """Those of a dataclass's instance."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return None
+    return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+
+
+def _describable(array: Array) -> Array:
+    """NumPy's format has no words for fields that lie out of order, as in `records[["b", "a"]]`."""
+    try:
+        _ = array.dtype.names and array.dtype.descr
+    except ValueError:
+        from numpy.lib.recfunctions import repack_fields  # Slow to import.
+
+        return repack_fields(array, recurse=True)
+    return array
+
+
+def _is_hashable(encoded: Json) -> bool:
+    match encoded:
+        case {"$tuple": items}:
+            return all(map(_is_hashable, items))
+        case dict():
+            return not encoded.keys().isdisjoint(_HASHABLE_TAGS)
+    return not isinstance(encoded, list)
 
 
 def _text(data: bytes | bytearray) -> str:

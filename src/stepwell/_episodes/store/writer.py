@@ -2,9 +2,11 @@
 
 import contextlib
 import fcntl
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from time import monotonic
+from typing import BinaryIO
 
 import numpy as np
 
@@ -111,7 +113,9 @@ def _locked(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with _explained(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(open(folder / LOCK, "ab"))
+            lock = stack.enter_context(open(folder / LOCK, "ab", buffering=0))
+            _locks.add(lock)
+            stack.callback(_unlock, lock)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -119,9 +123,23 @@ def _locked(folder: Path) -> Iterator[None]:
                     f"another writer is collecting into {folder}, and a store takes one at a "
                     "time. Wait for it to end, or use another folder."
                 ) from None
-        # Closing is not enough if the policy has forked a child, which shares the lock.
-        stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
         yield
+
+
+def _unlock(lock: BinaryIO) -> None:
+    _locks.discard(lock)
+    if not lock.closed:  # Closing is not enough: a child that was just forked may still share it.
+        fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+def _drop_inherited_locks() -> None:
+    """A child that the policy forks would hold the lock for as long as it outlives the writer."""
+    while _locks:
+        _locks.pop().close()
+
+
+_locks: set[BinaryIO] = set()
+os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 def _check_same(folder: Path, stored: Manifest, given: Manifest) -> None:
@@ -157,7 +175,8 @@ def _explained(path: Path) -> Iterator[None]:
     except Unstorable as error:
         raise UsageError(
             f"cannot store {path}: {error}. A store holds NumPy arrays and scalars, numbers, text, "
-            "bytes and None, in dicts, lists, tuples and sets. Convert or drop it in a wrapper."
+            "bytes, enums and None, in dicts, lists, tuples, sets and dataclasses. Convert or drop "
+            "it in a wrapper."
         ) from None
     except OSError as error:
         failure = WriteError(
