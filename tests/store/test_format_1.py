@@ -1,6 +1,5 @@
 """Every version must read the stores in format_1/. They were written once: never rewrite them."""
 
-import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -10,8 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import stepwell
-from tests.support.processes import ROOT
-from tests.support.stores import Scripted, assert_same, play
+from tests.support.stores import Scripted, assert_same, play, reader_in_the_docs
 
 FIXTURES = Path(__file__).parent / "format_1"
 SEEDS = [1067599368, 1067599369]
@@ -84,11 +82,8 @@ def test_format_1_is_still_written_as_it_was(tmp_path):
     [("pool/episodes/00000000.npz", [None]), ("seat/episodes/00000000-2.npz", ["a", 2])],
 )
 def test_the_reader_in_the_docs_reads_it(path, agents):
-    page, names = (ROOT / "docs" / "store.md").read_text(), {}
-    exec(re.search(r"import base64.*?(?=\n\[episode\] =)", page, re.DOTALL)[0], names)
-    for found, agent in zip(names["read_episodes"](FIXTURES / path), agents, strict=True):
+    for found, agent in zip(reader_in_the_docs()(FIXTURES / path), agents, strict=True):
         for info in found["infos"]:
             info["graph"] = spaces.GraphInstance(*info["graph"])
-        absent = "index", "group", "task", "error"
-        wanted = {k: value for k, value in vars(expected(0, agent)).items() if k not in absent}
+        wanted = {key: value for key, value in vars(expected(0, agent)).items() if key != "index"}
         assert_same([found[key] for key in wanted], wanted.values())

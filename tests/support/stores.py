@@ -1,6 +1,7 @@
 """Envs, comparisons and shortcuts for the tests of the episode store."""
 
 import dataclasses
+import re
 import struct
 import zipfile
 
@@ -12,6 +13,7 @@ import stepwell
 from stepwell._cli import main
 from stepwell._episodes.store.writer import open_writer
 from tests.support.envs import Walk
+from tests.support.processes import ROOT
 
 
 class Scripted(gymnasium.Env):
@@ -44,8 +46,15 @@ def store_as_agents(folder, units):
     pool = stepwell.Pool(Walk, 1, backend="inline")
     with pool, open_writer(folder, pool, **options) as writer:
         for index, unit in enumerate(units):
-            writer.write(index, [dataclasses.replace(e, index=index, agent=a) for a, e in unit])
+            place = {"index": index, "group": index}
+            writer.write(index, [dataclasses.replace(e, agent=a, **place) for a, e in unit])
     return stepwell.EpisodeStore(folder)
+
+
+def reader_in_the_docs():
+    page, names = (ROOT / "docs" / "store.md").read_text(), {}
+    exec(re.search(r"import base64.*?(?=\n\[episode\] =)", page, re.DOTALL)[0], names)
+    return names["read_episodes"]
 
 
 def command(capsys, *arguments):

@@ -68,7 +68,10 @@ def run(
         raise UsageError("--resume needs --out DIR, the store to resume.")
     folder = None if out is None else check_folder(out)
     if seed is None and resume and folder and os.path.exists(folder / MANIFEST):
-        seed = Manifest.read(folder).seed
+        stored_seed = Manifest.read(folder).seed
+        if isinstance(stored_seed, list):
+            raise UsageError(f"{out} was begun with a list of seeds. Resume it with collect().")
+        seed = stored_seed
     if seed is None:
         seed = secrets.randbelow(1_000_000)
     with stdout_kept_clean(as_json):

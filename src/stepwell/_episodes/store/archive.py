@@ -15,13 +15,14 @@ from numpy.lib.format import read_array, write_array
 
 from stepwell._episodes.episode import Episode
 from stepwell._episodes.store import values
-from stepwell._episodes.store.folder import FORMAT, check_format, episode_path, reading
+from stepwell._episodes.store.folder import check_format, episode_path, reading
 from stepwell._episodes.store.frames import apply_changes, find_changes
 from stepwell._episodes.store.values import Encoder, Json
 from stepwell._transport.spaces import Array
 
 _HEADER = "header.json"
 _FIELDS = ("obs", "actions", "rewards", "extras", "infos")
+_FROM_HEADER = ("seed", "terminated", "truncated", "agent", "group", "error")
 _LARGEST_INLINE = 4096  # Bytes. A member for each small array of each step would be slow.
 _LONGEST_DTYPE = 9000
 _LONGEST_NPY_HEADER = 1 << 20  # Earlier versions gave such arrays a member all the same.
@@ -35,9 +36,11 @@ class Summary(NamedTuple):
     agent: Hashable | None
     seed: int | None
     length: int
-    total_reward: float
+    total_reward: float | list[float]
     terminated: bool
     truncated: bool
+    group: int
+    error: str | None
 
 
 def write_episodes(file: BinaryIO, index: int, episodes: Sequence[Episode]) -> None:
@@ -49,20 +52,43 @@ def write_episodes(file: BinaryIO, index: int, episodes: Sequence[Episode]) -> N
             encoder = _MemberEncoder(archive, prefix, len(episode))
             fields = {name: getattr(episode, name) for name in _FIELDS}
             fields["infos"] = list(episode.infos)
+            if episode.task is not None:
+                fields["task"] = episode.task
             data = {name: encoder.encode(value, name) for name, value in fields.items()}
             _add(archive, f"{prefix}data.json", values.dumps(data).encode())
-            summary = {name: encoder.encode(value, name) for name, value in _summary(episode)}
+            summary = {
+                name: encoder.encode(value, name)
+                for name, value in _summary(episode)._asdict().items()
+                if (name, value) not in _left_out(index).items()
+            }
             entries.append({**summary, "data": f"{prefix}data.json"})
-        header = {"format": FORMAT, "index": index, "episodes": entries}
+        header = {
+            "format": max(map(_format_of, episodes), default=1),
+            "index": index,
+            "episodes": entries,
+        }
         _add(archive, _HEADER, values.dumps(header).encode())
 
 
-def _summary(episode: Episode) -> Iterator[tuple[str, Any]]:
+def _format_of(episode: Episode) -> int:
+    """The oldest that holds it."""
+    is_plain = episode.group == episode.index and episode.task is None and episode.error is None
+    return 1 if is_plain and episode.rewards.ndim == 1 else 2
+
+
+def _left_out(index: int) -> dict[str, Any]:
+    """The entries that a header does not list, since format 1 had no others."""
+    return {"group": index, "error": None}
+
+
+def _summary(episode: Episode) -> Summary:
     seed = None if episode.seed is None else int(episode.seed)
     ending = bool(episode.terminated), bool(episode.truncated)
     with np.errstate(invalid="ignore", over="ignore"):
-        summary = Summary(episode.agent, seed, len(episode), episode.total_reward, *ending)
-    return zip(Summary._fields, summary, strict=True)
+        total = np.asarray(episode.total_reward).tolist()
+    return Summary(
+        episode.agent, seed, len(episode), total, *ending, int(episode.group), episode.error
+    )
 
 
 class _MemberEncoder(Encoder):
@@ -74,7 +100,7 @@ class _MemberEncoder(Encoder):
         self._names: set[str] = set()
 
     def array(self, array: Array) -> Json:
-        per_step = self.path[0] != "infos" and array.shape[:1] in (
+        per_step = self.path[0] not in ("infos", "task") and array.shape[:1] in (
             (self._length,),
             (self._length + 1,),
         )
@@ -119,8 +145,8 @@ def read_episode(folder: Path, index: int, count: int, position: int) -> Episode
         entry = entries[position]
         data = _read_json(archive, entry["data"])
         fields = {name: data[name] for name in _FIELDS}
-        fields |= {name: entry[name] for name in ("seed", "terminated", "truncated", "agent")}
-        return Episode(index=index, **fields)
+        fields |= {name: entry[name] for name in _FROM_HEADER}
+        return Episode(index=index, task=data.get("task"), **fields)
 
 
 def read_summaries(folder: Path, index: int, count: int) -> list[Summary]:
@@ -143,7 +169,7 @@ def _opened(
         if (header["index"], len(header["episodes"])) != (index, count):
             found = episode_path(folder, header["index"], len(header["episodes"]))
             raise ValueError(f"it has the content of {found.name}")
-        yield archive, header["episodes"]
+        yield archive, [_left_out(index) | entry for entry in header["episodes"]]
 
 
 def _read_json(archive: zipfile.ZipFile, name: str) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from stepwell._errors import StoreError, UsageError
 from stepwell._transport.spaces import Array
 
-FORMAT = 1
+FORMAT = 2  # The newest. Each file is written in the oldest format that can hold it.
 
 MANIFEST = "store.json"
 EPISODES = "episodes"

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from stepwell import kernels
 from stepwell._agents.seat import Seat
+from stepwell._episodes.store.digests import ObjectDigester
 from stepwell._episodes.store.values import Encoder, Json, Unstorable
 from stepwell._errors import EnvError
 from stepwell._pool.crew import Crew
@@ -18,11 +19,14 @@ from stepwell._sources.proxy import Proxy
 
 # By the pool's numbers. A world that has died since cannot be asked again, and a seat cannot
 # reset one alone.
-_answers: WeakKeyDictionary[Crew, dict[int, dict[str, Json]]] = WeakKeyDictionary()
+_answers: WeakKeyDictionary[Crew, dict[tuple[int, bool], dict[str, Json]]] = WeakKeyDictionary()
 
 
-def describe_envs(envs: Envs) -> list[dict[str, Json]]:
-    """One entry for all envs, or for a list one each: episode k is played on entry k % count."""
+def describe_envs(envs: Envs, *, by_name: bool) -> list[dict[str, Json]]:
+    """One entry for all envs, or for a list one each: group g is played on entry g % count.
+
+    Format 1 knew an argument that is not plain data `by_name`. Now it is known by its content.
+    """
     origin = envs._origin
     # A seat's episodes are dealt to the pool's worlds, not to its rows.
     view = envs._hub.core if isinstance(envs, Seat) else cast(View, envs)
@@ -30,32 +34,34 @@ def describe_envs(envs: Envs) -> list[dict[str, Json]]:
     for row, number in enumerate(view._scope.all.numbers[: None if origin.is_list else 1].tolist()):
         source = origin.env[number] if origin.is_list else origin.env
         if isinstance(source, str):
-            entries.append({"id": source, "kwargs": _describe_arguments(origin.env_kwargs)})
+            entries.append(
+                {"id": source, "kwargs": _describe_arguments(origin.env_kwargs, by_name)}
+            )
             continue
         if isinstance(source, kernels.Env):
             kwargs = {**source.params, "max_episode_steps": source.max_episode_steps}
-            described = _describe_arguments({**kwargs, **origin.env_kwargs})
+            described = _describe_arguments({**kwargs, **origin.env_kwargs}, by_name)
             entries.append({"id": None, "kwargs": described, "class": source.step.__name__})
             continue
-        if number not in answers:
-            answers[number] = _ask(view, row, may_reset=view is envs)
-        arguments = _factory_arguments(source, origin.env_kwargs)
-        entries.append({**answers[number], "factory_arguments": arguments})
+        if (number, by_name) not in answers:
+            answers[number, by_name] = _ask(view, row, by_name, may_reset=view is envs)
+        arguments = _describe_arguments(_factory_arguments(source, origin.env_kwargs), by_name)
+        entries.append({**answers[number, by_name], "factory_arguments": arguments})
     return entries
 
 
-def _ask(envs: Envs, row: int, *, may_reset: bool) -> dict[str, Json]:
+def _ask(envs: Envs, row: int, by_name: bool, *, may_reset: bool) -> dict[str, Json]:
     """A factory is known by what it makes: its own name may be `<lambda>`."""
     try:
-        return dict(envs.call(_introduce, ids=[row])[0])
+        return dict(envs.call(_introduce, by_name, ids=[row])[0])
     except EnvError:
         if not may_reset:
             raise
     envs.reset([row])  # The env has failed, and this builds it again.
-    return _ask(envs, row, may_reset=False)
+    return _ask(envs, row, by_name, may_reset=False)
 
 
-def _introduce(env: Any) -> dict[str, Json]:
+def _introduce(env: Any, by_name: bool) -> dict[str, Json]:
     """Runs in the worker."""
     inner = env.unwrapped
     if isinstance(inner, Proxy):
@@ -70,29 +76,34 @@ def _introduce(env: Any) -> dict[str, Json]:
     kwargs = dict(getattr(spec, "kwargs", {}))
     if steps := getattr(spec, "max_episode_steps", None):
         kwargs["max_episode_steps"] = steps
-    return {"id": spec.id, "kwargs": _describe_arguments(kwargs), "class": name}
+    return {"id": spec.id, "kwargs": _describe_arguments(kwargs, by_name), "class": name}
 
 
-def _factory_arguments(factory: Any, env_kwargs: Mapping[str, Any]) -> Json:
+def _factory_arguments(factory: Any, env_kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(factory, partial):
-        return _describe_arguments(env_kwargs)
+        return env_kwargs
     positional = {str(position): value for position, value in enumerate(factory.args)}
-    return _describe_arguments({**positional, **factory.keywords, **env_kwargs})
+    return {**positional, **factory.keywords, **env_kwargs}
 
 
-def _describe_arguments(arguments: Mapping[str, Any]) -> Json:
+def _describe_arguments(arguments: Mapping[str, Any], by_name: bool) -> Json:
     def describe(value: Any) -> Json:
         try:
-            return _NamingEncoder().encode(value, "")
+            return (_NamingEncoder() if by_name else _DigestingEncoder()).encode(value, "")
         except Unstorable:
             return f"<{type(value).__name__}>"
 
     return {name: describe(value) for name, value in arguments.items()}
 
 
-class _NamingEncoder(Encoder):
-    """An env's arguments may be anything. What cannot be stored is named instead."""
+class _DigestingEncoder(Encoder):
+    """An env's arguments may be anything. An object's fields are not shown: one may be a secret."""
 
+    def other(self, value: Any) -> Json:
+        return ObjectDigester().other(value)
+
+
+class _NamingEncoder(Encoder):
     def other(self, value: Any) -> Json:
         text = repr(value)
         # A repr in angle brackets tends to show an object's passing state, not its value.

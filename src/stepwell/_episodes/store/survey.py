@@ -1,9 +1,10 @@
 """The totals of every episode in a store, from their headers."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,16 +14,19 @@ from stepwell._episodes.store.folder import episode_path, list_episodes
 from stepwell._errors import StoreError
 from stepwell._transport.spaces import Array
 
-_ROW = np.dtype(
-    [
-        ("index", np.int64),
-        ("agent", np.int64),  # A position in `Survey.agents`.
-        ("length", np.int64),
-        ("total_reward", np.float64),
-        ("terminated", bool),
-        ("truncated", bool),
-    ]
-)
+
+def _row_type(reward_shape: tuple[int, ...]) -> np.dtype[Any]:
+    return np.dtype(
+        [
+            ("total_reward", np.float64, reward_shape),
+            ("index", np.int64),
+            ("agent", np.int64),  # A position in `Survey.agents`.
+            ("length", np.int64),
+            ("terminated", bool),
+            ("truncated", bool),
+            ("group", np.int64),
+        ]
+    )
 
 
 @dataclass(frozen=True)
@@ -30,15 +34,16 @@ class Survey:
     rows: Array  # One for each readable `Episode`.
     agents: list[Hashable | None]
     size: int  # Of the readable files, in bytes.
-    failures: list[StoreError]
+    failures: list[StoreError]  # Of files.
+    errors: dict[int, str]  # Of episodes, by their index.
 
     @classmethod
     def of(cls, folder: Path, files: Iterable[Array]) -> Self:
         """`files` are rows of `list_episodes`. Each is checked for damage."""
         agents: dict[Hashable | None, int] = {}
-        failures, size = [], 0
+        failures, errors, size = [], {}, 0
 
-        def rows() -> Iterable[tuple[object, ...]]:
+        def read_rows() -> Iterator[tuple[Any, ...]]:
             nonlocal size
             for index, count in (file.tolist() for file in files):
                 try:
@@ -47,11 +52,17 @@ class Survey:
                     failures.append(StoreError(str(error)))  # Without the frames that it holds.
                     continue
                 size += episode_path(folder, index, count).stat().st_size
-                for agent, _seed, *totals in summaries:
-                    yield index, agents.setdefault(agent, len(agents)), *totals
+                for each in summaries:
+                    if each.error is not None:
+                        errors[index] = each.error
+                    agent = agents.setdefault(each.agent, len(agents))
+                    ending = each.terminated, each.truncated
+                    yield each.total_reward, index, agent, each.length, *ending, each.group
 
-        table = np.fromiter(rows(), _ROW)
-        return cls(table, list(agents), size, failures)
+        rows = read_rows()
+        first = list(islice(rows, 1))
+        table = np.fromiter(chain(first, rows), _row_type(np.shape(first[0][0]) if first else ()))
+        return cls(table, list(agents), size, failures, errors)
 
     @classmethod
     def of_undamaged(cls, folder: Path) -> Self:
@@ -63,7 +74,8 @@ class Survey:
 
     @property
     def evaluation(self) -> Evaluation:
-        return Evaluation(self.rows["total_reward"], self.rows["length"])
+        rows = self.rows
+        return Evaluation(rows["total_reward"], rows["length"], (), self.errors, rows["group"])
 
     def by_agent(self) -> dict[Hashable | None, Array]:
         return {agent: self.rows[self.rows["agent"] == n] for n, agent in enumerate(self.agents)}

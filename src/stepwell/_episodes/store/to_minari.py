@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 from stepwell._episodes.episode import Episode
 from stepwell._episodes.store.manifest import Manifest
 from stepwell._episodes.store.values import Encoder, dumps
-from stepwell._errors import UsageError, missing_extra
+from stepwell._errors import UsageError, missing_extra, warn
 from stepwell._transport.spaces import Array, Layout
 
 _OURS = "stepwell"  # The entry of Minari's infos for what has no other place.
@@ -48,9 +48,13 @@ def export(
         )
 
     labels: list[dict[str, Any]] = []
+    empty: list[int] = []
 
     def buffers() -> Iterator[Any]:
         for episode in episodes:
+            if not len(episode):
+                empty.append(episode.index)
+                continue
             last = np.arange(len(episode)) == len(episode) - 1
             labels.append(_labels(episode))
             yield EpisodeBuffer(
@@ -63,7 +67,9 @@ def export(
                 infos=_infos(episode),
             )
 
-    about = f"Collected by stepwell on {', '.join(manifest.env_names())}, seed {manifest.seed}."
+    about = (
+        f"Collected by stepwell on {', '.join(manifest.env_names())}, {manifest.seed_in_words()}."
+    )
     try:
         with warnings.catch_warnings():
             # One for each optional field that was left out.
@@ -81,6 +87,8 @@ def export(
     except BaseException:
         shutil.rmtree(target, ignore_errors=True)  # Half a dataset would block the next try.
         raise
+    if empty:
+        warn(f"Minari cannot hold episodes of no steps, so these are left out: {empty!r:.200}")
     return dataset
 
 
@@ -120,8 +128,9 @@ def _columns(layout: Layout, value: Any) -> Any:
 
 
 def _labels(episode: Episode) -> dict[str, Any]:
-    agent = {} if episode.agent is None else {"agent": _json(episode.agent)}
-    return {"index": episode.index, **agent}
+    given = {"agent": episode.agent, "task": episode.task, "error": episode.error}
+    texts = {name: _json(value) for name, value in given.items() if value is not None}
+    return {"index": episode.index, "group": episode.group, **texts}
 
 
 def _infos(episode: Episode) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class Encoder:
         if isinstance(value, enum.Enum):
             return self.encode(value.value, "value")
         if (fields := fields_of(value)) is not None:
-            return self._mapping(fields)
+            return self.mapping(fields)
         kind = type(value)
         raise self._refusal(f"is a {kind.__module__}.{kind.__qualname__}")
 
@@ -81,7 +81,7 @@ class Encoder:
                 held = _describable(np.asarray(value))
                 return {"$scalar": [self._dtype(held.dtype), _text(held.tobytes())]}
             case Mapping():
-                return self._mapping(value)
+                return self.mapping(value)
             case list():
                 return self._items(value)
             case np.ndarray():
@@ -108,7 +108,7 @@ class Encoder:
     def _items(self, values: Iterable[Any]) -> list[Json]:
         return [self.encode(value, position) for position, value in enumerate(values)]
 
-    def _mapping(self, mapping: Mapping[Any, Any]) -> Json:
+    def mapping(self, mapping: Mapping[Any, Any]) -> Json:
         if all(type(key) is str and key[:1] != "$" for key in mapping):
             return {key: self.encode(value, key) for key, value in mapping.items()}
         pairs = mapping.items()

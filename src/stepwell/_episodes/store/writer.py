@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from time import monotonic
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from stepwell._agents.seat import Seat
 from stepwell._episodes.episode import Episode
+from stepwell._episodes.plan import Plan, Task
 from stepwell._episodes.store.archive import read_summaries, write_episodes
 from stepwell._episodes.store.folder import (
     EPISODES,
@@ -25,7 +26,6 @@ from stepwell._episodes.store.manifest import Manifest
 from stepwell._episodes.store.values import Unstorable
 from stepwell._errors import StoreError, UsageError, warn
 from stepwell._pool.envs import Envs
-from stepwell._seeding import spread_seed
 from stepwell._transport.spaces import Array
 
 # The rename alone survives a kill. A sync survives a power cut too, but can take far longer than
@@ -37,23 +37,43 @@ class WriteError(StoreError, OSError):
     """The system refused a write. `errno` says why."""
 
 
+class Missing(Sequence[int]):
+    """The indices below `episodes` that are not among the `stored` ones, which are sorted."""
+
+    def __init__(self, episodes: int, stored: Array) -> None:
+        stored = stored[stored < episodes]
+        self._positions = range(episodes - len(stored))
+        self._gaps_below = stored - np.arange(len(stored))
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return [self[each] for each in self._positions[position]]
+        position = self._positions[position]
+        return position + int(self._gaps_below.searchsorted(position, "right"))
+
+
 class Writer:
-    def __init__(self, folder: Path, seed: int, stored: Array, checks_seeds: bool) -> None:
-        self.seed = seed
-        self._folder, self._stored, self._checks_seeds = folder, stored, checks_seeds
+    def __init__(self, folder: Path, plan: Plan, stored: Array, checks_seeds: bool) -> None:
+        self.seed: Any = plan.seed
+        self._folder, self._plan = folder, plan
+        self._stored, self._checks_seeds = stored, checks_seeds
         self._next_sync = monotonic() - 1 / _SYNC_SHARE  # A second's credit to begin with.
 
-    def missing(self, episodes: int) -> Sequence[int]:
+    def missing(self, episodes: int) -> Missing:
         """The indices below `episodes` that were not stored when this writer began."""
-        if not len(self._stored):
-            return range(episodes)
-        wanted = np.ones(episodes, bool)
-        wanted[self._stored[self._stored < episodes]] = False
-        return wanted.nonzero()[0].data
+        if not _has_seed(self._plan, episodes - 1):
+            raise UsageError(
+                f"cannot resume {self._folder}: it was begun with a list of seeds, which is too "
+                f"short for {episodes:,} episodes. Ask for fewer, or use another folder."
+            )
+        return Missing(episodes, self._stored)
 
     def write(self, index: int, episodes: Sequence[Episode]) -> None:
         """Store episode `index`: one `Episode`, or one for each of a seat's agents."""
-        fitting = None, *spread_seed(self.seed, [index])
+        fitting = None, self._plan.seed_of(index)
         if self._checks_seeds and any(episode.seed not in fitting for episode in episodes):
             raise UsageError(
                 f"cannot resume {self._folder}: episode {index} was played with another seat's "
@@ -71,7 +91,14 @@ class Writer:
 
 @contextlib.contextmanager
 def open_writer(
-    folder: Path, envs: Envs, *, seed: int | None, max_episode_steps: int | None, resume: bool
+    folder: Path,
+    envs: Envs,
+    *,
+    seed: int | Sequence[int] | None,
+    max_episode_steps: int | None,
+    resume: bool,
+    group_size: int = 1,
+    tasks: Sequence[Task] | None = None,
 ) -> Iterator[Writer]:
     """With no `seed`, the stored one is taken, or else a new one is drawn and stored."""
     with _locked(folder):
@@ -85,14 +112,17 @@ def open_writer(
         stored = Manifest.read(folder) if len(files) or (folder / MANIFEST).exists() else None
         if seed is None:
             seed = stored.seed if stored and resume else envs._origin.next_seed()
+        plan, checks_seeds = Plan(seed, group_size, tasks), False
         with _explained(folder / MANIFEST):
-            manifest, checks_seeds = Manifest.of(envs, seed, max_episode_steps), False
+            manifest = Manifest.of(envs, plan, max_episode_steps)
+            if stored and resume and stored.format < manifest.format:
+                manifest = Manifest.of(envs, plan, max_episode_steps, by_name=True)
         if stored and resume:
             _check_same(folder, stored, manifest)
             _warn_of_repeats(envs, files)
             # This is the one damage to a manifest that would go unseen. But on a seat, the
             # seed of another role may have won all along.
-            checks_seeds = _follows_seed(folder, seed, files)
+            checks_seeds = _follows_seed(folder, plan, files)
             if not checks_seeds and not isinstance(envs, Seat):
                 raise StoreError(
                     f"cannot resume {folder}: its first episode was not played with the seed in "
@@ -102,7 +132,7 @@ def open_writer(
             if not (stored and resume):
                 manifest.write(folder)
             (folder / EPISODES).mkdir(exist_ok=True)
-        yield Writer(folder, seed, files[:, 0], checks_seeds)
+        yield Writer(folder, plan, files[:, 0], checks_seeds)
 
 
 @contextlib.contextmanager
@@ -150,13 +180,17 @@ def _check_same(folder: Path, stored: Manifest, given: Manifest) -> None:
         )
 
 
-def _follows_seed(folder: Path, seed: int, files: Array) -> bool:
-    """Whether the first readable episode, if any, was played as `seed` says."""
+def _follows_seed(folder: Path, plan: Plan, files: Array) -> bool:
+    """Whether the first readable episode, if any, was played as the plan says."""
     for index, count in files[:10].tolist():
         with contextlib.suppress(StoreError):  # Reading it will say so.
             for summary in read_summaries(folder, index, count):
-                return summary.seed in (None, *spread_seed(seed, [index]))
+                return _has_seed(plan, index) and summary.seed in (None, plan.seed_of(index))
     return True
+
+
+def _has_seed(plan: Plan, index: int) -> bool:
+    return isinstance(plan.seed, int) or plan.group_of(index) < len(plan.seed)
 
 
 def _warn_of_repeats(envs: Envs, files: Array) -> None:
