@@ -110,6 +110,8 @@ def test_rollouts_mark_the_rows_of_absent_agents():
     assert np.array_equal(rollout.rewards, rollout.valid)
     assert np.array_equal((rollout.next_obs - rollout.obs)[rollout.valid][:, 0], [1] * 13)
     assert rollout.terminated.nonzero()[0].tolist() == [4]
+    assert rollout.infos[1][:] == [{"t": 2}, {}, {}]
+    assert rollout.infos[3][-1] == {"t": 4}
 
 
 def test_rollouts_pair_each_move_with_the_next_turn():

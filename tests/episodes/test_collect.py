@@ -256,7 +256,7 @@ def test_the_pool_is_usable_after_an_error(error, backend, tmp_path):
     [
         ({"episodes": 0}, "episodes must be"),
         ({"episodes": 2.5}, "episodes must be"),
-        ({"seed": [1, 2]}, "a seed must be"),
+        ({"seed": [1, -2]}, "a seed must be"),
         ({"max_episode_steps": 0}, "max_episode_steps must be"),
         ({"envs": "CartPole-v1"}, "stepwell.Pool"),
         ({"policy": 3}, "policy must be"),
@@ -274,7 +274,7 @@ def test_bad_arguments(function, arguments, message):
     [
         ([1, 2], "must be a dict"),
         ({"v": 1}, "has 2 rows"),
-        ({"v": [[1], [1, 2]]}, "cannot be read"),
+        ({"v": [[1], [[1], [1, 2]]]}, "cannot be read"),
         ({"w": [1, 2]}, "same ones"),
         ({"v": [0.5, 1]}, "float64 .* were int64"),
         ({"v": [[1], [2]]}, r"shape \(1,\)"),

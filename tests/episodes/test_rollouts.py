@@ -34,10 +34,20 @@ def test_rollouts_are_those_of_a_plain_loop(backend, autoreset):
     for i, (env, seed) in enumerate(zip(envs, spread_seed(5, range(3)), strict=True)):
         loop = plain_loop(env(), seed)
         for rollout in kept:
-            *fields, extras = vars(rollout).values()
+            *fields, extras, _, _, _ = vars(rollout).values()
             expected = zip(*itertools.islice(loop, 4), strict=True)
             for field, column in zip([*fields, extras["twice"]], expected, strict=True):
                 np.testing.assert_array_equal(field[:, i], column, strict=True)
+
+
+def test_infos_and_episode_totals_are_those_of_the_step():
+    with Pool([partial(Counter, 2), partial(Counter, 3)], backend="inline") as pool:
+        pool.set_attr("gain", [10, 1])
+        _, rollout = itertools.islice(rollouts(pool, None, steps=4), 2)
+    lengths = [[1, 2], [2, 3], [1, 1], [2, 2]]
+    assert [[info["t"] for info in infos] for infos in rollout.infos] == lengths
+    assert rollout.episode_lengths.tolist() == lengths
+    assert rollout.episode_returns[rollout.terminated].tolist() == [20, 3, 20]
 
 
 def test_nothing_runs_ahead():

@@ -1,7 +1,12 @@
 """Checks of the arguments that `collect`, `evaluate` and `rollouts` share."""
 
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from stepwell._episodes.plan import Task
+from stepwell._episodes.play import Rules
 from stepwell._errors import UsageError
 from stepwell._pool.arguments import check_count
 from stepwell._pool.envs import Envs
@@ -20,10 +25,14 @@ def check_players(envs: Any, policy: Any) -> None:
         )
 
 
-def check_limit(max_episode_steps: Any) -> int | None:
-    if max_episode_steps is None:
-        return None
-    return check_count(max_episode_steps, "max_episode_steps")
+def check_rules(max_episode_steps: Any, on_failure: Any, min_batch: Any) -> Rules:
+    if not isinstance(on_failure, str) or on_failure not in ("raise", "record"):
+        raise UsageError(f"on_failure must be 'raise' or 'record', not {on_failure!r:.80}.")
+    return Rules(
+        None if max_episode_steps is None else check_count(max_episode_steps, "max_episode_steps"),
+        on_failure == "record",
+        None if min_batch is None else check_count(min_batch, "min_batch"),
+    )
 
 
 def check_run_seed(envs: Envs, seed: Any) -> int | None:
@@ -35,3 +44,58 @@ def check_run_seed(envs: Envs, seed: Any) -> int | None:
             "by one. Pass the seed to the pool, and seed=None here."
         )
     return check_seed(seed)
+
+
+class Wanted(NamedTuple):
+    """The episodes that were asked for. With no `seed`, one is still to be drawn or read."""
+
+    episodes: int
+    seed: int | Sequence[int] | None
+    group_size: int
+    tasks: Sequence[Task] | None
+
+
+def check_wanted(envs: Envs, episodes: Any, seed: Any, group_size: Any, tasks: Any) -> Wanted:
+    size = check_count(group_size, "group_size")
+    tasks = None if tasks is None else _check_tasks(tasks)
+    seed = seed.tolist() if isinstance(seed, np.ndarray) else seed
+    if not isinstance(seed, Sequence) or isinstance(seed, str | bytes):
+        if episodes is None and tasks is None:
+            raise UsageError("episodes is required, unless tasks or a list of seeds says how many.")
+        count = len(tasks) * size if episodes is None else check_count(episodes, "episodes")
+        return Wanted(count, check_run_seed(envs, seed), size, tasks)
+
+    seeds = [check_seed(each) for each in seed]
+    if not seeds:
+        raise UsageError("seed is an empty list. Pass one seed per group, or one integer.")
+    check_run_seed(envs, seeds[0])
+    count = len(seeds) * size if episodes is None else check_count(episodes, "episodes")
+    if len(seeds) != -(-count // size):
+        groups = f" in groups of {size}" * (size > 1)
+        raise UsageError(
+            f"got {len(seeds)} seeds for {count} episodes{groups}. A list has one seed per "
+            f"{'group' if size > 1 else 'episode'}: leave episodes out, or pass one integer."
+        )
+    if episodes is None and tasks is not None and len(tasks) > len(seeds):
+        raise UsageError(
+            f"got {len(seeds)} seeds for {len(tasks)} tasks, so some tasks would not be played. "
+            "Pass a seed for each, or one integer."
+        )
+    return Wanted(count, seeds, size, tasks)
+
+
+def _check_tasks(tasks: Any) -> Any:
+    """A sequence is not copied: it may read its tasks from a file when they are asked for."""
+    if isinstance(tasks, str | bytes | Mapping) or not isinstance(tasks, Iterable):
+        raise UsageError(f"tasks must be a list of dicts, not {tasks!r:.80}.")
+    if not isinstance(tasks, Sequence):
+        tasks = list(tasks)
+    if not len(tasks):
+        raise UsageError("tasks is empty. Pass at least one dict, or None.")
+    for place, task in enumerate(tasks):
+        if not isinstance(task, Mapping):
+            raise UsageError(
+                f"tasks[{place}] must be a dict, which is passed to reset() as its options, "
+                f"not {task!r:.80}."
+            )
+    return tasks

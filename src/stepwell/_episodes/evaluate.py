@@ -1,62 +1,84 @@
-"""`evaluate`: the returns and lengths of whole episodes, and nothing else of them."""
+"""`evaluate`: the returns, lengths and last infos of whole episodes, and nothing else of them."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from stepwell._batch import Batch
-from stepwell._episodes.arguments import check_limit, check_players, check_run_seed
+from stepwell._episodes.arguments import check_players, check_rules, check_wanted
 from stepwell._episodes.evaluation import Evaluation
-from stepwell._episodes.play import Ending, Recorder
+from stepwell._episodes.plan import Plan, Seeds, Task
+from stepwell._episodes.play import Run
+from stepwell._episodes.player import Ending, Part, Recorder
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.progress import counted
-from stepwell._episodes.seats import play_episodes
-from stepwell._pool.arguments import check_count
 from stepwell._pool.envs import Envs
-from stepwell._transport.spaces import Array
+from stepwell._transport.infos import Info
+from stepwell._transport.spaces import Array, object_column
 
 
 def evaluate(
     envs: Envs,
     policy: Policy | None = None,
     *,
-    episodes: int,
-    seed: int | None = None,
+    episodes: int | None = None,
+    seed: Seeds = None,
+    tasks: Iterable[Task] | None = None,
+    group_size: int = 1,
     max_episode_steps: int | None = None,
+    on_failure: Literal["raise", "record"] = "raise",
+    min_batch: int | None = None,
     progress: bool = False,
 ) -> Evaluation:
     """Play the episodes that `collect` would with these arguments, but keep no observations.
 
-    Where a source clips rewards or ends an episode with each life, as Atari's can, the returns
-    are the unclipped scores of whole games.
+    The returns are sums of the rewards that the outermost wrapper pays. But where a source clips
+    rewards or ends an episode with each life, as Atari's can, they are the unclipped scores of
+    whole games.
     """
     check_players(envs, policy)
-    indices = range(check_count(episodes, "episodes"))
-    limit, seed = check_limit(max_episode_steps), check_run_seed(envs, seed)
-    if seed is None:
-        seed = envs._origin.next_seed()
-    keeper = _ScoreKeeper(envs)
-    playing = play_episodes(envs, policy, keeper, indices, seed=seed, max_episode_steps=limit)
-    with counted(playing, len(indices), shown=progress) as played:
-        scores = [score for _, by_agent in sorted(played) for score in by_agent]
+    wanted = check_wanted(envs, episodes, seed, group_size, tasks)
+    rules = check_rules(max_episode_steps, on_failure, min_batch)
+    own_seed = envs._origin.next_seed() if wanted.seed is None else wanted.seed
+    plan = Plan(own_seed, wanted.group_size, wanted.tasks)
+    run = Run(envs, policy, _ScoreKeeper, range(wanted.episodes), plan, rules)
+    with counted(run.play(), wanted.episodes, shown=progress) as played:
+        scores = [score for _, by_agent in played for score in by_agent]
+    scores.sort(key=lambda score: score.episode)
     return Evaluation(
         np.array([score.total for score in scores], np.float64),
         np.array([score.length for score in scores], np.int64),
+        [score.info for score in scores],
+        {score.episode: score.error for score in scores if score.error is not None},
+        np.array([plan.group_of(score.episode) for score in scores], np.int64),
     )
 
 
 class _Score(NamedTuple):
     episode: int
-    total: float
+    total: Any
     length: int
+    info: Info
+    error: str | None
 
 
 class _ScoreKeeper(Recorder[_Score]):
     def __init__(self, envs: Envs) -> None:
-        self._totals = np.zeros(envs.num_envs)
+        reward_shape: tuple[int, ...] = ()
+        self._totals = np.zeros((envs.num_envs, *reward_shape))
         self._game_step = envs._origin.source.game_step
+        # Where each env's latest info lies. Few are ever read, so none is decoded before then.
+        self._infos = np.full(envs.num_envs, None)
+        self._places = np.zeros(envs.num_envs, np.int64)
+        self._has_infos = False
 
     def observe(self, batch: Batch, steps: Array) -> Array:
+        if self._has_infos or not batch._infos.all_empty:
+            self._has_infos = True
+            (rows,) = (~batch.interrupted).nonzero()
+            ids = batch.ids[rows]
+            self._infos[ids], self._places[ids] = object_column([batch.infos]), rows
         if self._game_step is None:
             self._totals[batch.ids] += batch.rewards
             return batch.done
@@ -70,10 +92,10 @@ class _ScoreKeeper(Recorder[_Score]):
     def note_answer(self, ids: Array, steps: Array, answer: object) -> None:
         pass
 
-    def discard(self, env: int) -> None:
-        self._totals[env] = 0.0
-
-    def finish(self, ending: Ending) -> _Score:
-        score = _Score(ending.index, self._totals.item(ending.env), ending.length)
-        self.discard(ending.env)
-        return score
+    def finish(self, ending: Ending, part: Part) -> _Score:
+        env = part.env
+        total, infos = self._totals[env].tolist(), self._infos[env]
+        self._totals[env], self._infos[env] = 0.0, None
+        info = {} if infos is None else infos[self._places.item(env)]
+        error = ending.setback and ending.setback.text
+        return _Score(ending.start.number, total, max(part.length, 0), info, error)

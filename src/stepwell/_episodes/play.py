@@ -1,153 +1,143 @@
-"""The loop behind `collect` and `evaluate`: plays given episodes, and yields each as it ends."""
+"""The run behind `collect` and `evaluate`: which episodes are begun, tried again and given up."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from typing import Generic
 
-import numpy as np
-
-from stepwell._batch import Batch
-from stepwell._episodes.policy import Policy, actions_of
-from stepwell._episodes.random_policy import RandomPolicy
+from stepwell._agents.seat import Seat
+from stepwell._episodes.plan import Plan, Start
+from stepwell._episodes.player import Ending, Player, Recorder, T
+from stepwell._episodes.policy import Policy
 from stepwell._episodes.schedule import Schedule
+from stepwell._episodes.worlds import worlds_of
+from stepwell._errors import EnvError
 from stepwell._pool.envs import Envs
-from stepwell._pool.view import View
-from stepwell._seeding import spread_seed
-from stepwell._transport.spaces import Array, count_nonzero
 
-T = TypeVar("T")
+MOST_TRIES = 4
+_MOST_NAMED = 8
 
 
-class Ending(NamedTuple):
-    env: int
-    index: int  # type: ignore[assignment]
-    seed: int | None
-    length: int
-    terminated: bool
-    truncated: bool
-    agent: Any = None
+@dataclass(frozen=True)
+class Rules:
+    """How episodes are played. The values have been checked."""
+
+    max_episode_steps: int | None
+    records_failures: bool
+    min_batch: int | None
 
 
-class Recorder(ABC, Generic[T]):
-    """What is kept of the episodes. `steps` is how many each row's episode has had so far."""
-
-    @abstractmethod
-    def observe(self, batch: Batch, steps: Array) -> Array:
-        """Take in a batch, and return a mask of the rows whose episode is over.
-
-        An env that is done though its episode is not over is reset, with no seed, and plays on.
-        """
-
-    @abstractmethod
-    def note_answer(self, ids: Array, steps: Array, answer: Any) -> None:
-        """Take in what the policy returned."""
-
-    @abstractmethod
-    def discard(self, env: int) -> None:
-        """Forget an episode that was interrupted."""
-
-    @abstractmethod
-    def finish(self, ending: Ending) -> T:
-        """Hand over an episode, and forget it."""
-
-
-class Player(Generic[T]):
-    """Plays the episodes with these indices, all envs together in one round trip per step.
-
-    The arguments have been checked, and `seed` is the one of the whole run.
-    """
-
+class Run(Generic[T]):
     def __init__(
         self,
         envs: Envs,
         policy: Policy | None,
-        recorder: Recorder[T],
+        make_recorder: Callable[[Envs], Recorder[T]],
         indices: Iterable[int],
-        *,
-        seed: int,
-        max_episode_steps: int | None,
+        plan: Plan,
+        rules: Rules,
     ) -> None:
-        # No advice, because the run ends with an error.
-        self._envs = cast(View, envs.view(autoreset=False)._advising(""))
-        self._policy = RandomPolicy(self._envs) if policy is None else policy
-        self._recorder, self._seed, self._limit = recorder, seed, max_episode_steps
-        self._schedule = Schedule(indices, envs.num_envs, pinned=envs._origin.is_list)
-        self._steps = np.zeros(envs.num_envs, np.int64)
-        self._env_seeds: list[int | None] = [None] * envs.num_envs
+        self._worlds = worlds = worlds_of(envs)
+        self._plan, self._rules = plan, rules
+        self._player = Player(
+            worlds, policy, make_recorder(envs), rules.max_episode_steps, rules.min_batch
+        )
+        self._schedule = _schedule(envs, set(worlds.world_of), indices, plan)
+        self._playing: dict[int, Start] = {}  # By world.
+        self._failures: Counter[int] = Counter()  # Of the episodes that are being tried again.
 
-    def play(self) -> Generator[tuple[int, T], None, None]:
-        """However this is left, a reset is all that the envs need."""
-        self._start(self._schedule.assign(range(self._envs.num_envs)))
-        while self._schedule.playing:
-            batch = self._envs.recv()
-            steps = self._steps[batch.ids]
-            over = self._recorder.observe(batch, steps)
-            if self._limit is not None:
-                over = over | (steps >= self._limit)
-            stopped = over if over is batch.done else over | batch.done
-            if not count_nonzero(stopped):
-                self._act(batch, steps)
-                continue
-            endings = []
+    def play(self) -> Generator[tuple[int, list[T]], None, None]:
+        """Each episode as it ends: its index, and one result, or one per agent that took part.
+
+        However this is left, a reset is all that the envs need.
+        """
+        player = self._player
+        self._proceed(dict.fromkeys(self._worlds.world_of))
+        while self._playing:
+            endings = player.receive()
+            standing = [ending for ending in endings if ending.setback is None]
             try:
-                for row in over.nonzero()[0].tolist():
-                    if (ending := self._end(batch, row)) is not None:
-                        endings.append(ending)
-                self._go_on(batch, steps, over, stopped)
-            finally:
-                # Only now, so that the workers are busy meanwhile. An error loses none of them.
-                for ending in endings:
-                    yield ending.index, self._recorder.finish(ending)
+                if len(standing) < len(endings):
+                    standing += self._settle([ending for ending in endings if ending.setback])
+                self._proceed([ending.world for ending in endings])
+            finally:  # An error loses none of the episodes that ended beside it.
+                for ending in standing:
+                    self._failures.pop(ending.start.number, None)
+                    yield ending.start.number, player.results(ending)
 
-    def _go_on(self, batch: Batch, steps: Array, over: Array, stopped: Array) -> None:
-        """Step the envs that can be, and give those whose episode is over the next one."""
-        ids, (going,) = batch.ids, (~stopped).nonzero()
-        free = ids[over].tolist()
-        assigned = self._schedule.assign(free)
-        if len(going) and len(going) + len(assigned) == len(ids):  # One message can do it all.
-            going_ids, answer = ids[going], self._policy(batch[going])
-            self._envs._send_or_reset(ids, actions_of(answer), over, self._begin(assigned))
-            self._note(going_ids, steps[going], answer)
-            return
-        if len(going):
-            self._act(batch[going], steps[going])
-        if stopped is not over and count_nonzero(paused := stopped & ~over):
-            self._envs.async_reset(ids[paused])
-        self._start(assigned)
+    def _proceed(self, free: Iterable[int]) -> None:
+        starts = {}
+        for world in free:
+            if (index := self._schedule.take(world)) is None:
+                self._playing.pop(world, None)
+            else:
+                self._playing[world] = starts[world] = self._plan.start_of(index)
+        try:
+            self._player.proceed(starts)
+        except Exception as error:
+            error.add_note(self._tell(self._playing))
+            raise
 
-    def _start(self, assigned: dict[int, int]) -> None:
-        if assigned:
-            self._envs.async_reset(list(assigned), seed=self._begin(assigned))
+    def _settle(self, failed: list[Ending]) -> list[Ending]:
+        """Put back the episodes that get another try. Return the others, or raise for them."""
+        given_up: list[Ending] = []
+        for ending in reversed(failed):
+            assert ending.setback is not None
+            index, (_, blamed, error) = ending.start.number, ending.setback
+            self._failures[index] += blamed
+            if error is None:
+                is_final = self._failures[index] >= MOST_TRIES
+            else:
+                is_final = blamed or not self._rules.records_failures
+            if is_final:
+                given_up.insert(0, ending)
+            else:
+                self._player.results(ending)
+                self._schedule.put_back(index)
+        if given_up and not self._rules.records_failures:
+            raise self._error(given_up)
+        return given_up
 
-    def _begin(self, assigned: dict[int, int]) -> list[int] | None:
-        """Return the seeds for these envs' resets."""
-        takes_seeds = self._envs._origin.source.takes_seeds
-        seeds = spread_seed(self._seed, assigned.values())
-        for env, seed in zip(assigned, seeds, strict=True):
-            self._steps[env] = 0
-            self._env_seeds[env] = seed if takes_seeds else None
-            if isinstance(self._policy, RandomPolicy):
-                self._policy.start(env, seed)
-        return seeds if takes_seeds else None
+    def _error(self, given_up: list[Ending]) -> EnvError:
+        setbacks = {ending.world: ending.setback for ending in given_up if ending.setback}
+        world, first = next(iter(setbacks.items()))
+        error = first.error or EnvError(
+            f"episode {self._playing[world].number} was interrupted {MOST_TRIES} times, and is not "
+            f"played again. The last time, {first.text}",
+            self._worlds.rows_of(world),
+        )
+        blamed = [world for world, setback in setbacks.items() if setback.blamed]
+        headlines, *details = str(error).split("\n\n", 1)
+        advice = 'To keep such episodes and play the rest, pass on_failure="record".'
+        headlines = "\n".join([headlines, self._tell(blamed or setbacks), advice])
+        error.args = ("\n\n".join([headlines, *details]),)
+        return error
 
-    def _act(self, batch: Batch, steps: Array) -> None:
-        ids = batch.ids.copy()  # The batch is the policy's to change.
-        answer = self._policy(batch)
-        self._envs.send(actions_of(answer), ids)
-        self._note(ids, steps, answer)
+    def _tell(self, worlds: Iterable[int]) -> str:
+        """Say which episodes these worlds are playing."""
+        place = "World" if isinstance(self._worlds.envs, Seat) else "Env"
+        lines, listed = [], sorted(worlds)
+        for world in listed[:_MOST_NAMED]:
+            start = self._playing[world]
+            seed = f"seed {start.seed}" if self._worlds.takes_seeds else "no seed"
+            task = "" if start.task is None else f" and task {start.task!r:.200}"
+            lines.append(f"{place} {world} was playing episode {start.number}, with {seed}{task}.")
+        if len(listed) > _MOST_NAMED:
+            lines.append(f"And {len(listed) - _MOST_NAMED} more.")
+        return "\n".join(lines)
 
-    def _note(self, ids: Array, steps: Array, answer: Any) -> None:
-        self._recorder.note_answer(ids, steps, answer)
-        self._steps[ids] = steps + 1
 
-    def _end(self, batch: Batch, row: int) -> Ending | None:
-        """None for an episode that is to be played again."""
-        env = batch.ids.item(row)
-        if batch.interrupted.item(row):
-            self._recorder.discard(env)
-            self._schedule.interrupt(env)
-            return None
-        index, length = self._schedule.finish(env), self._steps.item(env)
-        terminated = batch.terminated.item(row)
-        truncated = batch.truncated.item(row) or length == self._limit
-        return Ending(env, index, self._env_seeds[env], length, terminated, truncated)
+def _schedule(envs: Envs, own: set[int], indices: Iterable[int], plan: Plan) -> Schedule:
+    """In a list of envs, a group keeps to its env.
+
+    On a seat every episode has its world, so that all seats of a pool play the same ones.
+    """
+    is_list = envs._origin.is_list
+    if not is_list and not isinstance(envs, Seat):
+        return Schedule(indices, None)
+    count = envs._num_worlds if isinstance(envs, Seat) else envs.num_envs
+
+    def home(index: int) -> int:
+        return (plan.group_of(index) if is_list else index) % count
+
+    return Schedule((index for index in indices if home(index) in own), home)

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import Space
 
 from stepwell._batch import Batch
+from stepwell._episodes.extras import Extras
 from stepwell._errors import UsageError
 from stepwell._transport.actions import ActionChecker
 from stepwell._transport.spaces import Array, Layout
@@ -22,8 +23,8 @@ class Decision:
 
     Attributes:
         actions: One per row of the batch.
-        extras: By name, an array, list or CPU tensor with one entry per row. Each call must
-            give the same names, shapes and dtypes.
+        extras: By name, an array, list or CPU tensor with one entry per row, or dicts and tuples
+            of those. Each call must give the same names and dtypes. Rows may differ in length.
     """
 
     actions: Any
@@ -43,60 +44,32 @@ class AnswerColumns:
     def __init__(self, action_space: Space[Any]) -> None:
         self.layout = Layout(action_space)
         self._checker = ActionChecker(self.layout)
-        self._first_extras: dict[str, Array] | None = None
+        self._extras: Extras | None = None
+        self._only_arrays = False  # The space is one array, and the policy gives no extras.
 
     def split(self, answer: Any, ids: Array) -> list[Array]:
         columns = self._checker.columns(actions_of(answer), ids)
-        columns = [
-            # A policy may fill the same list again.
-            copy.deepcopy(column) if leaf.pickled else column.astype(leaf.dtype, copy=False)
-            for column, leaf in zip(columns, self.layout.leaves, strict=True)
-        ]
-        extras = _as_arrays(answer.extras, len(ids)) if isinstance(answer, Decision) else {}
-        if self._first_extras is None:
-            self._first_extras = extras
-        elif extras or self._first_extras:
-            _check_alike(self._first_extras, extras)
-        return columns + [extras[name] for name in self._first_extras]
+        if self.layout.has_pickled:  # A policy may fill the same list again.
+            columns = [copy.deepcopy(c) if c.dtype.kind == "O" else c for c in columns]
+        extras = answer.extras if isinstance(answer, Decision) else {}
+        if self._extras is None:
+            self._extras = Extras(extras, len(ids))
+            self._only_arrays = self.layout.is_one_array and not extras
+        return columns + self._extras.split(extras, len(ids))
 
-    def unzip(self, columns: list[Array]) -> tuple[list[Array], dict[str, Array]]:
-        """The actions' columns, and the extras by name."""
+    def split_accepted(self, answer: Any, ids: Array) -> list[Array]:
+        """As `split`, for actions that need no second check. The usual ones are not yet cast."""
+        if self._only_arrays and type(answer) is np.ndarray:
+            return [answer]
+        return self.split(answer, ids)
+
+    def unzip(self, columns: list[Array]) -> tuple[list[Array], dict[str, Any]]:
+        """The actions' columns, and the extras as the policy nests them."""
+        if self._only_arrays or self._extras is None:
+            return columns, {}
         count = len(self.layout.leaves)
-        return columns[:count], dict(zip(self._first_extras or (), columns[count:], strict=True))
+        return columns[:count], self._extras.join(columns[count:])
 
-
-def _as_arrays(extras: Any, rows: int) -> dict[str, Array]:
-    if not isinstance(extras, Mapping):
-        raise UsageError(f"a Decision's extras must be a dict of arrays, not {extras!r:.80}.")
-    arrays = {}
-    for name, value in extras.items():
-        try:
-            array = np.asarray(value.detach() if hasattr(value, "detach") else value)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise UsageError(
-                f"extras[{name!r}] cannot be read as an array ({error}). "
-                "Pass an array, a list or a CPU tensor."
-            ) from None
-        if array.shape[:1] != (rows,):
-            raise UsageError(
-                f"extras[{name!r}] has shape {array.shape}, but the batch has {rows} rows. "
-                "Give one entry per row."
-            )
-        # An array of strings is only as wide as its longest, and would cut later ones short.
-        arrays[name] = array.astype(object) if array.dtype.kind in "SU" else array
-    return arrays
-
-
-def _check_alike(first: dict[str, Array], extras: dict[str, Array]) -> None:
-    if first.keys() != extras.keys():
-        raise UsageError(
-            f"the policy returned the extras {list(extras)}, but {list(first)} before. "
-            "Return the same ones each time."
-        )
-    for name, array in extras.items():
-        shape, dtype = first[name].shape[1:], first[name].dtype
-        if array.shape[1:] != shape or not np.can_cast(array.dtype, dtype):
-            raise UsageError(
-                f"the rows of extras[{name!r}] are {array.dtype} of shape {array.shape[1:]}, but "
-                f"were {dtype} of shape {shape} before. Keep to one dtype and shape."
-            )
+    def nothing(self) -> tuple[list[Array], dict[str, Any]]:
+        """What `unzip` gives for no steps, whether or not the policy has ever been called."""
+        return [np.zeros((0, *leaf.shape), leaf.dtype) for leaf in self.layout.leaves], {}

@@ -1,18 +1,21 @@
 """`rollouts`: a fixed number of steps of every env at a time, for on-policy learning."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwell._batch import Batch
 from stepwell._episodes.arguments import check_players, check_run_seed
+from stepwell._episodes.extras import as_ragged
 from stepwell._episodes.policy import AnswerColumns, Policy, actions_of
 from stepwell._episodes.random_policy import RandomPolicy
 from stepwell._pool.arguments import check_count
 from stepwell._pool.envs import Envs
 from stepwell._seeding import spread_seed
+from stepwell._transport.infos import Info
 from stepwell._transport.spaces import Array, Layout
 
 
@@ -30,6 +33,9 @@ class Rollout:
         first: `obs` begins an episode.
         valid: False only where no transition took place, as when an env was restarted.
         extras: By name, what the policy returned in its `Decision`.
+        infos: `infos[t][i]` is that step's own info, to go with `next_obs`. It is built when read.
+        episode_returns: Of the episode so far, that step included.
+        episode_lengths: Likewise.
     """
 
     obs: Any
@@ -40,10 +46,13 @@ class Rollout:
     truncated: NDArray[np.bool_]
     first: NDArray[np.bool_]
     valid: NDArray[np.bool_]
-    extras: Mapping[str, NDArray[Any]]
+    extras: Mapping[str, Any]
+    infos: Sequence[Sequence[Info]]
+    episode_returns: NDArray[np.float64]
+    episode_lengths: NDArray[np.int64]
 
     def __repr__(self) -> str:
-        steps, num_envs = self.rewards.shape
+        steps, num_envs = self.valid.shape
         return f"Rollout(steps={steps}, num_envs={num_envs}, extras={list(self.extras)})"
 
 
@@ -74,6 +83,7 @@ def _roll(envs: Envs, policy: Policy, steps: int, seed: int | None) -> Iterator[
     awaited = np.zeros(envs.num_envs, np.bool_)
     while True:
         outcomes: list[Array] = []
+        infos: list[Sequence[Info]] = []
         for step in range(steps):
             ids = batch.ids.copy()  # The batch is the policy's to change.
             before.update(ids, [batch.first, *batch._columns])
@@ -84,19 +94,38 @@ def _roll(envs: Envs, policy: Policy, steps: int, seed: int | None) -> Iterator[
             valid = awaited[batch.ids] & ~batch.interrupted
             awaited[batch.ids] = False
             columns = [valid, batch.rewards, batch.terminated, batch.truncated]
-            columns += batch._step_columns()
+            columns += [batch.episode_returns, batch.episode_lengths, *batch._step_columns()]
             outcomes = outcomes or _zeros((steps, envs.num_envs), columns)
+            is_whole = len(batch.ids) == envs.num_envs
             for outcome, column in zip(outcomes, columns, strict=True):
-                outcome[step, batch.ids] = column
+                outcome[step if is_whole else (step, batch.ids)] = column
+            infos.append(batch.step_infos if is_whole else _SomeInfos(batch, envs.num_envs))
             before.write_down(step, steps)
             decided.write_down(step, steps)
         first, *obs = before.take()
         actions, extras = answers.unzip(decided.take())
-        valid, rewards, terminated, truncated, *next_obs = outcomes
+        valid, rewards, terminated, truncated, returns, lengths, *next_obs = outcomes
         yield Rollout(
             layout.join(obs), answers.layout.join(actions), rewards, layout.join(next_obs),
-            terminated, truncated, first, valid, extras,
+            terminated, truncated, first, valid, extras, infos, returns, lengths,
         )  # fmt: skip
+
+
+class _SomeInfos(Sequence[Info]):
+    """The step infos of a batch that lacks some envs, by env. Those get empty ones."""
+
+    def __init__(self, batch: Batch, num_envs: int) -> None:
+        self._infos, self._num_envs = batch.step_infos, num_envs
+        self._places = {env: place for place, env in enumerate(batch.ids.tolist())}
+
+    def __len__(self) -> int:
+        return self._num_envs
+
+    def __getitem__(self, env: Any) -> Any:
+        chosen = range(self._num_envs)[env]
+        if isinstance(chosen, range):
+            return [self[each] for each in chosen]
+        return self._infos[self._places[chosen]] if chosen in self._places else {}
 
 
 class _Latest:
@@ -109,8 +138,12 @@ class _Latest:
 
     def update(self, ids: Array, columns: list[Array]) -> None:
         self._rows = self._rows or _zeros((self._num_envs,), columns)
-        for rows, column in zip(self._rows, columns, strict=True):
-            rows[ids] = column
+        for place, column in enumerate(columns):
+            if self._rows[place].ndim > column.ndim:
+                self._rows[place] = as_ragged(self._rows[place], 1)
+                if self._history:
+                    self._history[place] = as_ragged(self._history[place], 2)
+            self._rows[place][ids] = column
 
     def write_down(self, step: int, steps: int) -> None:
         self._history = self._history or _zeros((steps, self._num_envs), self._rows)

@@ -1,0 +1,144 @@
+"""A `Decision`'s extras as columns: taken out of their dicts and tuples, and put back."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stepwell._errors import UsageError
+from stepwell._transport.spaces import Array, has_rows, object_column
+
+_UNREADABLE = TypeError, ValueError, RuntimeError
+
+
+class _Leaf:
+    """One array. It turns ragged, a column with an array in each cell, when two rows differ."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._first: tuple[tuple[int, ...], np.dtype[Any]] | None = None  # A row's shape and dtype.
+        self._ragged = False
+
+    def column(self, value: Any, rows: int) -> Array:
+        if not has_rows(value, rows):
+            found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else f"{value!r:.80}"
+            raise UsageError(
+                f"{self._label} is {found}, but the batch has {rows} rows. Give one entry per row."
+            )
+        try:
+            array = _as_array(value)
+        except _UNREADABLE:
+            return self._ragged_column(value)
+        self._first = shape, dtype = self._first or (array.shape[1:], array.dtype)
+        if self._ragged or array.shape[1:] != shape:
+            return self._ragged_column(array)
+        if array.dtype != dtype and not np.can_cast(array.dtype, dtype):
+            raise self._unlike(array.shape[1:], array.dtype)
+        return array
+
+    def _ragged_column(self, value: Any) -> Array:
+        try:
+            rows = [_as_array(row).copy() for row in value]
+        except _UNREADABLE as error:
+            raise UsageError(
+                f"{self._label} cannot be read as an array ({error}). "
+                "Pass an array, a CPU tensor, or a list with one of those for each row."
+            ) from None
+        self._first = shape, _ = self._first or (rows[0].shape, rows[0].dtype)
+        for row in rows:
+            if row.ndim != len(shape):
+                raise self._unlike(row.shape, row.dtype)
+        if not shape:  # Tensors that NumPy could not read while they were in a list.
+            return self.column(np.stack(rows), len(rows))
+        self._ragged = True
+        return object_column(rows)
+
+    def _unlike(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> UsageError:
+        assert self._first is not None
+        return UsageError(
+            f"the rows of {self._label} are {dtype} of shape {shape}, but were {self._first[1]} "
+            f"of shape {self._first[0]} before. Keep to one dtype and one number of axes."
+        )
+
+    def tidy(self, column: Array) -> Array:
+        """One array, if these rows are alike: it must not matter what others were played."""
+        if self._ragged and len(shapes := {np.shape(row) for row in column.flat}) == 1:
+            return np.stack(column.ravel().tolist()).reshape(*column.shape, *shapes.pop())
+        return column
+
+
+_Tree: TypeAlias = "_Leaf | dict[Any, _Tree] | tuple[_Tree, ...]"
+
+
+class Extras:
+    """The extras of one policy. Its first answer shows how they are nested."""
+
+    def __init__(self, first: Any, rows: int) -> None:
+        if not isinstance(first, Mapping):
+            raise UsageError(f"a Decision's extras must be a dict of arrays, not {first!r:.80}.")
+        self._tree = _tree_of(first, rows, "extras")
+
+    def split(self, extras: Any, rows: int) -> list[Array]:
+        return [leaf.column(value, rows) for leaf, value in _pair(self._tree, extras, "extras")]
+
+    def join(self, columns: list[Array]) -> Any:
+        return _join(self._tree, iter(columns))
+
+
+def as_ragged(array: Array, axes: int) -> Array:
+    """An array of its first `axes` axes, in whose cells the rest of `array` lies."""
+    cells = object_column([array[place].copy() for place in np.ndindex(array.shape[:axes])])
+    return cells.reshape(array.shape[:axes])
+
+
+def _as_array(value: Any) -> Array:
+    array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    # An array of strings is only as wide as its longest, and would cut later ones short.
+    return np.array(value, object) if array.dtype.kind in "SU" else array
+
+
+def _tree_of(value: Any, rows: int, label: str) -> _Tree:
+    if isinstance(value, Mapping):
+        return {key: _tree_of(child, rows, f"{label}[{key!r}]") for key, child in value.items()}
+    if isinstance(value, tuple) and all(_is_batched(child, rows) for child in value):
+        return tuple(_tree_of(child, rows, f"{label}[{i}]") for i, child in enumerate(value))
+    return _Leaf(label)
+
+
+def _is_batched(value: Any, rows: int) -> bool:
+    if isinstance(value, Mapping):
+        return all(_is_batched(child, rows) for child in value.values())
+    if isinstance(value, tuple) and all(_is_batched(child, rows) for child in value):
+        return True
+    return has_rows(value, rows)
+
+
+def _pair(tree: _Tree, value: Any, label: str) -> Iterator[tuple[_Leaf, Any]]:
+    if isinstance(tree, _Leaf):
+        yield tree, value
+    elif isinstance(tree, tuple):
+        if not isinstance(value, tuple) or len(value) != len(tree):
+            raise UsageError(
+                f"{label} must be a tuple of {len(tree)} parts, as before, not {value!r:.80}. "
+                "If its entries are rows, pass a list."
+            )
+        for place, child in enumerate(tree):
+            yield from _pair(child, value[place], f"{label}[{place}]")
+    else:
+        if not isinstance(value, Mapping):
+            raise UsageError(f"{label} must be a dict of arrays, as before, not {value!r:.80}.")
+        if value.keys() != tree.keys():
+            raise UsageError(
+                f"the policy returned the {label} {list(value)}, but {list(tree)} before. "
+                "Return the same ones each time."
+            )
+        for key, child in tree.items():
+            yield from _pair(child, value[key], f"{label}[{key!r}]")
+
+
+def _join(tree: _Tree, columns: Iterator[Array]) -> Any:
+    if isinstance(tree, _Leaf):
+        return tree.tidy(next(columns))
+    if isinstance(tree, tuple):
+        return tuple(_join(child, columns) for child in tree)
+    return {key: _join(child, columns) for key, child in tree.items()}

@@ -1,0 +1,166 @@
+"""Plays the episodes that it is given, on pools and seats, in the caller or in a worker."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from stepwell._batch import Batch
+from stepwell._episodes.plan import Start
+from stepwell._episodes.policy import Policy, actions_of
+from stepwell._episodes.random_policy import RandomPolicy
+from stepwell._episodes.worlds import Setback, Worlds
+from stepwell._errors import EnvError
+from stepwell._transport.spaces import Array, count_nonzero
+
+T = TypeVar("T")
+
+UNSEEN = -1  # As a length: the row has not even had its first observation.
+_NO_IDS = np.zeros(0, np.int64)
+
+
+class Part(NamedTuple):
+    """One row's share of an episode."""
+
+    env: int
+    length: int
+    terminated: bool
+    truncated: bool
+    interrupted: bool
+    agent: Any
+
+
+class Ending(NamedTuple):
+    """The end of one try at an episode."""
+
+    world: int
+    start: Start
+    seed: int | None
+    parts: list[Part]
+    setback: Setback | None
+
+
+class Recorder(ABC, Generic[T]):
+    """What is kept of the episodes. `steps` is how many each row's episode has had so far."""
+
+    @abstractmethod
+    def observe(self, batch: Batch, steps: Array) -> Array:
+        """Take in a batch, and return a mask of the rows whose episode is over.
+
+        An env that is done though its episode is not over is reset, with no seed, and plays on.
+        """
+
+    @abstractmethod
+    def note_answer(self, ids: Array, steps: Array, answer: Any) -> None:
+        """Take in what the policy returned, whose actions the envs have accepted."""
+
+    @abstractmethod
+    def finish(self, ending: Ending, part: Part) -> T:
+        """Hand over the first `part.length` steps of a row, and forget all of them."""
+
+
+class Player(Generic[T]):
+    """A round is `proceed`, then `results` of each ending of the last round, then `receive`.
+
+    In that order the envs are at work while finished episodes are put together.
+    """
+
+    def __init__(
+        self,
+        worlds: Worlds,
+        policy: Policy | None,
+        recorder: Recorder[T],
+        limit: int | None,
+        min_batch: int | None,
+    ) -> None:
+        self._worlds, self._recorder = worlds, recorder
+        self._limit, self._min_batch = limit, min_batch
+        self._policy = RandomPolicy(worlds.envs) if policy is None else policy
+        self._playing: dict[int, Start] = {}  # By world.
+        self._ended: defaultdict[int, list[Part]] = defaultdict(list)  # Likewise.
+        self._steps = np.zeros(worlds.envs.num_envs, np.int64)  # The actions sent, by row.
+        self._due: tuple[Batch, Array] | None = None  # The rows that want an action, and steps.
+
+    def proceed(self, starts: Mapping[int, Start]) -> None:
+        """Act on the rows last received, and begin these episodes in their worlds."""
+        for world, start in starts.items():
+            self._playing[world] = start
+            for row in self._worlds.rows_of(world):
+                self._steps[row] = 0
+                if isinstance(self._policy, RandomPolicy):
+                    self._policy.start(row, start.action_seed)
+        if self._due is None:
+            self._worlds.send(None, _NO_IDS, starts)
+            return
+        (batch, steps), self._due = self._due, None
+        ids = batch.ids.copy()  # The batch is the policy's to change.
+        answer = self._policy(batch)
+        self._worlds.send(actions_of(answer), ids, starts)
+        self._recorder.note_answer(ids, steps, answer)
+        self._steps[ids] = steps + 1
+
+    def receive(self) -> list[Ending]:
+        """Wait for rows, and return the episodes that they end."""
+        worlds = self._worlds
+        try:
+            batch = worlds.receive(self._min_batch)
+        except EnvError as error:
+            hit = self._playing.keys() & {worlds.world_of[row] for row in error.ids}
+            if not hit:
+                raise
+            return [self._break_off(world, worlds.setback(world, error)) for world in sorted(hit)]
+        if len(batch.ids):
+            self._take_in(batch)
+        return [self._end(each) for each in worlds.finished(self._ended) if each in self._playing]
+
+    def results(self, ending: Ending) -> list[T]:
+        """One for each row that took part. This must be called once for every ending."""
+        if len(ending.parts) == 1 and ending.parts[0].length > 0:
+            return [self._recorder.finish(ending, ending.parts[0])]
+        results = [self._recorder.finish(ending, part) for part in ending.parts]
+        # An agent that never acted is left out, unless a failure would then leave no trace.
+        least = min(1, max(part.length for part in ending.parts)) if ending.setback else 1
+        return [r for r, part in zip(results, ending.parts, strict=True) if part.length >= least]
+
+    def _take_in(self, batch: Batch) -> None:
+        worlds, ids, truncated = self._worlds, batch.ids, batch.truncated
+        steps = self._steps[ids]
+        over = self._recorder.observe(batch, steps)
+        if self._limit is not None and count_nonzero(late := steps >= self._limit):
+            cut = worlds.cut(ids, late & ~over) & ~over
+            truncated, over = truncated | late | cut, over | cut
+        stopped = over if over is batch.done else over | batch.done
+        if not count_nonzero(stopped):
+            self._due = batch, steps
+            return
+        for row in over.nonzero()[0].tolist():
+            env = ids.item(row)
+            flags = batch.terminated.item(row), truncated.item(row), batch.interrupted.item(row)
+            part = Part(env, steps.item(row), *flags, worlds.agent_of(env))
+            self._ended[worlds.world_of[env]].append(part)
+        if stopped is not over and count_nonzero(paused := stopped & ~over):
+            worlds.envs.async_reset(ids[paused])
+        if len(going := (~stopped).nonzero()[0]):
+            self._due = batch[going], steps[going]
+
+    def _end(self, world: int) -> Ending:
+        worlds, parts = self._worlds, self._ended[world]
+        if worlds.is_to_be_replayed(world, bool(parts) and parts[-1].interrupted):
+            return self._break_off(world, worlds.setback(world, None))
+        start = self._playing.pop(world)
+        del self._ended[world]
+        parts.sort()
+        return Ending(world, start, worlds.seed_of(world, start), parts, None)
+
+    def _break_off(self, world: int, setback: Setback) -> Ending:
+        """A row that had not ended loses its last request, which had no effect."""
+        worlds, start = self._worlds, self._playing.pop(world)
+        whole = {part.env: part for part in self._ended.pop(world, ()) if not part.interrupted}
+        parts = [
+            whole.get(row)
+            or Part(row, self._steps.item(row) - 1, False, True, True, worlds.agent_of(row))
+            for row in worlds.rows_of(world)
+        ]
+        return Ending(world, start, worlds.seed_of(world, start), parts, setback)

@@ -1,0 +1,94 @@
+"""Episodes that fail: how the error names them, and what `on_failure="record"` keeps."""
+
+import contextlib
+import itertools
+from functools import partial
+
+import numpy as np
+import pytest
+
+from stepwell import EnvError, MultiAgentPool, Pool, collect, evaluate
+from tests.agents.games import Pair
+from tests.episodes.tasks import Errand, assert_same, steady
+
+
+def warns_if(on_error):
+    return pytest.warns(RuntimeWarning) if on_error == "restart" else contextlib.nullcontext()
+
+
+@pytest.mark.parametrize("on_error", ["raise", "restart"])
+@pytest.mark.parametrize("at", [0, 2])
+def test_an_error_names_the_episode_its_seed_and_its_task(on_error, at):
+    bad = {"length": 5, "fault": "throw", "at": at}
+    pool = Pool(Errand, 2, backend="inline", on_error=on_error)
+    with pool, warns_if(on_error), pytest.raises(EnvError) as caught:
+        collect(pool, tasks=[{}, {}, {}, bad], seed=[10, 11, 12, 13])
+    assert f"episode 3, with seed 13 and task {bad}" in str(caught.value)
+    assert "seed 12" not in str(caught.value)
+
+
+def test_an_error_of_the_policy_names_what_was_played():
+    with Pool(Errand, 1, backend="inline") as pool, pytest.raises(ZeroDivisionError) as caught:
+        evaluate(pool, lambda batch: 1 / 0, tasks=[{"level": 3}], seed=[4])
+    assert caught.value.__notes__ == [
+        "Env 0 was playing episode 0, with seed 4 and task {'level': 3}."
+    ]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "restart"])
+@pytest.mark.parametrize("at", [0, 1, 3, 64, 65])
+def test_a_failed_episode_is_kept_as_far_as_it_went(on_error, at):
+    tasks = [{"length": 70}, {"length": 70}, {"length": 2}, {"length": 3}]
+    arguments = {"policy": steady, "seed": 0, "on_failure": "record"}
+    with Pool(Errand, 2, backend="inline", on_error=on_error) as pool:
+        whole = collect(pool, tasks=tasks, **arguments)
+        tasks[1] = {"length": 70, "fault": "throw", "at": at}
+        with warns_if(on_error):
+            episodes = collect(pool, tasks=tasks, **arguments)
+            evaluation = evaluate(pool, tasks=tasks, **arguments)
+    failed, expected, length = episodes.pop(1), whole.pop(1), max(at - 1, 0)
+    assert_same(episodes, whole)
+    assert (len(failed), failed.terminated, failed.truncated) == (length, False, True)
+    assert failed.error
+    np.testing.assert_equal(failed.obs, expected.obs[:at] if at else None)
+    np.testing.assert_array_equal(failed.actions, expected.actions[:length], strict=True)
+    np.testing.assert_array_equal(failed.rewards, expected.rewards[:length], strict=True)
+    assert (len(failed.infos), failed.infos[1:]) == (at, expected.infos[1:at])
+    assert list(evaluation.errors) == [1]
+    assert (evaluation.returns[1], evaluation.lengths[1]) == (failed.total_reward, length)
+    assert evaluation.final_infos[1] == (failed.infos[-1] if at else {})
+
+
+def test_every_reset_may_fail():
+    with Pool(Errand, 2, backend="inline") as pool:
+        tasks = [{"fault": "throw", "at": 0}]
+        episodes = collect(pool, tasks=tasks, group_size=3, on_failure="record")
+    assert [(each.obs, len(each), "KeyError" in each.error) for each in episodes] == [
+        (None, 0, True)
+    ] * 3
+
+
+def test_an_episode_is_played_again_with_its_task(tmp_path):
+    task = {"length": 4, "fault": "throw", "at": 3, "once": tmp_path / "once"}
+    with Pool(Errand, 2, backend="inline", on_error="restart") as pool:
+        with pytest.warns(RuntimeWarning):
+            episodes = collect(pool, tasks=[{}, task], seed=0, on_failure="record")
+        assert_same(episodes, collect(pool, tasks=[{}, task], seed=0))
+
+
+@pytest.mark.parametrize(("on_error", "tries"), [("raise", 1), ("restart", 4)])
+def test_a_failed_episode_of_a_seat_is_kept_for_each_agent(on_error, tries):
+    actions = itertools.chain([0, 0, 4] * tries, itertools.repeat(0))
+
+    def policy(batch):
+        return np.full(len(batch), next(actions))
+
+    env = partial(Pair, fault="throw", at=3)
+    with MultiAgentPool(env, 1, on_error=on_error, backend="inline") as pool, warns_if(on_error):
+        episodes = collect(pool.seat("a"), policy, episodes=2, on_failure="record")
+    assert [(e.index, e.agent, len(e), len(e.obs), bool(e.error)) for e in episodes] == [
+        (0, "a", 2, 3, True),
+        (0, "b", 2, 3, True),
+        (1, "a", 5, 6, False),
+        (1, "b", 5, 6, False),
+    ]
