@@ -103,7 +103,7 @@ def start_and_memory() -> list[list[str]]:
     with stepwell.Pool("CartPole-v1", 32) as pool:
         pool.reset()
         seconds, megabytes = time.perf_counter() - started, 0.0
-        for process in [psutil.Process(), *psutil.Process().children()]:
+        for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 megabytes += process.memory_info().rss / 1e6
     return [

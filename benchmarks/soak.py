@@ -179,7 +179,7 @@ def wreak_havoc(drivers: list[Driver], stop: threading.Event, seed: int, gap: fl
             os.kill(me.pid, signal.SIGINT)
             continue
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-            worker = chance.choice([each for each in me.children() if "-c" in each.cmdline()])
+            worker = chance.choice([each for warden in me.children() for each in warden.children()])
             if fault == "killed":
                 worker.kill()
             elif fault == "paused" or worker.num_fds() > 12:  # One that is starting gets 30 s.

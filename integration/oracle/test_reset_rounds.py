@@ -13,7 +13,7 @@ from tests.support.envs import Counter
 @pytest.mark.timeout(600)
 def test_many_rounds_of_resets_leave_nothing_behind():
     with stepwell.Pool(Counter, 4, workers=1) as pool:
-        processes = [psutil.Process(), *psutil.Process().children()]
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         play_rounds(pool, 1000, 1)
         gc.collect()
         before = [process.memory_info().rss for process in processes]

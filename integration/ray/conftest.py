@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 from benchmarks.local_ray import local_cluster, offline
-from stepwell._platform import MARK_PREFIX
 from tests.support.processes import assert_ended, wait_until
 
 _offline = ExitStack()
@@ -63,7 +62,7 @@ def concurrent_backend():
 
 def is_a_workers(process):
     try:
-        return any(name.startswith(MARK_PREFIX) for name in process.environ())
+        return any("warden_main" in word for word in process.cmdline())
     except psutil.Error:
         return False
 

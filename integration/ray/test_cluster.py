@@ -1,7 +1,6 @@
 """What is particular to a cluster: where actors run, what they ask for, and lost nodes."""
 
 import contextlib
-import os
 import socket
 import warnings
 from functools import partial
@@ -22,10 +21,13 @@ def actors():
     return [actor for actor in alive if actor["ActorClassName"] == "StepwellWorker"]
 
 
+actor_pid = lambda env: psutil.Process().parents()[2].pid  # noqa: E731  (It travels by value.)
+
+
 def nodes_of(pool):
     """The node of each env."""
     nodes = {actor["Pid"]: actor["Address"]["NodeID"] for actor in actors()}
-    return [nodes[parent] for parent in pool.call(lambda env: os.getppid())]
+    return [nodes[parent] for parent in pool.call(actor_pid)]
 
 
 def test_the_cluster_is_on_loopback():
@@ -137,7 +139,7 @@ def test_the_envs_of_a_killed_node_move_to_a_live_one(cluster, tmp_path):
             partial(Scripted, id, nth=2), 4, backend="ray", stall_after=None
         ) as pool:
             killed, frozen = [row for row, at in enumerate(nodes_of(pool)) if at == node.node_id]
-            actor = psutil.Process(*pool.call(lambda env: os.getppid(), ids=[frozen]))
+            actor = psutil.Process(*pool.call(actor_pid, ids=[frozen]))
             pool.reset()
             pool.step([0] * 4)
             pool.set_attr("script", [gate], [killed])

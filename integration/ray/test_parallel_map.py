@@ -46,3 +46,13 @@ def test_it_runs_where_a_plain_task_starves():
 def test_a_forked_child_keeps_away_from_ray():
     with multiprocessing.get_context("fork").Pool(1) as children:
         assert children.apply_async(stepwell.parallel_map, (abs, [-1])).get(90) == [1]
+
+
+def test_a_remote_function_runs_without_its_options():
+    @ray.remote(num_cpus=64)
+    def double(number):
+        return 2 * number
+
+    assert stepwell.parallel_map(double, [1, 2], timeout=90) == [2, 4]
+    assert ray.get(double.options(num_cpus=0).remote(3)) == 6  # A call changes the function.
+    assert stepwell.parallel_map(double, [4], timeout=90) == [8]

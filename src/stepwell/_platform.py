@@ -1,13 +1,11 @@
 """What differs between operating systems: a Linux path, and a portable one for other POSIX.
 
-This file needs the standard library alone, because it is also the warden's program.
 `STEPWELL_PORTABLE=1` selects the portable path on Linux, which is how that path is tested.
 """
 
 import contextlib
 import math
 import os
-import signal
 import sys
 from collections.abc import Iterator
 
@@ -15,9 +13,6 @@ LINUX = sys.platform == "linux" and os.environ.get("STEPWELL_PORTABLE") != "1"
 
 # Python notices a Ctrl-C that comes just before it sleeps only afterwards, so waits come in slices.
 LONGEST_SLEEP = 0.25
-
-# An environment variable that a worker's descendants inherit, however they detach themselves.
-MARK_PREFIX = "STEPWELL_WORKER_"
 
 
 def _read(path: str) -> bytes:
@@ -99,53 +94,14 @@ def yield_to_the_caller() -> None:
 
     Otherwise the first worker takes the caller's core before the others have their requests.
     """
-    if LINUX:
+    # A policy that the user has chosen, such as SCHED_IDLE, stays.
+    if LINUX and os.sched_getscheduler(0) == os.SCHED_OTHER:
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def kill_family(leader: int, mark: str) -> None:
-    """Kill a worker, which leads a session, and every process that it started."""
-    if not LINUX:
-        with contextlib.suppress(OSError):
-            os.killpg(leader, signal.SIGKILL)
-        return
-    killed: set[int] = set()
-    # A process may fork while it is being found, so look until nobody is new.
-    while found := set(_family(leader, mark)) - killed:
-        for pid in found:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        killed |= found
-
-
-def _family(leader: int, mark: str) -> Iterator[int]:
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-        try:
-            in_session = os.getsid(pid) == leader
-        except OSError:
-            continue
-        if in_session or f"{mark}=".encode() in _read(f"/proc/{pid}/environ"):
-            # A resource tracker ends by itself, once it has removed its clients' shared memory.
-            if pid == leader or b"resource_tracker" not in _read(f"/proc/{pid}/cmdline"):
-                yield pid
-
-
-def _keep_watch() -> None:
-    """The warden: read `+ pid mark` and `- pid mark` lines, and kill who is left at their end."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    workers = set()
-    for line in sys.stdin:
-        sign, pid, mark = line.split()
-        if sign == "+":
-            workers.add((int(pid), mark))
-        else:
-            workers.discard((int(pid), mark))
-    for leader, mark in workers:
-        kill_family(leader, mark)
-
-
-if __name__ == "__main__":
-    if "detach" not in sys.argv[1:] or os.fork() == 0:
-        _keep_watch()
+def handled_signals(pid: int) -> set[int]:
+    """The signals that a process catches or ignores, in C too. None where that cannot be told."""
+    lines = _read(f"/proc/{pid}/status").splitlines() if LINUX else []
+    masks = [int(line[7:], 16) for line in lines if line.startswith((b"SigCgt:", b"SigIgn:"))]
+    return {bit + 1 for mask in masks for bit in range(mask.bit_length()) if mask >> bit & 1}

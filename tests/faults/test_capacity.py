@@ -43,7 +43,7 @@ def test_thousands_of_unread_replies(backend):
 
 def test_infos_are_not_kept():
     with stepwell.Pool(partial(Bulky, 10_000, 10), 2, workers=1) as pool:
-        processes = [psutil.Process(), *psutil.Process().children()]
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
 
         def sizes_after(steps):
             for _ in range(steps):
@@ -75,7 +75,7 @@ def test_descriptors_beyond_1024(backend, descriptor_limit):
 
 def test_too_few_descriptors_are_refused(descriptor_limit):
     descriptor_limit(256)
-    with pytest.raises(stepwell.UsageError, match=r"need 516 file descriptors.*limit of 256"):
+    with pytest.raises(stepwell.UsageError, match=r"need 616 file descriptors.*limit of 256"):
         stepwell.Pool(Counter, 100, workers=100)
 
 

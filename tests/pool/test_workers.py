@@ -61,7 +61,7 @@ def test_a_script_needs_no_main_guard(tmp_path):
 def test_import_loads_nothing_heavy():
     code = "import sys, stepwell; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert not loaded & {"rich", "typer", "loky", "numba", "torch", "ray", "mujoco", "asyncio"}
+    assert not loaded & {"rich", "typer", "numba", "torch", "ray", "mujoco", "asyncio"}
 
 
 class Draws(Counter):

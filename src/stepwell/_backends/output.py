@@ -3,7 +3,6 @@
 They are issued there, so the program's own filters, handlers and notebook cells get them.
 """
 
-import io
 import logging
 import sys
 import warnings
@@ -32,8 +31,6 @@ class OutputSettings(NamedTuple):
         return cls(streams, levels, bool(logging.root.handlers))
 
     def apply_in_worker(self, forward: Forward) -> None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(line_buffering=True)  # A killed worker's prints are not lost.
         for name in self.redirected:
             setattr(sys, name, _Stream(name, getattr(sys, name), forward))
         warnings.showwarning = partial(_forward_warning, forward, warnings.showwarning)

@@ -1,58 +1,155 @@
-"""Ends the workers when the caller ends, however that happens.
-
-A worker cannot be trusted to notice: it may sit in C code with the GIL. The kernel's
-parent-death signal follows the thread that started a process, and spares that process's
-children. So a small process waits on a pipe that only the caller holds, and cleans up when the
-pipe closes.
-"""
+"""A fresh interpreter under a warden: the one way in which stepwell starts and ends processes."""
 
 import contextlib
 import os
+import select
+import signal
+import socket
 import subprocess
 import sys
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 
-from stepwell import _platform
+from stepwell._backends.inheritance import Inheritance, resource_tracker_copy
+from stepwell._backends.signals import all_blocked
+from stepwell._platform import LINUX, nameless_file
+
+# The path has to be right before anything can be imported.
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    "import runpy; runpy.run_path(sys.argv[3], run_name='__main__'); "
+    "from {} import main; main()"
+)
+_WARDEN = str(Path(__file__).with_name("warden_main.py"))
+_REPORT_WAIT = 5.0
 
 
-def _fill_standard_streams() -> None:
+class GuardedProcess:
+    """Runs `main()` of `module`, which gets `descriptors` from `Inheritance.receive`.
+
+    The process and all that it starts end at `kill`, or with this process, however that ends.
+    `detached` makes the warden our grandchild, for where our children are killed along with us.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        inheritance: Inheritance,
+        environment: Mapping[str, str],
+        descriptors: Sequence[int],
+        *,
+        detached: bool = False,
+    ) -> None:
+        self._ending: str | None = None
+        with ExitStack() as ours, ExitStack() as theirs:
+            self._lifeline, other_end = socket.socketpair()
+            ours.enter_context(self._lifeline)
+            theirs.enter_context(other_end)
+            _LIFELINES.add(self._lifeline)
+            self._lifeline.setblocking(False)
+            start_file = nameless_file()
+            theirs.callback(os.close, start_file)
+            tracker = theirs.enter_context(resource_tracker_copy())
+            inheritance.write(start_file, descriptors, tracker)
+            shared = [start_file, *descriptors, *([] if tracker is None else [tracker])]
+            options = [str(other_end.fileno()), *["linux"] * LINUX, *["detached"] * detached]
+            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+            arguments = [",".join(map(str, shared)), ",".join(options), _WARDEN, *inheritance.path]
+            with all_blocked():  # Until the new process has its handlers.
+                self._warden = subprocess.Popen(
+                    [sys.executable, *flags, "-c", _PROGRAM.format(module), *arguments],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[other_end.fileno(), *shared],
+                    cwd=_existing(inheritance.directory),
+                    env=environment,
+                    process_group=0,  # Out of reach of the terminal's Ctrl-C.
+                )
+            ours.pop_all()
+
+    def is_alive(self) -> bool:
+        """Changes nothing, so that an exception from a signal handler can land anywhere in it."""
+        return self._ending is None and not self.wait(0)
+
+    def wait(self, seconds: float) -> bool:
+        """Return whether the process has ended, and all that it started."""
+        poll = select.poll()
+        poll.register(self._lifeline, select.POLLHUP)
+        return bool(poll.poll(seconds * 1000))
+
+    def send_signal(self, number: int) -> None:
+        if self.is_alive() and len(report := self._report()) == 1:
+            _send(report[0], number)
+
+    def kill(self) -> str:
+        """Return how it ended: "was killed by ..."."""
+        if self._ending is None:
+            with contextlib.suppress(OSError):
+                self._lifeline.shutdown(socket.SHUT_WR)
+            _send(-self._warden.pid, signal.SIGCONT)
+            if not self.wait(_REPORT_WAIT):
+                _send(-self._warden.pid, signal.SIGKILL)
+            report = self._report()
+            if len(report) == 1:  # Somebody has killed the warden, so the group is all we know.
+                _send(-report[0], signal.SIGKILL)
+                report.append(-signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._warden.wait(_REPORT_WAIT)
+            self._ending = _describe_ending(report[1] if report else self._warden.returncode)
+        return self._ending
+
+    def close(self) -> None:
+        self._lifeline.close()
+
+    def _report(self) -> list[int]:
+        """What the warden has said so far: the pid, and then the exit code."""
+        try:
+            return [int(line) for line in self._lifeline.recv(64, socket.MSG_PEEK).split()]
+        except OSError:
+            return []
+
+
+def _send(pid: int, number: int) -> None:
+    with contextlib.suppress(OSError):
+        os.kill(pid, number)
+
+
+def _existing(directory: str) -> str:
+    """A job's scratch directory may be deleted while the job runs."""
+    if os.path.isdir(directory):
+        return directory
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return tempfile.gettempdir()
+
+
+def _describe_ending(code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"exited with code {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    hint = (
+        " (often the kernel's answer to running out of memory)" if -code == signal.SIGKILL else ""
+    )
+    return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"
+
+
+def fill_standard_streams() -> None:
     """If one is closed, a pipe would get its number, and a child would take that for the stream."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
 
-class Warden:
-    def __init__(self, *, detached: bool = False) -> None:
-        """`detached`: not as a child, for a process whose children are killed along with it."""
-        _fill_standard_streams()
-        read_descriptor, self._descriptor = os.pipe()
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", _platform.__file__, *["detach"] * detached],
-                stdin=read_descriptor,
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        except BaseException:
-            os.close(self._descriptor)
-            raise
-        finally:
-            os.close(read_descriptor)
+_LIFELINES: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
-    def watch(self, pid: int, mark: str) -> None:
-        self._tell(f"+ {pid} {mark}\n")
 
-    def forget(self, pid: int, mark: str) -> None:
-        self._tell(f"- {pid} {mark}\n")
+def _let_go() -> None:
+    """A forked child must not keep its parent's workers alive."""
+    for lifeline in _LIFELINES:
+        lifeline.close()
 
-    def _tell(self, line: str) -> None:
-        with contextlib.suppress(BrokenPipeError):  # Somebody killed it; the pool works without.
-            os.write(self._descriptor, line.encode())
 
-    def disown(self) -> None:
-        os.close(self._descriptor)
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        os.close(self._descriptor)
+os.register_at_fork(after_in_child=_let_go)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from stepwell._backends.ray.connection import is_connected
 from stepwell._errors import EnvTimeout, UsageError, WorkerDied
-from stepwell._parallel.jobs import Death, Job, Runner, open_outcome, pack, spell
+from stepwell._parallel.jobs import Death, Job, Runner, open_outcome, pack, plain_function, spell
 from stepwell._platform import LONGEST_SLEEP, usable_cores
 from stepwell._pool.arguments import check_count, check_seconds
 
@@ -38,7 +38,7 @@ def parallel_map(
     A child that dies raises `WorkerDied`. However the call ends, no item is left running.
 
     Args:
-        function: Called with one item.
+        function: Called with one item. It may be `@ray.remote`, whose options are not used.
         items: Read to their end before any is run.
         workers: How many items may run at once. By default the usable cores.
         timeout: Seconds for the whole call, starting processes included. Then `EnvTimeout`,
@@ -51,7 +51,7 @@ def parallel_map(
     workers = usable_cores() if workers is None else check_count(workers, "workers")
     seconds = check_seconds(timeout, "timeout") or math.inf
     listed = list(items)
-    packed = pack(function, "the function")
+    packed = pack(plain_function(function), "the function")
     jobs = [Job(packed, pack(item, f"item {index}")) for index, item in enumerate(listed)]
     runner = _runner()
     try:

@@ -1,125 +1,155 @@
 """Runs jobs in local processes, which are kept for the next call.
 
-Each child is a loky executor of its own. With one executor for all, a death could not be traced
-to its item, and a timeout would end the jobs of other threads.
+They are started and ended as a pool's workers are. An executor from a library would not do: a
+death has to be traced to its item, a timeout must spare the jobs of other threads, and a child
+has to end with its caller even while it holds the GIL.
 """
 
-import multiprocessing
+import atexit
+import contextlib
 import os
-import re
-import signal
+import pickle
+import select
+import socket
 import sys
 import threading
-import time
-from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager
-from multiprocessing.util import Finalize
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
 
-from loky import BrokenProcessPool, ProcessPoolExecutor
-
-from stepwell._backends.process import describe_ending, with_thread_caps
+from stepwell._backends.inheritance import Inheritance, worker_environment, working_directory
+from stepwell._backends.warden import GuardedProcess, fill_standard_streams
 from stepwell._parallel.jobs import Death, Job, Outcome, run
+from stepwell._platform import nameless_file
+from stepwell._sources.registry import import_registrations
 
-_PARENT_CHECK_INTERVAL = 0.25
+
+class _Mailbox:
+    """One message at a time, in a file, so that no sender waits for the other end to read."""
+
+    def __init__(self, file: int, bell: socket.socket) -> None:
+        self._file, self.bell = file, bell
+        bell.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+
+    def put(self, message: Any) -> None:
+        with open(self._file, "wb", closefd=False) as stream:
+            stream.seek(0)
+            pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
+        with contextlib.suppress(ConnectionError):  # The other end is gone, which `take` will tell.
+            self.bell.send(b"!")
+
+    def take(self) -> Any:
+        """Wait for a message. None if the other end is gone."""
+        with contextlib.suppress(ConnectionError):
+            if self.bell.recv(1):
+                with open(self._file, "rb", closefd=False) as stream:
+                    stream.seek(0)
+                    message = pickle.load(stream)
+                os.ftruncate(self._file, 0)
+                return message
+        return None
 
 
-class _Shelf:
-    """The idle children. One that was started with another path or directory is of no use."""
+class _Child:
+    def __init__(self, setting: list[str]) -> None:
+        self.setting = setting
+        fill_standard_streams()
+        with ExitStack() as ours, ExitStack() as theirs:
+            file = nameless_file()
+            ours.callback(os.close, file)
+            bell, other_end = socket.socketpair()
+            self.mailbox = _Mailbox(file, ours.enter_context(bell))
+            shared = (file, theirs.enter_context(other_end).fileno())
+            environment = worker_environment({}, sys.argv)
+            self.process = GuardedProcess(__name__, Inheritance.here(), environment, shared)
+            ours.callback(self.process.close)
+            self._resources = ours.pop_all()
 
+    def is_sound(self) -> bool:
+        """For an idle one, whose bell rings only at its death, and sooner than its warden tells."""
+        return self.process.is_alive() and not _rung([self], 0)
+
+    def end(self) -> str:
+        with self._resources:
+            return self.process.kill()
+
+
+def _rung(children: Iterable[_Child], timeout: float) -> set[_Child]:
+    poll, by_bell = select.poll(), {child.mailbox.bell.fileno(): child for child in children}
+    for bell in by_bell:
+        poll.register(bell, select.POLLIN)
+    return {by_bell[bell] for bell, _ in poll.poll(timeout * 1000)}
+
+
+def main() -> None:
+    """The program that a child runs."""
+    inheritance, (file, bell) = Inheritance.receive()
+    import_registrations(inheritance.registrations)
+    mailbox, pid = _Mailbox(file, socket.socket(fileno=bell)), os.getpid()
+    while job := mailbox.take():
+        outcome = run(job)
+        if os.getpid() != pid:  # A child that the item forked has fallen through to here.
+            os._exit(0)
+        with contextlib.suppress(Exception):  # An idle child is killed without notice.
+            sys.stdout.flush()
+        mailbox.put(outcome)
+
+
+class _IdleChildren:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.children: list[tuple[list[str], ProcessPoolExecutor]] = []
-        self._finalizer: Finalize[None] | None = None
+        self._lock = threading.Lock()
+        self._children: list[_Child] = []
 
-    def take(self, setting: list[str]) -> ProcessPoolExecutor | None:
+    def take(self, setting: list[str]) -> _Child | None:
+        """One that was started with another path or directory is of no use, and is ended."""
         while True:
-            with self.lock:
-                if not self.children:
+            with self._lock:
+                if not self._children:
                     return None
-                its_setting, child = self.children.pop()
-            if its_setting == setting and all(p.is_alive() for p in child._processes.values()):
+                child = self._children.pop()
+            if child.setting == setting and child.is_sound():
                 return child
-            child.shutdown(kill_workers=True)
+            child.end()
 
-    def put(self, setting: list[str], child: ProcessPoolExecutor) -> None:
-        with self.lock:
-            self.children.append((setting, child))
-            # A process of multiprocessing's waits for its children before loky tells them to end.
-            self._finalizer = self._finalizer or Finalize(None, end_idle_children, exitpriority=20)
+    def put(self, child: _Child) -> None:
+        with self._lock:
+            self._children.append(child)
 
 
-_shelf = _Shelf()
-os.register_at_fork(after_in_child=lambda: _Shelf.__init__(_shelf))
+_idle = _IdleChildren()
+os.register_at_fork(after_in_child=lambda: _IdleChildren.__init__(_idle))
 
 
+@atexit.register
 def end_idle_children() -> None:
-    _shelf.take([])  # No child has this setting.
+    _idle.take([])  # No child has this setting.
 
 
 class ChildRunner:
     def __init__(self) -> None:
-        self._setting = [os.getcwd(), *sys.path]
-        self._running: dict[Future[Outcome], tuple[int, ProcessPoolExecutor]] = {}
+        self._setting = [working_directory(), *sys.path]
+        self._running: dict[int, _Child] = {}
 
     def start(self, index: int, job: Job) -> None:
-        while (child := _shelf.take(self._setting)) is not None:
-            try:
-                self._running[child.submit(run, job)] = index, child
-                return
-            except BrokenProcessPool:  # It died while it was idle.
-                child.shutdown()
-        child = ProcessPoolExecutor(
-            1, initializer=_settle_in, initargs=(os.getpid(),), env=with_thread_caps(os.environ)
-        )
-        with _children_allowed():
-            self._running[child.submit(run, job)] = index, child
+        self._running[index] = child = _idle.take(self._setting) or _Child(self._setting)
+        child.mailbox.put(job)
 
     def wait(self, timeout: float) -> dict[int, Outcome | Death]:
+        # A dead child's bell rings too, once its warden has ended whoever else held it.
+        rung = _rung(self._running.values(), timeout)
         outcomes: dict[int, Outcome | Death] = {}
-        for future in wait(self._running, timeout, FIRST_COMPLETED).done:
-            index, child = self._running.pop(future)
-            try:
-                outcomes[index] = future.result()
-            except BrokenProcessPool as error:
-                outcomes[index] = _death(error)
-                child.shutdown()
-            else:
-                _shelf.put(self._setting, child)
+        for index, child in list(self._running.items()):
+            if child in rung:
+                outcome = child.mailbox.take()
+                del self._running[index]
+                if outcome is None:
+                    outcome = Death(child.end())
+                else:
+                    _idle.put(child)
+                outcomes[index] = outcome
         return outcomes
 
     def stop(self) -> None:
-        for _, child in self._running.values():
-            child.shutdown(kill_workers=True)
-
-
-def _death(error: Exception) -> Death:
-    # loky gives the exit code only in its message, as in `{SIGKILL(-9)}`.
-    code = re.search(r"\((-?\d+)\)\}", str(error))
-    return Death(describe_ending(int(code[1])) if code else "died")
-
-
-@contextmanager
-def _children_allowed() -> Iterator[None]:
-    """Gymnasium's and SB3's workers are daemons, which multiprocessing forbids to have children.
-
-    Its reason is that those would be orphaned, and ours end with their parent.
-    """
-    process = multiprocessing.current_process()
-    with _shelf.lock:
-        was_daemon, process.daemon = process.daemon, False
-        try:
-            yield
-        finally:
-            process.daemon = was_daemon
-
-
-def _settle_in(parent: int) -> None:
-    signal.signal(signal.SIGINT, lambda number, frame: None)  # Ctrl-C is the caller's to handle.
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_PARENT_CHECK_INTERVAL)
-    os._exit(1)
+        with ExitStack() as ending:
+            for child in self._running.values():
+                ending.callback(child.end)

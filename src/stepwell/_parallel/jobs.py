@@ -2,6 +2,7 @@
 
 import pickle
 import reprlib
+import sys
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from stepwell._errors import Error, UsageError
@@ -33,6 +34,12 @@ class Runner(Protocol):
 
     def stop(self) -> None:
         """End the jobs that are still running."""
+
+
+def plain_function(function: Any) -> Any:
+    """The function under `@ray.remote`, whose options would undo what keeps items from starving."""
+    remote = getattr(sys.modules.get("ray.remote_function"), "RemoteFunction", ())
+    return function._function if isinstance(function, remote) else function
 
 
 def pack(value: Any, what: str) -> bytes:

@@ -12,13 +12,12 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from stepwell._backends.base import Shared
-from stepwell._backends.process import WorkerProcess, worker_environment
+from stepwell._backends.inheritance import Inheritance, worker_environment
+from stepwell._backends.process import WorkerProcess
 from stepwell._backends.process_link import ProcessLink
-from stepwell._backends.process_main import Inheritance
 from stepwell._backends.ray import wire
 from stepwell._backends.ray.relay import Relay
 from stepwell._backends.ray.wire import Invitation
-from stepwell._backends.warden import Warden
 
 _CONNECT_WAIT = 30.0
 
@@ -30,14 +29,12 @@ class StepwellWorker:
         # The node's own entries come first, since they hold the job's runtime environment.
         sys.path += [entry for entry in inheritance.path if entry not in sys.path]
         environment = worker_environment(invitation.variables, inheritance.argv)
-        directory = inheritance.directory if os.path.isdir(inheritance.directory) else os.getcwd()
-        inheritance = inheritance._replace(
-            path=[os.path.abspath(entry) for entry in sys.path], directory=directory
-        )
+        path = [os.path.abspath(entry) for entry in sys.path]
+        inheritance = inheritance._replace(path=path, caller=None)
         with ExitStack() as stack:
             shared = stack.enter_context(closing(Shared()))
-            warden = stack.enter_context(closing(Warden(detached=True)))
-            link = ProcessLink(partial(WorkerProcess, inheritance, environment, warden), shared)
+            start = partial(WorkerProcess, inheritance, environment, detached=True)
+            link = ProcessLink(start, shared)
             stack.callback(link.close)
             stack.callback(link.kill)
             connection = stack.enter_context(_connect(invitation))

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from stepwell._backends.base import Backend, BackendOptions, Link
-from stepwell._backends.process_main import Inheritance
+from stepwell._backends.inheritance import Inheritance
 from stepwell._backends.ray.actor import StepwellWorker
 from stepwell._backends.ray.connection import is_connected
 from stepwell._backends.ray.link import RayLink

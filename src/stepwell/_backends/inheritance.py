@@ -1,0 +1,121 @@
+"""What a fresh interpreter takes over from its caller, so that it behaves as a part of it."""
+
+import io
+import multiprocessing
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from stepwell._backends import signals
+from stepwell._backends.debugger import refuse_breakpoints
+from stepwell._backends.output import OutputSettings
+from stepwell._backends.ray.connection import joining_variables
+from stepwell._backends.script_functions import send_by_value
+from stepwell._backends.user_modules import find_by_file, user_modules
+from stepwell._sources.registry import export_registrations
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+
+
+class Inheritance(NamedTuple):
+    path: list[str]
+    directory: str
+    argv: list[str]
+    module_files: dict[str, str]
+    registrations: list[bytes]
+    output: OutputSettings
+    authkey: bytes
+    handled_signals: set[int]
+    caller: int | None  # Its pid, if it is on the same machine.
+
+    @classmethod
+    def here(cls) -> "Inheritance":
+        directory = working_directory()
+        return cls(
+            path=[os.path.normpath(os.path.join(directory, entry)) for entry in sys.path],
+            directory=directory,
+            argv=sys.argv[:],
+            module_files={name: str(module.__file__) for name, module in user_modules().items()},
+            registrations=export_registrations(),
+            output=OutputSettings.here(),
+            authkey=bytes(multiprocessing.current_process().authkey),
+            handled_signals=signals.handled_here(),
+            caller=os.getpid(),
+        )
+
+    def write(self, file: int, descriptors: Sequence[int], tracker: int | None) -> None:
+        with open(file, "wb", closefd=False) as stream:
+            pickle.dump((self, list(descriptors), tracker), stream)
+
+    @staticmethod
+    def receive() -> tuple["Inheritance", list[int]]:
+        """In the new process: take over all but `registrations` and `output`, which load code."""
+        passed = [int(number) for number in sys.argv[1].split(",")]
+        for descriptor in passed:
+            os.set_inheritable(descriptor, False)
+        with open(passed[0], "rb") as stream:
+            stream.seek(0)
+            inheritance, descriptors, tracker = pickle.load(stream)
+        sys.argv = inheritance.argv
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)  # A killed worker's prints are not lost.
+        signals.outlive(inheritance.handled_signals, inheritance.caller)
+        find_by_file(inheritance.module_files, first=inheritance.caller is not None)
+        _join_family(inheritance.authkey, tracker)
+        refuse_breakpoints(only_in_worker_threads=False)
+        send_by_value()
+        return inheritance, descriptors
+
+
+def working_directory() -> str:
+    """Empty if it has been deleted."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return ""
+
+
+@contextmanager
+def resource_tracker_copy() -> Iterator[int | None]:
+    """A descriptor of `multiprocessing`'s resource tracker, if this program has use for one.
+
+    A worker with a tracker of its own would unlink, at its end, the shared memory that it opened.
+    """
+    module = sys.modules.get("multiprocessing.resource_tracker")
+    if module and (module._resource_tracker._fd or "multiprocessing.shared_memory" in sys.modules):
+        descriptor = os.dup(module.getfd())
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+    else:
+        yield None
+
+
+def _join_family(authkey: bytes, tracker: int | None) -> None:
+    """As `multiprocessing` does for a child that it spawns."""
+    multiprocessing.current_process().authkey = authkey
+    if tracker is not None:
+        from multiprocessing import resource_tracker
+
+        resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
+
+
+def worker_environment(own: Mapping[str, str], argv: list[str]) -> dict[str, str]:
+    variables = {**os.environ, **joining_variables(argv), **own}
+    # Or the order of a set of strings would differ from worker to worker, and from run to run.
+    variables["PYTHONHASHSEED"] = variables.get("PYTHONHASHSEED") or "0"
+    # The workers fill the cores already. The BLAS libraries fall back on OpenMP's variable,
+    # so where the user has set that one, theirs must not be set over it.
+    if "OMP_NUM_THREADS" in variables:
+        return variables
+    return dict.fromkeys(_THREAD_VARIABLES, "1") | variables

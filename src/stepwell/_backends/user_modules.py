@@ -1,0 +1,55 @@
+"""The user's own modules: which they are, and how a worker finds those loaded by file path."""
+
+import os
+import site
+import sys
+from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
+from types import ModuleType
+
+
+def user_modules() -> dict[str, ModuleType]:
+    """The loaded modules that have a source file outside Python's library and site-packages."""
+    folders = [os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages()]
+    libraries = tuple(os.path.join(folder, "") for folder in folders)
+    found = {}
+    for name, module in sys.modules.copy().items():
+        # A lazy module would be loaded by a look at its attributes.
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if (
+            isinstance(file, str)
+            and not file.startswith(libraries)
+            and file.endswith(".py")
+            and "/site-packages/" not in file
+            and name.partition(".")[0] not in ("__main__", "__mp_main__", "stepwell")
+            and name == vars(module).get("__name__")
+        ):
+            found[name] = module
+    return found
+
+
+def find_by_file(files: Mapping[str, str], *, first: bool) -> None:
+    """Have each of these modules come from its file: `first`, or only if it is not on the path."""
+    sys.meta_path.insert(0 if first else len(sys.meta_path), _FileFinder(files))
+    sys.meta_path.append(_ParentFinder(files))
+
+
+class _FileFinder:
+    def __init__(self, files: Mapping[str, str]) -> None:
+        self._files = files
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        file = self._files.get(name)
+        return spec_from_file_location(name, file) if file and os.path.isfile(file) else None
+
+
+class _ParentFinder:
+    """A file can be loaded as `plugins.maze` where there is no package `plugins`."""
+
+    def __init__(self, files: Mapping[str, str]) -> None:
+        self._names = tuple(files)
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        is_parent = any(each.startswith(f"{name}.") for each in self._names)
+        return ModuleSpec(name, None, is_package=True) if is_parent else None
