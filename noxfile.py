@@ -37,16 +37,20 @@ def libraries(session: nox.Session) -> None:
     session.install(TORCH)
     session.install(
         "-e",
-        ".[test,fast,mujoco,atari,minari,plot]",
+        ".[test,fast,mujoco,atari,minari,parquet,plot]",
         *("dm-env", "dm-tree", "absl-py"),  # Old pips overlook the extra that names these.
         "envpool",
         "joblib",
+        "minigrid",
+        "mo-gymnasium",
         "mpe2",
         "opencv-python-headless",
+        "pandas",
         "pettingzoo",
         "pygame-ce",
         "stable-baselines3",
         "supersuit",
+        "tianshou",
         "torchrl",
         *("scipy", "lz4", "pycryptodome", "GPUtil"),  # For the AI Economist, whose pins are stale.
     )

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 import stepwell
 from stepwell._episodes.store import values
+from tests.store import test_format_2
 from tests.support.envs import Echo
 from tests.support.stores import Scripted, assert_same, file_of, play, store_as_agents
 
@@ -37,6 +38,17 @@ def test_cartpole(tmp_path):
         assert theirs.terminations.tolist() == [False] * (len(ours) - 1) + [ours.terminated]
         assert theirs.truncations.tolist() == [False] * (len(ours) - 1) + [ours.truncated]
         assert (label["seed"], label["index"]) == (ours.seed, ours.index)
+
+
+def test_groups_tasks_and_failures():
+    with pytest.warns(RuntimeWarning, match=r"left out: \[3\]"):
+        dataset = exported(stepwell.EpisodeStore(test_format_2.FIXTURE))
+    labels = list(dataset.storage.get_episode_metadata(range(len(dataset))))
+    assert [label["group"] for label in labels] == [0, 0, 1]
+    assert_same([values.loads(labels[2]["task"])], test_format_2.TASKS[1:])
+    assert values.loads(labels[2]["error"]) == "ValueError: no step 2"
+    extras = values.loads(dataset[2].infos["stepwell"]["extras"][0])
+    assert_same([extras], [test_format_2.expected(2).extras])
 
 
 def test_pong_is_small_and_exact_in_both(tmp_path):

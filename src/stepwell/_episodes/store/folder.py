@@ -3,9 +3,10 @@
 import contextlib
 import os
 import re
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
@@ -27,10 +28,38 @@ class NewerFormat(StoreError):
     """A file is from a later version of stepwell."""
 
 
+class WriteError(StoreError, OSError):
+    """The system refused a write. `errno` says why."""
+
+    @classmethod
+    def of(cls, path: Path, cause: OSError, advice: str) -> Self:
+        error = cls(f"cannot write {path}: {cause.strerror or cause}. {advice}")
+        error.errno = cause.errno
+        return error
+
+
 def check_folder(folder: Any) -> Path:
-    if not isinstance(folder, str | os.PathLike) or folder == "":
-        raise UsageError(f"a store is given by the path of a folder, not {folder!r:.80}.")
-    return Path(folder).expanduser().absolute()
+    return check_path(folder, "a store is given by the path of a folder")
+
+
+def check_path(given: Any, rule: str) -> Path:
+    """An absolute path, of which the system can tell whether it exists."""
+    if not isinstance(given, str | os.PathLike) or given == "":
+        raise UsageError(f"{rule}, not {given!r:.80}.")
+    try:
+        path = Path(given).expanduser().absolute()
+        # The system stops at the first part that is missing, so each is tried where it would be.
+        existing = next(each for each in (path, *path.parents) if each.exists())
+        for part in path.relative_to(existing).parts:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                (existing / part).lstat()
+    except RuntimeError:
+        problem = "there is no such home folder. Write it without the ~"
+    except (OSError, ValueError) as error:
+        problem = str(getattr(error, "strerror", error))
+    else:
+        return path
+    raise UsageError(f"cannot use the path {os.fspath(given)!r:.80}: {problem}.")
 
 
 def episode_path(folder: Path, index: int, count: int) -> Path:
@@ -56,9 +85,9 @@ def list_episodes(folder: Path) -> Array:
 
 
 @contextlib.contextmanager
-def writing(path: Path, *, sync: bool) -> Iterator[BinaryIO]:
-    """A file that appears at `path` whole, or not at all. Needs the folder's lock."""
-    unfinished = path.with_name(_UNFINISHED)
+def writing(path: Path, *, sync: bool, locked: bool = True) -> Iterator[BinaryIO]:
+    """A file that appears at `path` whole, or not at all. Say if the folder is not `locked`."""
+    unfinished = path.with_name(_UNFINISHED if locked else f"{_UNFINISHED}-{secrets.token_hex(4)}")
     try:
         unfinished.unlink(missing_ok=True)  # Not written over: it could be a link to anywhere.
         with open(unfinished, "xb") as file:
@@ -71,6 +100,20 @@ def writing(path: Path, *, sync: bool) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             unfinished.unlink()
         raise
+
+
+@contextlib.contextmanager
+def exporting(given: Any) -> Iterator[BinaryIO]:
+    """As `writing`, for a path that the user gave."""
+    path = Path(os.path.realpath(check_path(given, "an export needs the path of a file")))
+    if path.exists() and not path.is_file():
+        raise UsageError(f"cannot export to {given}: it is not a regular file. Give a file's path.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with writing(path, sync=True, locked=False) as file:
+            yield file
+    except OSError as error:
+        raise WriteError.of(path, error, "What was there before is unchanged.") from error
 
 
 @contextlib.contextmanager

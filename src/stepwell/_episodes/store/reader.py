@@ -10,9 +10,17 @@ import numpy as np
 
 from stepwell._episodes.episode import Episode
 from stepwell._episodes.store.archive import read_episode
-from stepwell._episodes.store.folder import MANIFEST, NewerFormat, check_folder, list_episodes
+from stepwell._episodes.store.folder import (
+    MANIFEST,
+    NewerFormat,
+    check_folder,
+    exporting,
+    list_episodes,
+)
 from stepwell._episodes.store.manifest import Manifest
+from stepwell._episodes.store.to_jsonl import write_jsonl
 from stepwell._episodes.store.to_minari import export
+from stepwell._episodes.store.to_parquet import write_parquet
 from stepwell._errors import StoreError, UsageError, warn
 
 
@@ -72,6 +80,16 @@ class EpisodeStore(Sequence[Episode]):
 
     def __repr__(self) -> str:
         return f"<EpisodeStore of {len(self):,} episodes in {str(self.path)!r}>"
+
+    def to_jsonl(self, path: str | os.PathLike[str]) -> None:
+        """Write a line of plain JSON for each episode. The file appears whole, or not at all."""
+        with exporting(path) as file:
+            write_jsonl(self, file)
+
+    def to_parquet(self, path: str | os.PathLike[str]) -> None:
+        """Write a row for each episode, with pyarrow. The file appears whole, or not at all."""
+        with exporting(path) as file:
+            write_parquet(self, Manifest.read(self.path), file)
 
     def to_minari(self, dataset_id: str, **metadata: Any) -> Any:
         """Write these episodes as a new local Minari dataset, losslessly, and return it.

@@ -18,6 +18,7 @@ from stepwell._episodes.store.folder import (
     EPISODES,
     LOCK,
     MANIFEST,
+    WriteError,
     episode_path,
     list_episodes,
     writing,
@@ -31,10 +32,6 @@ from stepwell._transport.spaces import Array
 # The rename alone survives a kill. A sync survives a power cut too, but can take far longer than
 # a short episode took to play, so syncing gets a share of the time.
 _SYNC_SHARE = 0.1
-
-
-class WriteError(StoreError, OSError):
-    """The system refused a write. `errno` says why."""
 
 
 class Missing(Sequence[int]):
@@ -57,7 +54,7 @@ class Missing(Sequence[int]):
 
 class Writer:
     def __init__(self, folder: Path, plan: Plan, stored: Array, checks_seeds: bool) -> None:
-        self.seed: Any = plan.seed
+        self.seed = plan.seed
         self._folder, self._plan = folder, plan
         self._stored, self._checks_seeds = stored, checks_seeds
         self._next_sync = monotonic() - 1 / _SYNC_SHARE  # A second's credit to begin with.
@@ -213,9 +210,8 @@ def _explained(path: Path) -> Iterator[None]:
             "it in a wrapper."
         ) from None
     except OSError as error:
-        failure = WriteError(
-            f"cannot write {path}: {error.strerror or error}. The episodes stored so far are "
-            "whole. Mend the cause, then go on with resume=True (--resume)."
+        advice = (
+            "The episodes stored so far are whole. Mend the cause, then go on with resume=True "
+            "(--resume)."
         )
-        failure.errno = error.errno
-        raise failure from error
+        raise WriteError.of(path, error, advice) from error
