@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -153,6 +154,39 @@ def test_a_replay_ends_on_the_frame_that_gymnasium_renders(film, env, name, kwar
     last, expected = frames()[-1], real.render()
     scale = len(last) // len(expected)
     assert np.abs(last[::scale, ::scale].astype(int) - expected).mean() < 0.2
+
+
+@pytest.mark.parametrize("name", ["minigrid:MiniGrid-DoorKey-5x5-v0", "MiniGrid-DoorKey-5x5-v0"])
+def test_minigrid_is_rendered_and_not_filmed_as_its_symbols(name):
+    real = gymnasium.make("minigrid:MiniGrid-DoorKey-5x5-v0", render_mode="rgb_array")
+    [episode] = play("store", name, 1, seed=0, max_episode_steps=5)
+    arguments = "show", "store", "--episode", "0", "--video", "out/a b.gif"
+    subprocess.run([sys.executable, "-m", "stepwell", *arguments], check=True)  # With no minigrid.
+    real.reset(seed=episode.seed)
+    for action in episode.actions:
+        real.step(action)
+    assert np.abs(frames()[-1][::2, ::2].astype(int) - real.render()).mean() < 0.2
+
+
+def test_symbols_that_cannot_be_replayed_are_not_filmed(film):
+    grid = spaces.Box(0, 255, (7, 7, 3), np.uint8)
+    play("store", partial(Scripted, grid, lambda t: np.full((7, 7, 3), t + 1, np.uint8)))
+    code, _, error = film()
+    assert (code, "--env" in error) == (2, True)
+
+
+def test_a_replay_is_reset_with_its_task(film):
+    play("store", "Pendulum-v1", 2, tasks=[{"x_init": 0.1}], max_episode_steps=3)
+    assert film()[0] == 0
+
+
+def test_each_objective_is_drawn(plot):
+    [episode] = play(None, partial(Counter, 1), 1)
+    played = [dataclasses.replace(episode, rewards=np.array([[k, -2.0 * k]])) for k in range(3)]
+    store_as_agents(Path("store"), [[(None, each)] for each in played])
+    first, _, second, *_ = plot().axes
+    assert first.collections[0].get_offsets()[:, 1].tolist() == [0, 1, 2]
+    assert second.collections[0].get_offsets()[:, 1].tolist() == [0, -2, -4]
 
 
 def test_a_replay_that_differs_is_refused_until_the_env_is_named(film):

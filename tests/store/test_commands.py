@@ -1,15 +1,21 @@
 """`stepwell run --out` and the text of `stepwell show`. Its pictures are tested in integration/."""
 
+import dataclasses
 import json
+import os
 import re
 import sys
+import textwrap
 from functools import partial
 
+import numpy as np
 import pytest
+from gymnasium import spaces
 
 import stepwell
+from tests.store import test_format_2
 from tests.support.envs import Counter
-from tests.support.stores import assert_same, command, file_of, play, store_as_agents
+from tests.support.stores import Scripted, assert_same, command, file_of, play, store_as_agents
 
 
 def test_run_stores_and_resumes(tmp_path, capsys):
@@ -66,6 +72,76 @@ def test_show_keeps_the_names_of_agents_as_text(tmp_path, capsys):
     assert re.search(r"\[/red\]:smile: +1 +1 +1 +1 +1 *\n *é +2 +2 +1 +3 +2", out)
 
 
+def test_show_counts_the_agents_of_an_episode_as_one_sample(tmp_path, capsys):
+    played = play(None, [partial(Counter, n) for n in (1, 2, 6)], 3)
+    store_as_agents(tmp_path, [[(agent, each) for agent in range(8)] for each in played])
+    facts = json.loads(command(capsys, "show", tmp_path, "--json")[1])
+    margin = 4.30265 * np.std([1, 2, 6], ddof=1) / 3**0.5
+    assert facts["return_interval"] == pytest.approx([3 - margin, 3 + margin])
+
+
+def test_show_gives_a_figure_for_each_objective(tmp_path, capsys):
+    [episode] = play(None, partial(Counter, 1), 1)
+    played = [dataclasses.replace(episode, rewards=np.array([[k, -2.0 * k]])) for k in range(3)]
+    store_as_agents(tmp_path, [[(None, each)] for each in played])
+    assert "Return  mean [1  -2]" in command(capsys, "show", tmp_path)[1]
+    facts = json.loads(command(capsys, "show", tmp_path, "--json")[1])
+    assert (facts["mean_return"], facts["min_return"]) == ([1, -2], [0, -4])
+
+
+def test_show_names_groups_and_failed_episodes(capsys):
+    code, out, _ = command(capsys, "show", test_format_2.FIXTURE)
+    assert (code, out.splitlines()[0]) == (0, "Scripted: 4 episodes, 2 seeds")
+    assert re.search(r"^ +2 +1 +0.5 +2 +failed", out, re.MULTILINE)
+    assert re.search(r"Failed +2 episodes.*\n +2: ValueError: no step 2\n", out)
+    out = command(capsys, "show", test_format_2.FIXTURE, "--episode", 3)[1]
+    assert re.search(r"Task +question:\n.*\n\nError +ValueError: no step 0", out)
+    facts = json.loads(command(capsys, "show", test_format_2.FIXTURE, "--json")[1])
+    assert (facts["errors"], list(facts["failed_episodes"])) == ([], ["2", "3"])
+
+
+def test_show_prints_text_as_a_transcript(tmp_path, capsys):
+    said = ["Add:\n2 + 2", "[b]No[/b] é" + " x" * 99, [{"role": "tool", "content": "a\nb"}], "Yes."]
+    env = partial(Scripted, stepwell.ObjectSpace(), said.__getitem__)
+    play(tmp_path, env, 1, policy=lambda batch: ["4"], pool={"action_space": spaces.Text(1)})
+    transcript = f"""
+        env     Add:
+                2 + 2
+        policy  4
+        reward  0.5
+        env     {said[1]}
+        policy  4
+        reward  1
+        env     - role: tool
+                  content:
+                    a
+                    b
+        policy  4
+        reward  1.5
+        env     Yes.
+    """
+    assert textwrap.dedent(transcript) in command(capsys, "show", tmp_path, "--episode", 0)[1]
+
+
+def test_numbers_get_no_transcript(tmp_path, capsys):
+    play(tmp_path)
+    assert "policy" not in command(capsys, "show", tmp_path, "--episode", 0)[1]
+
+
+def test_stored_text_cannot_steer_the_terminal(tmp_path, capsys):
+    odd = "a\x1b[2J\x9b\r\u202e\ud800z"
+    [episode] = play(None, partial(Counter, 1), 1)
+    told = dataclasses.replace(episode, obs=(odd, odd), task={odd: odd}, error=odd)
+    store_as_agents(tmp_path, [[(odd, told)], [(odd, told)]])
+    manifest = json.loads((tmp_path / "store.json").read_text())
+    manifest["envs"][0]["id"], manifest["observation_space"] = odd, {"type": "Object"}
+    (tmp_path / "store.json").write_text(json.dumps(manifest))
+    for more in [[], ["--episode", 0], ["--episode", 0, "--agent", "b"]]:
+        text = "".join(command(capsys, "show", tmp_path, *more)[1:])
+        assert r"a\x1b[2J\x9b" in text
+        assert not set(text) & set(odd[1] + odd[5:-1])
+
+
 def test_show_on_a_store_with_no_episode_yet(tmp_path, capsys):
     play(tmp_path, episodes=1)
     file_of(tmp_path, 0).unlink()
@@ -77,6 +153,17 @@ def test_show_on_a_store_with_no_episode_yet(tmp_path, capsys):
     ("arguments", "words"),
     [
         ("run CartPole-v1 --resume", "--resume needs --out"),
+        (f"run CartPole-v1 --episodes {10**20}", "'--episodes': 100000000000000000000 is more"),
+        (f"run CartPole-v1 --num-envs {10**20}", "'--num-envs': 100000000000000000000 is more"),
+        ("run CartPole-v1 --out ~nobody-here/x", "no such home folder"),
+        (f"run CartPole-v1 --out {'x' * 300}", "File name too long"),
+        (f"run CartPole-v1 --out new/{'x' * 300}/y", "File name too long"),
+        (f"run {'x' * 300}", "there is no env"),
+        (f"run {'x' * 300}:make", "there is no module"),
+        (f"show {'x' * 300}", "File name too long"),
+        ("show a\0b", "null byte"),
+        (f"show store --episode {10**20}", "there is no episode"),
+        ("show store --agent a", "Add --episode"),
         ("show nowhere", "nowhere does not exist"),
         ("show store/episodes", "is not an episode store"),
         ("show store --episode 4", "the store has 4, from 0 to 3"),
@@ -94,6 +181,27 @@ def test_a_mistake_gets_one_line(tmp_path, capsys, monkeypatch, arguments, words
     code, out, error = command(capsys, *arguments.split())
     assert (code, out, error.count("\n")) == (2, "", 1)
     assert words in error
+
+
+def test_to_parquet_names_its_extra_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(stepwell.UsageError, match=r"stepwell\[parquet\]"):
+        play(tmp_path / "store").to_parquet(tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["store"]
+
+
+def test_an_export_takes_the_place_of_a_file_and_of_nothing_else(tmp_path):
+    store = play(tmp_path / "store", partial(Counter, 1), 2)
+    (tmp_path / "link").symlink_to("file")
+    store.to_jsonl(tmp_path / "link")
+    lines = (tmp_path / "file").read_text().splitlines()
+    assert [json.loads(line)["rewards"] for line in lines] == [[1], [1]]
+    os.mkfifo(tmp_path / "pipe")
+    for name in ("store", "pipe"):
+        with pytest.raises(stepwell.UsageError, match="not a regular file"):
+            store.to_jsonl(tmp_path / name)
+    with pytest.raises(stepwell.StoreError, match="cannot write"):
+        store.to_jsonl(tmp_path / "file" / "below")
 
 
 def test_to_minari_names_its_extra(tmp_path, monkeypatch):

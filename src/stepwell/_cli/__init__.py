@@ -1,6 +1,5 @@
 """The `stepwell` command. Each subcommand is a function in a file of its own."""
 
-import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -9,6 +8,7 @@ import typer
 from stepwell import __version__
 from stepwell._cli.bench import bench
 from stepwell._cli.check import check
+from stepwell._cli.output import print_error
 from stepwell._cli.run import run
 from stepwell._cli.show import show
 from stepwell._errors import Error, UsageError
@@ -46,12 +46,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _refuse(f"{reason}{'' if reason[-1] in '.?' else '.'} See '{command} --help'.")
     except UsageError as error:
         return _refuse(str(error))
+    except MemoryError:
+        print_error("out of memory. Ask for fewer envs or episodes.")
+        return 1
     except Error as error:
-        print(f"error: {error}", file=sys.stderr)
+        print_error(str(error))
         return 1
     return int(code or 0)
 
 
 def _refuse(reason: str) -> int:
-    print("error:", *reason.split(), file=sys.stderr)
+    print_error(" ".join(reason.split()))
     return 2

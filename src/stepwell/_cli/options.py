@@ -8,9 +8,18 @@ import typer
 
 from stepwell._errors import UsageError
 
+_LARGEST_COUNT = 10**15
+
 
 def count_option(purpose: str) -> Any:
-    return typer.Option(min=1, metavar="N", help=purpose)
+    return typer.Option(min=1, metavar="N", help=purpose, callback=_check_not_huge)
+
+
+def _check_not_huge(count: int | None) -> int | None:
+    """As Typer's `max` it would stand in every line of the help."""
+    if count is not None and count > _LARGEST_COUNT:
+        raise typer.BadParameter(f"{count} is more than {_LARGEST_COUNT:,}.")
+    return count
 
 
 Env = Annotated[

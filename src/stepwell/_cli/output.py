@@ -3,25 +3,44 @@
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+LABEL_WIDTH = 8
 _PIPED_WIDTH = 100
+# What would steer a terminal, turn the text around, or fail to encode.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Line breaks and tabs stay. Other control characters are spelt as Python spells them."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class _TextConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
+def print_error(text: str) -> None:
+    print("error:", printable(text), file=sys.stderr)
 
 
 def console() -> Console:
-    """Text is printed as it is: ids and messages may hold what looks like markup."""
+    """Text is printed as it is: ids and messages may hold markup, or a terminal's escapes."""
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     width = None if sys.stdout.isatty() else _PIPED_WIDTH
-    return Console(markup=False, emoji=False, highlight=False, width=width)
+    return _TextConsole(markup=False, emoji=False, highlight=False, width=width)
 
 
 @contextmanager
@@ -62,6 +81,8 @@ def print_json(facts: dict[str, Any]) -> None:
 
 def _finite(value: Any) -> Any:
     """JSON has neither NaN nor infinity, so they become null."""
+    if isinstance(value, np.ndarray | np.generic):
+        return _finite(value.tolist())
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -73,8 +94,10 @@ def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def figure(number: float) -> str:
+def figure(number: Any) -> str:
     """Four digits, or all that stand before the point: 0.1235, 22.65, 12,346."""
+    if np.ndim(number):
+        return f"[{'  '.join(map(figure, number))}]"
     return f"{number:,.0f}" if 1000 <= abs(number) < 1e12 else f"{number:.4g}"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepwell._cli.output import count_of, figure
+from stepwell._cli.output import count_of, figure, printable
 from stepwell._episodes.store.survey import Survey
 from stepwell._errors import UsageError, missing_extra
 from stepwell._transport.spaces import Array
@@ -40,21 +40,24 @@ def draw_plot(survey: Survey, name: str, kind: str) -> bytes:
     from matplotlib import style
     from matplotlib.figure import Figure
 
-    groups = {str(agent): rows for agent, rows in survey.by_agent().items()}
+    groups = {printable(str(agent)): rows for agent, rows in survey.by_agent().items()}
+    name, objectives = printable(name), list(np.ndindex(survey.rows["total_reward"].shape[1:]))
     if len(groups) > len(_COLOURS):
         groups = {"all": survey.rows}
     with style.context(["default", _STYLE]):
-        picture = Figure(figsize=(9, 5.5), dpi=150, layout="constrained")
-        top, bottom = picture.subplots(2, 2, sharey="row", width_ratios=(5, 1))
-        top[0].sharex(bottom[0])
-        _draw_row(top, groups, "total_reward", "Return")
-        _draw_row(bottom, groups, "length", "Length")
+        picture = Figure(figsize=(9, 3.5 + 2 * len(objectives)), dpi=150, layout="constrained")
+        *tops, bottom = picture.subplots(len(objectives) + 1, 2, sharey="row", width_ratios=(5, 1))
+        for top, objective in zip(tops, objectives, strict=True):
+            top[0].sharex(bottom[0])
+            series = [(r["index"], r["total_reward"][:, *objective]) for r in groups.values()]
+            _draw_row(top, series, " ".join(map(str, ("Return", *objective))))
+        _draw_row(bottom, [(rows["index"], rows["length"]) for rows in groups.values()], "Length")
         bottom[0].set_xlabel("Episode")
         bottom[1].set_xlabel("Count")
         episodes = count_of(len(np.unique(survey.rows["index"])), "episode")
         picture.suptitle(f"{textwrap.shorten(name, 70) or name[:70]}: {episodes}", weight="bold")
         if len(groups) > 1:
-            handles = top[0].collections  # Given outright: a label that starts with _ is hidden.
+            handles = bottom[0].collections  # Given outright: a label with a leading _ is hidden.
             legend = picture.legend(handles, groups, loc="outside right center", title="Agent")
             for handle in filter(None, legend.legend_handles):
                 handle.set(alpha=1, sizes=[30])
@@ -63,18 +66,20 @@ def draw_plot(survey: Survey, name: str, kind: str) -> bytes:
     return content.getvalue()
 
 
-def _draw_row(panels: Any, groups: dict[str, Array], field: str, label: str) -> None:
+def _draw_row(panels: Any, groups: list[tuple[Array, Array]], label: str) -> None:
+    """Each group has its episodes' indices, and their values."""
     from matplotlib.ticker import MaxNLocator
 
     series, side = panels
-    drawn = [rows[np.abs(rows[field]) < _LARGEST] for rows in groups.values()]
-    values = np.concatenate([rows[field] for rows in drawn])
+    drawn = [np.stack(group)[:, np.abs(group[1]) < _LARGEST] for group in groups]
+    parts = [y for _, y in drawn]
+    values = np.concatenate(parts)
     crowd = np.log10(len(values) + 1)
     size, alpha = np.interp(crowd, (1, 4), (28, 3)), np.interp(crowd, (2, 5), (0.8, 0.1))
-    window = max(map(len, drawn)) // 20
-    for place, (rows, colour) in enumerate(zip(drawn, _COLOURS, strict=False)):
+    window = max(map(len, parts)) // 20
+    for place, ((indices, y), colour) in enumerate(zip(drawn, _COLOURS, strict=False)):
         # Side by side, because agents who share a reward would hide each other.
-        x, y = rows["index"] + 0.8 * ((place + 0.5) / len(drawn) - 0.5), rows[field]
+        x = indices + 0.8 * ((place + 0.5) / len(drawn) - 0.5)
         series.scatter(x, y, size, colour, alpha=alpha, linewidths=0, rasterized=len(y) > 5000)
         if 3 <= window <= len(y):
             line = colour if len(groups) > 1 else "0.1"
@@ -82,7 +87,6 @@ def _draw_row(panels: Any, groups: dict[str, Array], field: str, label: str) -> 
     notes = [f"line: mean of {window:,} episodes"] * (window >= 3)
     if len(values):
         notes.insert(0, f"mean {figure(values.mean())}")
-        parts = [rows[field] for rows in drawn]
         side.hist(
             parts,
             _edges(values),
@@ -90,7 +94,7 @@ def _draw_row(panels: Any, groups: dict[str, Array], field: str, label: str) -> 
             color=_COLOURS[: len(parts)],
             orientation="horizontal",
         )
-    if left_out := sum(map(len, groups.values())) - len(values):
+    if left_out := sum(len(y) for _, y in groups) - len(values):
         notes.append(f"{left_out:,} not finite")
     series.set_title(",  ".join(notes), loc="left", fontsize=9, color="0.35")
     series.set_ylabel(label)

@@ -26,6 +26,8 @@ from stepwell._transport.spaces import Array, Layout
 
 _WORD = re.compile(r"[\w-]*", re.ASCII)
 _ATARI_ID = re.compile(r"ALE/\w+-v\d+", re.ASCII)
+# Libraries that register their ids when they are imported, by how those ids begin.
+_MODULES = {"MiniGrid": "minigrid", "BabyAI": "minigrid"}
 _NAME_THE_ENV = "Name the env yourself, as it was played: --env ID or --env module:factory."
 
 
@@ -56,12 +58,17 @@ def choose_env(
             raise NotReplayable(
                 f"episode {episode.index} has no images, and its env has no id. {_NAME_THE_ENV}"
             )
-        if stored_id not in gymnasium.registry and not _ATARI_ID.fullmatch(stored_id):
+        env = _known_id(stored_id)
+        if env is None:
             raise NotReplayable(
                 f"episode {episode.index} has no images, and {stored_id!r} is not in Gymnasium's "
                 f"own registry, so it is not built unasked. {_NAME_THE_ENV}"
             )
-        env = stored_id
+        if not _is_plain(episode.task):
+            raise NotReplayable(
+                f"a replay takes only numbers and single words from a store, but the task is "
+                f"{episode.task!r:.80}. If you trust the store, add --env {env}."
+            )
     if kwargs is None:
         same_id = stored_id is not None and env.rpartition(":")[2] == stored_id.rpartition(":")[2]
         kwargs = stored_kwargs if same_id else {}
@@ -72,6 +79,16 @@ def choose_env(
                 "the env's kwargs with --kwargs."
             )
     return Choice(env, kwargs)
+
+
+def _known_id(stored_id: str) -> str | None:
+    """The id to build, which imports no module but one that is named in this file."""
+    if stored_id in gymnasium.registry or _ATARI_ID.fullmatch(stored_id):
+        return stored_id
+    name = stored_id.rpartition(":")[2]
+    module = _MODULES.get(name.partition("-")[0])
+    is_known = module and stored_id in (name, f"{module}:{name}") and "-v" in name
+    return f"{module}:{name}" if is_known else None
 
 
 def _is_plain(value: Any) -> bool:
@@ -126,7 +143,8 @@ def _frames(pool: Envs, episode: Episode, name: str, steps: Container[int]) -> I
         )
 
     layout = Layout(pool.action_space)
-    batch = pool.reset(seed=[episode.seed])
+    options = None if episode.task is None else dict(episode.task)
+    batch = pool.reset(seed=[episode.seed], options=options)
     for t in range(len(episode) + 1):
         if t:
             if batch.done[0]:

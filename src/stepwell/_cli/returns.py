@@ -1,18 +1,20 @@
 """The returns and lengths of episodes, as text and as JSON."""
 
 import math
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 
-from stepwell._cli.output import figure
+from stepwell._cli.output import LABEL_WIDTH, count_of, figure
 from stepwell._episodes.evaluation import Evaluation
 from stepwell._transport.spaces import Array
 
 _MOST_BARS = 8
 _BAR_WIDTH = 40
+_MOST_ERRORS = 5
 
 
 def facts_of(evaluation: Evaluation) -> dict[str, Any]:
@@ -22,24 +24,38 @@ def facts_of(evaluation: Evaluation) -> dict[str, Any]:
         "mean_return": evaluation.mean,
         "std_return": evaluation.std,
         "return_interval": evaluation.interval,
-        "min_return": float(evaluation.returns.min()),
-        "max_return": float(evaluation.returns.max()),
+        "min_return": evaluation.returns.min(0),
+        "max_return": evaluation.returns.max(0),
         "mean_length": float(evaluation.lengths.mean()),
+        **({"failed_episodes": dict(evaluation.errors)} if evaluation.errors else {}),
     }
 
 
 def print_returns(out: Console, evaluation: Evaluation) -> None:
     returns, lengths = evaluation.returns, evaluation.lengths
     low, high = evaluation.interval
+    bounded = bool(np.isfinite(low).any())
     spread = f"  (95% interval {figure(low)} to {figure(high)}, std {figure(evaluation.std)})"
-    print_fact(out, "Return", f"mean {figure(evaluation.mean)}", spread * math.isfinite(low))
-    _print_histogram(out, returns)
+    print_fact(out, "Return", f"mean {figure(evaluation.mean)}", spread * bounded)
+    if returns.ndim == 1:
+        _print_histogram(out, returns)
     extremes = f"  (from {lengths.min():,} to {lengths.max():,})"
     print_fact(out, "Length", f"mean {figure(lengths.mean())}", extremes)
+    _print_errors(out, evaluation.errors)
+
+
+def _print_errors(out: Console, errors: Mapping[int, str]) -> None:
+    if errors:
+        print_fact(out, "Failed", count_of(len(errors), "episode"), "  (counted as far as played)")
+    for index in sorted(errors)[:_MOST_ERRORS]:
+        headline = errors[index].strip().partition("\n")[0]
+        print_fact(out, "", "", f"{index}: {headline:.200}")
+    if len(errors) > _MOST_ERRORS:
+        print_fact(out, "", "", "... --json lists them all.")
 
 
 def print_fact(out: Console, label: str, value: str, detail: str = "") -> None:
-    out.print(f"{label:<8}", end="")
+    out.print(f"{label:<{LABEL_WIDTH}}", end="")
     out.print(value, style="bold", end="")
     out.print(detail, soft_wrap=True)
 
@@ -52,7 +68,7 @@ def _print_histogram(out: Console, returns: Array) -> None:
     width = max(1, min(_BAR_WIDTH, out.width - label_width - 20))
     block = "#" if out.options.ascii_only else "■"
     for label, count in bars.items():
-        out.print(f"{'':8}{label:>{label_width}} ", end="")
+        out.print(f"{'':{LABEL_WIDTH}}{label:>{label_width}} ", end="")
         out.print(block * math.ceil(width * count / most), style="cyan", end="")
         out.print(f" {count:,}" if count else "")
 

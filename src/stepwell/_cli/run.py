@@ -3,6 +3,7 @@
 import os
 import secrets
 import sys
+from enum import Enum
 from time import perf_counter
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from stepwell._cli.loading import building, load_env, load_policy
 from stepwell._cli.output import console, count_of, figure, print_json, stdout_kept_clean
 from stepwell._cli.returns import facts_of, print_fact, print_returns
 from stepwell._cli.roles import RoleResult, facts_of_roles, open_pool, play_roles, print_roles
+from stepwell._cli.tasks import read_tasks
 from stepwell._episodes.collect import collect
 from stepwell._episodes.evaluate import evaluate
 from stepwell._episodes.evaluation import Evaluation
@@ -25,13 +27,27 @@ from stepwell._errors import UsageError
 from stepwell._platform import usable_cores
 from stepwell._pool.pool import Pool
 
+_EPISODES = 100
 _ENVS_PER_WORKER = 8
+_OnFailure = Enum("_OnFailure", {"raise": "raise", "record": "record"})
 
 
 def run(
     env: options.Env,
-    episodes: Annotated[int, options.count_option("How many episodes to play.")] = 100,
+    episodes: Annotated[
+        int | None, options.count_option(f"By default {_EPISODES}, or a group for each task.")
+    ] = None,
     policy: options.PolicyName = None,
+    tasks: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="JSON Lines: each is the options of a group's resets."),
+    ] = None,
+    group_size: Annotated[
+        int, options.count_option("How many episodes in a row share a seed and a task.")
+    ] = 1,
+    on_failure: Annotated[
+        _OnFailure, typer.Option(help="Whether a failing episode ends the run, or is recorded.")
+    ] = _OnFailure["raise"],
     num_envs: Annotated[
         int | None, options.count_option(f"By default {_ENVS_PER_WORKER} per worker.")
     ] = None,
@@ -62,6 +78,9 @@ def run(
 ) -> None:
     """Play episodes, and print their returns, their lengths and the speed."""
     env_kwargs = options.parse_kwargs(kwargs)
+    task_list = None if tasks is None else read_tasks(tasks)
+    if episodes is None:
+        episodes = _EPISODES if task_list is None else len(task_list) * group_size
     if num_envs is None:
         num_envs = min(episodes, _ENVS_PER_WORKER * (workers or usable_cores()))
     if resume and out is None:
@@ -87,6 +106,9 @@ def run(
             arguments: dict[str, Any] = {
                 "episodes": episodes,
                 "seed": seed if core._origin.source.takes_seeds else None,
+                "tasks": task_list,
+                "group_size": group_size,
+                "on_failure": on_failure.value,
                 "max_episode_steps": max_episode_steps,
                 "progress": sys.stderr.isatty(),
             }

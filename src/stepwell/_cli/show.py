@@ -14,13 +14,22 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from stepwell._cli import options
-from stepwell._cli.output import console, count_of, figure, print_json, stdout_kept_clean
+from stepwell._cli.output import (
+    console,
+    count_of,
+    figure,
+    print_error,
+    print_json,
+    stdout_kept_clean,
+)
 from stepwell._cli.plot import draw_plot, plot_format
 from stepwell._cli.returns import facts_of, print_fact, print_returns
+from stepwell._cli.transcript import print_entry, print_transcript
 from stepwell._cli.video import check_video, encode_gif, film
 from stepwell._episodes.episode import Episode
 from stepwell._episodes.progress import counted
 from stepwell._episodes.store.archive import read_episode, read_summaries
+from stepwell._episodes.store.folder import check_path
 from stepwell._episodes.store.manifest import Manifest
 from stepwell._episodes.store.reader import EpisodeStore
 from stepwell._episodes.store.survey import Survey
@@ -38,13 +47,14 @@ def show(
         Path | None, typer.Option(metavar="FILE", help="Draw returns and lengths: png, svg or pdf.")
     ] = None,
     episode: Annotated[
-        int | None, typer.Option(min=0, metavar="K", help="Show only the episode with this index.")
+        int | None,
+        typer.Option(min=0, metavar="K", help="Only this episode; text as a transcript."),
     ] = None,
     video: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a GIF of that episode.")
     ] = None,
     agent: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Whose video. By default the first agent's.")
+        str | None, typer.Option(metavar="NAME", help="Whose transcript or video.")
     ] = None,
     env: Annotated[
         str | None,
@@ -54,8 +64,10 @@ def show(
     as_json: options.AsJson = False,
 ) -> None:
     """Summarise an episode store, and check its files for damage."""
-    if video is None and (agent, env, kwargs) != (None, None, None):
-        raise UsageError("--agent, --env and --kwargs are about the video. Add --video FILE.")
+    if video is None and (env, kwargs) != (None, None):
+        raise UsageError("--env and --kwargs are about the video. Add --video FILE.")
+    if episode is None and agent is not None:
+        raise UsageError("--agent is about one episode. Add --episode K.")
     if video is not None:
         if episode is None:
             raise UsageError("--video needs --episode K, the index of the episode to film.")
@@ -86,20 +98,23 @@ def show(
         notes.append(_save(plot, draw_plot(survey, name, kind), "Plot"))
     if video:
         with stdout_kept_clean(True):
-            played = _episode_of(store.path, chosen[0], agent)
-            with film(played, manifest, env, env_kwargs) as footage:
+            if not (played := _episodes_of(store.path, chosen[0], agent)):
+                raise UsageError(f"no agent of this seat took part in episode {episode}.")
+            with film(played[0], manifest, env, env_kwargs) as footage:
                 notes.append(_save(video, encode_gif(footage), "Video", footage.about))
 
     with np.errstate(invalid="ignore", over="ignore"):  # Returns may be infinite.
         if as_json:
             print_json(_facts(store, manifest, survey, failures))
         else:
-            _print_report(name, manifest, survey, files[:, 0] if whole else None, notes)
+            in_full = not (whole or video or survey.failures)
+            episodes = _episodes_of(store.path, chosen[0], agent) if in_full else []
+            _print_report(name, manifest, survey, files[:, 0] if whole else None, episodes, notes)
     for failure in failures[:_MOST_FAILURES]:
-        print(f"error: {failure}", file=sys.stderr)
+        print_error(str(failure))
     if len(failures) > _MOST_FAILURES:
         more = count_of(len(failures) - _MOST_FAILURES, "more file")
-        print(f"error: {more} cannot be read. --json lists them all.", file=sys.stderr)
+        print_error(f"{more} cannot be read. --json lists them all.")
     if failures:
         raise typer.Exit(1)
 
@@ -113,19 +128,22 @@ def _file_of(store: EpisodeStore, index: int) -> Array:
     return found
 
 
-def _episode_of(folder: Path, file: Array, agent: str | None) -> Episode:
+def _episodes_of(folder: Path, file: Array, agent: str | None) -> list[Episode]:
+    """Those in one file: of all its agents, unless one is named."""
     index, count = file.tolist()
     names = [str(summary.agent) for summary in read_summaries(folder, index, count)]
     if agent is not None and agent not in names:
         known = "no agents" if names == ["None"] else f"the agents {', '.join(names)}"
         raise UsageError(f"episode {index} has no agent {agent!r}. It has {known}.")
-    return read_episode(folder, index, count, 0 if agent is None else names.index(agent))
+    positions = range(count) if agent is None else [names.index(agent)]
+    return [read_episode(folder, index, count, position) for position in positions]
 
 
 def _save(path: Path, content: bytes, label: str, about: str = "") -> Sequence[str]:
+    target = check_path(path, f"the {label.lower()} needs the path of a file")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(content)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}.") from None
     return label, str(path), about and f"  ({about})"
@@ -149,14 +167,16 @@ def _print_report(
     manifest: Manifest | None,
     survey: Survey,
     indices: Array | None,
+    episodes: list[Episode],
     notes: list[Sequence[str]],
 ) -> None:
-    """`indices` are those of the whole store, or None if one episode was asked for."""
+    """`indices` are those of the whole store, or None if one was asked for: that of `episodes`."""
     out, rows = console(), survey.rows
     played = count_of(len(np.unique(rows["index"])), "episode")
     agents = f" of {count_of(len(survey.agents), 'agent')}" * _has_agents(survey)
     out.print(
-        f"{name}: {played}{agents}{f', seed {manifest.seed}' if manifest else ''}", soft_wrap=True
+        f"{name}: {played}{agents}{f', {manifest.seed_in_words()}' if manifest else ''}",
+        soft_wrap=True,
     )
     if len(rows):
         out.print(
@@ -164,6 +184,7 @@ def _print_report(
         )
     if len(rows) > 1 and indices is not None:
         print_returns(out, survey.evaluation)
+    _print_episodes(out, episodes, manifest)
     if manifest:
         for label, space in zip(("Obs", "Actions"), manifest.spaces(), strict=True):
             print_fact(out, label, "", _shortened(" ".join(str(space).split()), out))
@@ -174,6 +195,19 @@ def _print_report(
         )
     for note in notes:
         print_fact(out, *note)
+
+
+def _print_episodes(out: Console, episodes: list[Episode], manifest: Manifest | None) -> None:
+    """The agents of an episode share its task and its error."""
+    if episodes and episodes[0].task is not None:
+        print_entry(out, "Task", episodes[0].task)
+        out.print()
+    if manifest:  # Only the spaces say which tuples are rows.
+        for episode in episodes:
+            print_transcript(out, episode, *manifest.spaces())
+    if error := next((each.error for each in episodes if each.error), None):
+        print_entry(out, "Error", error, "red")
+        out.print()
 
 
 def _shortened(text: str, out: Console) -> str:
@@ -191,13 +225,16 @@ def _episode_table(survey: Survey) -> Table:
         ending = " and ".join(flag for flag in ("terminated", "truncated") if row[flag])
         return [
             str(row["index"]),
+            *[str(row["group"])] * has_groups,
             *agent,
             figure(row["total_reward"]),
             f"{row['length']:,}",
-            ending,
+            "failed" if row["index"] in survey.errors else ending,
         ]
 
-    header = ["Episode", *["Agent"] * _has_agents(survey), "Return", "Length", "Ending"]
+    has_groups = bool((survey.rows["group"] != survey.rows["index"]).any())
+    labels = ["Group"] * has_groups + ["Agent"] * _has_agents(survey)
+    header = ["Episode", *labels, "Return", "Length", "Ending"]
     return _table(header, survey.rows, cells)
 
 
@@ -205,7 +242,7 @@ def _agent_table(survey: Survey) -> Table:
     def cells(pair: Any) -> list[str]:
         agent, rows = pair
         returns = rows["total_reward"]
-        figures = returns.mean(), returns.min(), returns.max(), rows["length"].mean()
+        figures = returns.mean(0), returns.min(0), returns.max(0), rows["length"].mean()
         return [str(agent), f"{len(rows):,}", *map(figure, figures)]
 
     header = ["Agent", "Episodes", "Mean return", "Least", "Most", "Mean length"]

@@ -20,6 +20,7 @@ _DEFAULT_FPS = 30
 _SHORTEST_FRAME = 20  # Milliseconds. Browsers play anything shorter at a tenth of a second.
 _LEAST_SIDE, _WANTED_SIDE = 4, 320
 _PICTURE_SIDE = 32  # A smaller image is likely a grid of symbols, which a replay shows better.
+_DARKEST = 32
 
 
 class Footage(NamedTuple):
@@ -41,6 +42,8 @@ def check_video(path: Path) -> None:
 def film(
     episode: Episode, manifest: Manifest | None, env: str | None, kwargs: dict[str, Any] | None
 ) -> Iterator[Footage]:
+    if episode.obs is None:
+        raise UsageError(f"episode {episode.index} failed in its reset, so it has nothing to film.")
     stride = math.ceil((len(episode) + 1) / _MOST_FRAMES)
     steps = [*range(0, len(episode), stride), len(episode)]
     sampled = f", one frame in {stride}" * (stride > 1)
@@ -48,17 +51,22 @@ def film(
     found = () if replay_asked else _find_images(episode.obs, "obs", len(episode) + 1)
     label, images = max(found, key=lambda pair: _side(pair[1]), default=("", None))
     choice = None
-    if images is None or _side(images) < _PICTURE_SIDE:
+    if images is None or _side(images) < _PICTURE_SIDE or _are_symbols(images):
         try:
             choice = choose_env(episode, manifest, env, kwargs)
         except NotReplayable:
-            if images is None:
+            if images is None or _are_symbols(images):
                 raise
     if choice:
         with replaying(episode, choice, set(steps)) as (frames, fps):
             yield Footage(frames, fps or _DEFAULT_FPS, f"replayed on {choice.name}{sampled}")
     elif images is not None:
         yield Footage((images[t] for t in steps), _DEFAULT_FPS, f"from {label}{sampled}")
+
+
+def _are_symbols(images: Array) -> bool:
+    """Small codes, such as MiniGrid's for what is in each cell, would be filmed as black."""
+    return images.dtype == np.uint8 and 0 < int(images.max()) < _DARKEST
 
 
 def _side(images: Array) -> int:
