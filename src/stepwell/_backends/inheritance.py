@@ -15,6 +15,7 @@ from stepwell._backends.output import OutputSettings
 from stepwell._backends.ray.connection import joining_variables
 from stepwell._backends.script_functions import send_by_value
 from stepwell._backends.user_modules import find_by_file, user_modules
+from stepwell._engines.settings import Settings, read_settings
 from stepwell._sources.registry import export_registrations
 
 _THREAD_VARIABLES = (
@@ -31,6 +32,8 @@ class Inheritance(NamedTuple):
     directory: str
     argv: list[str]
     module_files: dict[str, str]
+    settings: dict[str, Settings]
+    token: bytes  # The same for all workers of a pool, so that they warn only once.
     registrations: list[bytes]
     output: OutputSettings
     authkey: bytes
@@ -39,12 +42,14 @@ class Inheritance(NamedTuple):
 
     @classmethod
     def here(cls) -> "Inheritance":
-        directory = working_directory()
+        directory, modules = working_directory(), user_modules()
         return cls(
             path=[os.path.normpath(os.path.join(directory, entry)) for entry in sys.path],
             directory=directory,
             argv=sys.argv[:],
-            module_files={name: str(module.__file__) for name, module in user_modules().items()},
+            module_files={name: str(module.__file__) for name, module in modules.items()},
+            settings={name: read_settings(module, modules) for name, module in modules.items()},
+            token=os.urandom(8),
             registrations=export_registrations(),
             output=OutputSettings.here(),
             authkey=bytes(multiprocessing.current_process().authkey),
@@ -58,7 +63,7 @@ class Inheritance(NamedTuple):
 
     @staticmethod
     def receive() -> tuple["Inheritance", list[int]]:
-        """In the new process: take over all but `registrations` and `output`, which load code."""
+        """In the new process: take over all but `settings`, `registrations` and `output`."""
         passed = [int(number) for number in sys.argv[1].split(",")]
         for descriptor in passed:
             os.set_inheritable(descriptor, False)

@@ -3,9 +3,11 @@
 import faulthandler
 import os
 import signal
+from functools import partial
 
 from stepwell._backends.inheritance import Inheritance
 from stepwell._backends.process_connection import Connection
+from stepwell._engines import settings
 from stepwell._engines.base import RowWriter
 from stepwell._platform import yield_to_the_caller
 from stepwell._sources.registry import import_registrations
@@ -25,6 +27,8 @@ def main() -> None:
     connection = Connection(of_connection)
     _answer_stack_requests(stack_file, connection.writer)
     inheritance.output.apply_in_worker(connection.forward)
+    tell = partial(settings.tell, inheritance.token, inheritance.module_files)
+    settings.expect(inheritance.settings, lambda found: connection.forward(partial(tell, found)))
     connection.serve()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium
 
+from stepwell._engines import gl_contexts, settings
 from stepwell._engines.base import RowWriter
 from stepwell._engines.global_rng import IsolatedGlobals
 from stepwell._errors import SpacesDiffer, UsageError
@@ -110,6 +111,8 @@ class Roster:
         if _identity(env) in self._instances:
             raise UsageError("the factory returned the same env twice. Make a new one per call.")
         self._instances.add(_identity(env))
+        settings.compare()
+        gl_contexts.keep_apart()
         if self._isolate_rng is None and getattr(env.unwrapped, "uses_global_rng", False):
             isolated = self._isolation(row)
         calls: list[Any] = [env.reset, env.step]
