@@ -100,3 +100,14 @@ class Leaks(Sound):
     def step(self, action):
         self.frames.append(os.urandom(10_000))
         return super().step(action)
+
+
+class PaysNaN(Sound):
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, np.nan if self.t == 3 else reward, *rest
+
+
+class SeesNaN(Sound):
+    def step(self, action):
+        return np.array([np.nan]), *super().step(action)[1:]

@@ -26,6 +26,8 @@ UNSEEDED = {"seed": "failed", "neighbours": "skipped"}
         ("Sound", {}, "A step takes"),
         ("OutOfBounds", {"spaces": "failed"}, "at step 6, obs[0] is 6.0, outside -5.0 to 5.0"),
         ("WrongShape", {"spaces": "failed"}, "obs has shape (2,)"),
+        ("PaysNaN", {"rewards": "failed"}, "The reward is nan at step 3"),
+        ("SeesNaN", {"spaces": "failed"}, "at step 1, obs[0] is nan"),
         ("IgnoresSeed", UNSEEDED, "super().reset(seed=seed)"),
         ("Remembers", UNSEEDED, "Something outlasts an episode"),
         ("RandomAtBirth", UNSEEDED, "in another process: obs differs at step 1"),

@@ -70,6 +70,7 @@ class Checkup:
         episodes = self._play(env, self._enough_episodes(pool))
         drawn = self._generators_drawn_from(env)
         yield _check_spaces(layout, episodes)
+        yield _check_rewards(episodes)
         yield (seeding := self._check_seed(pool, episodes, drawn))
         yield _check_globals(drawn)
         if seeding.status == "ok":
@@ -113,7 +114,7 @@ class Checkup:
         elif not elsewhere:
             fix = "Something outlasts an episode. Make reset() set all of the env's state anew."
         elif not again:
-            fix = "Draw nothing at random in the constructor, and do not rely on a set's order."
+            fix = "Draw nothing at random in the constructor, and rely on no id or address."
         else:
             fix = f"{_OWN_GENERATOR}, not from a clock or a generator of your own."
         where = "when it is played again" if again else "in another process"
@@ -190,6 +191,15 @@ def _check_spaces(layout: Layout, episodes: Sequence[Episode]) -> Finding:
                     return _misfit(f"{_moment(step)}, {_describe_misfit(leaf, value)}")
     count = sum(len(episode) + 1 for episode in episodes)
     return Finding("spaces", "ok", f"All {count:,} observations match their space.")
+
+
+def _check_rewards(episodes: Sequence[Episode]) -> Finding:
+    for episode in episodes:
+        for step, reward in enumerate(episode.rewards, 1):
+            if not np.isfinite(reward).all():
+                fix = "Look for a division by zero, or a simulation that has blown up."
+                return Finding("rewards", "failed", f"The reward is {reward} {_moment(step)}.", fix)
+    return Finding("rewards", "ok", f"All {sum(map(len, episodes)):,} rewards are finite.")
 
 
 def _describe_misfit(leaf: Leaf, value: Any) -> str:
