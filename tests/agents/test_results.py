@@ -255,3 +255,19 @@ def test_a_world_is_reset_while_another_is_still_in_its_step(tmp_path):
         seat = pool.seat("all")
         seat.reset()
         assert seat.step([0] * 4).done.tolist() == [True, True, False, False]
+
+
+@pytest.mark.parametrize("roles", [None, {"all": [0, 1]}, {"all": ["0", "1"]}])
+def test_an_env_whose_keys_are_not_the_agents_that_it_lists(roles):
+    class Mixed:
+        _agent_ids = {0, 1}  # noqa: RUF012
+        step = None
+
+        def reset(self):
+            return {"0": 0.0, "1": 0.0}
+
+    with (
+        pytest.raises(stepwell.Error, match="lists the int 0 where it returns the str '0'"),
+        MultiAgentPool(Mixed, 1, roles=roles, backend="inline") as pool,
+    ):
+        pool.seat(next(iter(pool.roles))).reset()

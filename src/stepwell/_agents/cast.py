@@ -46,7 +46,11 @@ class Casting:
             groups = _group(agents or list(first_obs()), observation_space, game.action_space)
         else:
             groups = dict(self.roles)
-            _check_cover(groups, agents)
+            try:
+                _check_cover(groups, agents)
+            except UsageError:
+                game.refuse_unlisted(first_obs())  # The roles may be right, and the env's list not.
+                raise
         if unknown := [
             n for n in (*self.observation_spaces, *self.action_spaces) if n not in groups
         ]:

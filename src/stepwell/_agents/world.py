@@ -116,6 +116,7 @@ class World(Proxy):
     def _record(self, outcome: Outcome) -> None:
         due, obs, infos, rewards, terminated, truncated, over = outcome
         if not all(map(self._players.__contains__, due)):
+            self._game.refuse_unlisted(due)
             raise UsageError(
                 f"the agents {[a for a in due if a not in self._players]} appeared, but have no "
                 "role. List all that can ever appear in the env's possible_agents, or in roles=."

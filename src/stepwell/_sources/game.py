@@ -1,10 +1,12 @@
 """The one interface behind which every kind of multi-agent env is played."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from gymnasium import Space
+
+from stepwell._errors import UsageError
 
 Agent: TypeAlias = Any  # The env's own name for it, which can be anything hashable.
 
@@ -34,6 +36,20 @@ class Game(ABC):
     @abstractmethod
     def agents(self) -> Sequence[Agent] | None:
         """All that can ever appear."""
+
+    def refuse_unlisted(self, seen: Iterable[Agent]) -> None:
+        """If the env lists its agents, only the env can mend a name that is not among them."""
+        listed = self.agents()
+        if listed is None or not (unlisted := [agent for agent in seen if agent not in listed]):
+            return
+        advice = "Have it list all that can ever appear, in possible_agents."
+        if twins := [(a, b) for a in listed for b in unlisted if str(a) == str(b)]:
+            a, b = (f"the {type(agent).__name__} {agent!r}" for agent in twins[0])
+            advice = f"It lists {a} where it returns {b}: use one type for both."
+        raise UsageError(
+            f"the env returned the agents {unlisted}, but lists its agents as {list(listed)}. "
+            + advice
+        )
 
     @abstractmethod
     def observation_space(self, agent: Agent) -> Space[Any] | None: ...
