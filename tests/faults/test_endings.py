@@ -55,8 +55,12 @@ def test_an_exception_that_left_a_wait_keeps_no_mapping(tmp_path):
 def start_children(env):
     """Only the Linux path can find a child that has left its worker's session."""
     sleep = [sys.executable, "-S", "-c", "import time; time.sleep(1000)"]
-    env.children = [subprocess.Popen(sleep, start_new_session=own) for own in (False, LINUX)]
-    return [child.pid for child in env.children]
+    env.children = [
+        subprocess.Popen(sleep, start_new_session=own, env={}) for own in (False, LINUX)
+    ]
+    daemon = "import os, time; print(os.fork() or os.close(1) or time.sleep(1000))"
+    orphan = subprocess.check_output([*sleep[:3], daemon], start_new_session=LINUX, env={})
+    return [int(orphan), *(child.pid for child in env.children)]
 
 
 @pytest.mark.parametrize("dies", [False, True])

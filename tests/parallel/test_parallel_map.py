@@ -10,7 +10,14 @@ from stepwell import parallel_map
 from stepwell._parallel.children import end_idle_children
 from tests.parallel.map_contract import *  # noqa: F403
 from tests.support.envs import Counter
-from tests.support.processes import assert_ended, children, started_script, wait_until
+from tests.support.processes import (
+    ROOT,
+    assert_ended,
+    children,
+    run_script,
+    started_script,
+    wait_until,
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -84,3 +91,10 @@ def test_children_end_with_the_script(tmp_path, number):
         script.send_signal(number)
         assert script.wait(60) == -number
         assert_ended([child], seconds=30)
+
+
+@pytest.mark.slow
+def test_what_holds_the_gil_is_ended_without_other_tools(tmp_path):
+    (tmp_path / "psutil.py").write_text("raise ImportError")
+    result = run_script(tmp_path, (ROOT / "tests/bare.py").read_text(), env={"PATH": ""})
+    assert (result.returncode, result.stdout) == (0, "nothing is left\n"), result.stderr

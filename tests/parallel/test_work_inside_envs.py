@@ -9,7 +9,7 @@ SCRIPT = """
     import gymnasium, joblib, psutil, stepwell
 
     print("the script runs", flush=True)
-    SCALE = None
+    SCALE, SLEEP = None, [sys.executable, "-S", "-c", "import time; time.sleep(1000)"]
 
     @dataclasses.dataclass
     class Reward:
@@ -39,7 +39,7 @@ SCRIPT = """
             agents, ways = [1, 2], {}
             # Only the Linux path can find a child that has left its worker's session.
             detached = stepwell._platform.LINUX
-            self.kept = [subprocess.Popen(["sleep", "1000"], start_new_session=detached)]
+            self.kept = [subprocess.Popen(SLEEP, start_new_session=detached)]
             for method in ("fork", "spawn"):
                 self.kept.append(multiprocessing.get_context(method).Pool(1, prepare, [10]))
                 ways[method] = self.kept[-1].map(reward, agents)

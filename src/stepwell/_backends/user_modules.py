@@ -32,7 +32,6 @@ def user_modules() -> dict[str, ModuleType]:
 def find_by_file(files: Mapping[str, str], *, first: bool) -> None:
     """Have each of these modules come from its file: `first`, or only if it is not on the path."""
     sys.meta_path.insert(0 if first else len(sys.meta_path), _FileFinder(files))
-    sys.meta_path.append(_ParentFinder(files))
 
 
 class _FileFinder:
@@ -42,14 +41,3 @@ class _FileFinder:
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         file = self._files.get(name)
         return spec_from_file_location(name, file) if file and os.path.isfile(file) else None
-
-
-class _ParentFinder:
-    """A file can be loaded as `plugins.maze` where there is no package `plugins`."""
-
-    def __init__(self, files: Mapping[str, str]) -> None:
-        self._names = tuple(files)
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        is_parent = any(each.startswith(f"{name}.") for each in self._names)
-        return ModuleSpec(name, None, is_package=True) if is_parent else None

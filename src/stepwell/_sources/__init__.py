@@ -23,7 +23,7 @@ _MODULES_BY_PREFIX: dict[str, str] = {
 def resolve(env: Any, recipe: Recipe) -> Source:
     """The source of a pool's `env` argument: an id, a factory, or a list of either."""
     if isinstance(env, Sequence) and not isinstance(env, str):
-        return _resolve_list(env, recipe)
+        return _resolve_list(list(env), recipe)
     source = _resolve_one(env, recipe)
     if not isinstance(source, PythonSource):
         for name in ("wrappers", "observation_space", "action_space", "isolate_rng"):
@@ -52,15 +52,15 @@ def _resolve_one(env: Any, recipe: Recipe) -> Source:
     raise UsageError(f"env must be an id, a factory or a list of them, not {env!r:.80}.")
 
 
-def _resolve_list(envs: Sequence[Any], recipe: Recipe) -> PythonSource:
-    factories, unsafe = [], None
-    for env in envs:
+def _resolve_list(envs: list[Any], recipe: Recipe) -> PythonSource:
+    sources: dict[int, PythonSource] = {}  # By id, so that `[factory] * n` is pickled once.
+    for key, env in {id(env): env for env in envs}.items():
         source = _resolve_one(env, recipe)
         if not isinstance(source, PythonSource):
             raise UsageError(
                 f"{env!r} is stepped as one block and cannot be part of a list. "
                 "Pass it alone, with num_envs."
             )
-        factories.append(source.factories[0])
-        unsafe = unsafe or source.unsafe_in_threads
-    return PythonSource(factories, unsafe_in_threads=unsafe)
+        sources[key] = source
+    unsafe = next(filter(None, (source.unsafe_in_threads for source in sources.values())), None)
+    return PythonSource([sources[id(env)].factories[0] for env in envs], unsafe_in_threads=unsafe)

@@ -1,5 +1,7 @@
 """A source says how to make the engine for each worker's envs."""
 
+import hashlib
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -67,13 +69,27 @@ class PythonSource(Source):
     """One factory for all envs, or one for each. They take no arguments."""
 
     factories: Sequence[Callable[[], Any]]
+    # Equal factories, which may hold a data set each, share one pickle. By its digest.
+    _pickles: dict[bytes, Sealed[Callable[[], Env]]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def engine_maker(
         self, rows: range, recipe: Recipe, seeds: Sequence[int | None], *, remote: bool
     ) -> Callable[..., Engine]:
+        by_id: dict[int, Sealed[Callable[[], Env]]] = {}
+
         def sealed(index: int) -> Sealed[Callable[[], Env]]:
-            what = f"the factory of env {index}, with its env_kwargs and wrappers,"
-            return seal(partial(recipe.build, self.factories[index]), what, remote=remote)
+            factory = self.factories[index]
+            if id(factory) not in by_id:
+                what = f"the factory of env {index}, with its env_kwargs and wrappers,"
+                build: Callable[[], Env] = partial(recipe.build, factory)
+                packed = seal(build, what, remote=remote)
+                if remote:
+                    digest = hashlib.sha256(pickle.dumps(packed)).digest()
+                    packed = self._pickles.setdefault(digest, packed)
+                by_id[id(factory)] = packed
+            return by_id[id(factory)]
 
         shared = len(self.factories) == 1
         factories = [sealed(0)] * len(rows) if shared else [sealed(row) for row in rows]

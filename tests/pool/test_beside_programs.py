@@ -1,0 +1,191 @@
+"""A worker behaves as a part of its caller's program and job."""
+
+import multiprocessing
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import tracemalloc
+from functools import partial
+
+import psutil
+import pytest
+
+import stepwell
+from stepwell._platform import LINUX
+from tests.support.envs import Counter, pid
+from tests.support.processes import assert_ended, run_script
+
+linux_only = pytest.mark.skipif(not LINUX, reason="the portable path cannot do this")
+
+
+def deaths_of_children(env, number):
+    """How a program and a fork of the env's end at that signal."""
+    program = subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(1000)"])
+    fork = multiprocessing.get_context("fork").Process(target=signal.pause)
+    fork.start()
+    for child in (program, fork):
+        os.kill(child.pid, number)
+    fork.join()
+    return [program.wait(), fork.exitcode]
+
+
+@pytest.fixture
+def handle():
+    before = {}
+    yield lambda number: before.setdefault(number, signal.signal(number, lambda *_: None))
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+def test_workers_outlive_the_signals_that_the_caller_handles_and_no_others(handle):
+    handled = [signal.SIGUSR1, signal.SIGRTMIN + 3]
+    for number in handled:
+        handle(number)
+    before = set(psutil.Process().children(recursive=True))
+
+    def signal_the_job(number):
+        for process in set(psutil.Process().children(recursive=True)) - before:
+            if "resource_tracker" not in str(process.cmdline()):
+                process.send_signal(number)
+
+    with stepwell.Pool(Counter, 1) as pool:
+        pool.reset()
+        if LINUX:  # A handler that comes after the pool counts too.
+            handle(signal.SIGTERM)
+            handled.append(signal.SIGTERM)
+        for t, number in enumerate(handled, 1):
+            signal_the_job(number)
+            assert pool.step([0]).obs.tolist() == [t]
+            assert pool.call(deaths_of_children, number) == [[-number] * 2]
+        (worker,) = pool.call(pid)
+        signal_the_job(signal.SIGUSR2)
+        assert_ended([worker])
+        with pytest.raises(stepwell.WorkerDied, match="SIGUSR2"):
+            pool.step([0])
+        pool.async_reset()
+        signal_the_job(signal.SIGUSR1)  # The successor is still starting.
+        assert pool.recv().obs.tolist() == [0]
+
+
+def test_a_worker_ends_with_its_warden_and_is_replaced():
+    with stepwell.Pool(Counter, 1) as pool:
+        ((worker, warden),) = pool.call(lambda env: (os.getpid(), os.getppid()))
+        os.kill(warden, signal.SIGKILL)
+        with pytest.raises(stepwell.WorkerDied, match="SIGKILL"):
+            pool.call(lambda env: signal.pause())
+        assert_ended([worker])
+        assert pool.reset().obs.tolist() == [0]
+
+
+def test_what_multiprocessing_shares_by_name_works_and_outlives_the_pool(tmp_path):
+    source = """
+        import multiprocessing, stepwell
+        from multiprocessing.shared_memory import SharedMemory
+        from tests.support.envs import Counter
+
+        def read(env, levels, name):
+            levels["seen"] = True
+            memory = SharedMemory(name)
+            return levels["level"], memory.buf[0]
+
+        with multiprocessing.get_context("fork").Manager() as manager:
+            levels = manager.dict(level=3)
+            with stepwell.Pool(Counter, 1) as pool:
+                memory = SharedMemory(create=True, size=1)
+                memory.buf[0] = 7
+                print(pool.call(read, levels, memory.name))
+            print(levels["seen"], SharedMemory(memory.name).size)
+            memory.unlink()
+    """
+    result = run_script(tmp_path, source)
+    assert (result.stdout, result.stderr) == ("[(3, 7)]\nTrue 1\n", "")
+
+
+def test_modules_that_were_loaded_by_file_path(tmp_path):
+    (tmp_path / "far").mkdir()
+    (tmp_path / "maze.py").write_text("raise ImportError('this is another maze')")
+    (tmp_path / "far" / "file.py").write_text(
+        "from tests.support.envs import Counter\nclass Maze(Counter): pass"
+    )
+    source = """
+        import importlib.util, sys, stepwell
+
+        def load(name):
+            spec = importlib.util.spec_from_file_location(name, "far/file.py")
+            sys.modules[name] = module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            return module.Maze
+
+        with stepwell.Pool([load("maze")], workers=1) as pool:
+            print(pool.call(lambda env: type(env).__module__))
+    """
+    result = run_script(tmp_path, source)
+    assert (result.stdout, result.stderr) == ("['maze']\n", "")
+
+
+def test_workers_share_a_hash_seed_unless_one_is_set(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    own = [{}, {"PYTHONHASHSEED": "5"}]
+    with stepwell.Pool(Counter, 2, workers=2, worker_env=own.__getitem__) as pool:
+        hashes = pool.call(lambda env: hash("level"))
+    command = [sys.executable, "-S", "-c", "print(hash('level'))"]
+    assert hashes == [
+        int(subprocess.check_output(command, env={"PYTHONHASHSEED": s})) for s in "05"
+    ]
+
+
+def test_a_worker_is_replaced_after_its_directory_was_deleted(tmp_path, monkeypatch):
+    (folder := tmp_path / "scratch").mkdir()
+    monkeypatch.chdir(folder)
+    with stepwell.Pool("CartPole-v1", 1) as pool:
+        shutil.rmtree(folder)
+        with pytest.raises(stepwell.WorkerDied):
+            pool.call(lambda env: os._exit(1))
+        assert pool.reset().first.all()
+
+
+@linux_only
+def test_workers_weigh_as_their_caller_does_and_keep_off_its_terminal(tmp_path):
+    source = """
+        import os, sys, stepwell
+        from tests.support.envs import Counter
+
+        def standing(env=None):  # Linux shares the CPU out by session first.
+            return os.getsid(0), os.nice(0), os.sched_getscheduler(0)
+
+        def terminal(env=None):
+            return open("/proc/self/stat").read().rpartition(")")[2].split()[4] != "0"
+
+        os.open(sys.argv[1], os.O_RDWR)
+        os.nice(1)
+        with stepwell.Pool(Counter, 1) as pool:
+            assert pool.call(standing) == [(*standing()[:2], os.SCHED_BATCH)]
+            assert (terminal(), pool.call(terminal)) == (True, [False])
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        stepwell._platform.yield_to_the_caller()
+        assert os.sched_getscheduler(0) == os.SCHED_IDLE
+        os._exit(0)
+    """
+    ends = pty.openpty()
+    result = run_script(tmp_path, source, os.ttyname(ends[1]))
+    for end in ends:
+        os.close(end)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_equal_factories_are_kept_once():
+    def make(data):
+        return Counter()
+
+    data = bytes(4_000_000)
+    factories = [partial(make, data)] * 16 + [partial(make, data) for _ in range(16)]
+    tracemalloc.start()
+    try:
+        with stepwell.Pool(factories, workers=1):
+            _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * len(data)
