@@ -104,9 +104,18 @@ def ray(session: nox.Session) -> None:
 
 @nox.session
 def oldest(session: nox.Session) -> None:
-    """The light suite on the oldest Gymnasium and NumPy, and on the portable platform path."""
-    session.install("-e", ".[test]", "gymnasium==1.2.0", "numpy==2.0.*")
-    session.env["STEPWELL_PORTABLE"] = "1"
+    """The core's lower bounds, with nothing but this environment on the PATH.
+
+    First a program with no other library at hand, then the light suite on the portable path.
+    """
+    core = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
+    lower_bounds = [requirement.replace(">=", "==") for requirement in core]
+    if not session.posargs:
+        session.run_install("pip", "uninstall", "--quiet", "--yes", "psutil", silent=True)
+        session.install("-e", ".", *lower_bounds)
+        session.run("python", "-P", "tests/bare.py", env={"PATH": session.bin})
+    session.install("-e", ".[test]", *lower_bounds)
+    session.env.update(PATH=session.bin, STEPWELL_PORTABLE="1")
     run_tests(session, "tests")
 
 
