@@ -106,6 +106,45 @@ def test_an_opponent_that_fails_is_named():
     assert infos == [{"failed_opponents": ["player 2: error: KeyError: 'no plan'"]}, {}]
 
 
+def test_the_last_info_ranks_a_forfeit_behind_an_honest_loss():
+    def last_info(action):
+        with make_pool("connectx", opponents=[lambda obs: 0, None]) as pool:
+            [info] = stepwell.evaluate(pool, lambda batch: [action], episodes=1).final_infos
+        return [info[key] for key in ("player", "statuses", "scores", "ranks")]
+
+    assert last_info(6) == [1, ["DONE", "DONE"], [1, -1], [1, 2]]
+    assert last_info(7) == [1, ["DONE", "INVALID"], [0, None], [1, 2]]
+
+
+def test_new_opponents_play_from_the_next_reset():
+    with make_pool("connectx", opponents=[lambda obs: 0]) as pool:
+        pool.reset()
+        pool.set_attr("opponents", [[lambda obs: 6, None]])
+        assert pool.step([3]).obs[0].board[35:] == [2, 0, 0, 1, 0, 0, 0]
+        assert pool.reset().obs[0].board[35:] == [0, 0, 0, 0, 0, 0, 1]
+        assert pool.step([9]).step_infos[0]["player"] == 1
+        with pytest.raises(stepwell.Error, match="Did you mean 'negamax'"):
+            pool.set_attr("opponents", ["negamx"])
+
+
+def test_a_seed_gives_the_same_game_against_opponents_that_were_set():
+    with make_pool("halite", steps=4, opponents=["random"]) as pool:
+        expected = story(stepwell.collect(pool, episodes=1, seed=0)[0])
+    with make_pool("halite", steps=4) as pool:
+        pool.set_attr("opponents", [["random"]])
+        assert story(stepwell.collect(pool, episodes=1, seed=0)[0]) == expected
+
+
+def test_games_of_lux_in_one_process_do_not_share_an_engine():
+    def stories(num_envs):
+        with make_pool("lux_ai_2021", num_envs, steps=4, opponents="random") as pool:
+            return [story(episode) for episode in stepwell.collect(pool, episodes=2, seed=0)]
+
+    alone = stories(1)
+    assert alone[0][0] != alone[1][0]
+    assert stories(2) == alone
+
+
 def test_numpy_values_are_legal_actions():
     with make_pool("connectx", 2, action_space=spaces.Discrete(7), seed=0) as pool:
         pool.reset()

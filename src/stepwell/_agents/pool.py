@@ -14,14 +14,15 @@ from stepwell._agents.cast import Casting, check_roles
 from stepwell._agents.claim import Claim
 from stepwell._agents.hub import Hub
 from stepwell._agents.seat import Seat
-from stepwell._agents.world import NEEDS_ISOLATION, ROLES, build_world
+from stepwell._agents.world import NEEDS_ISOLATION, OWN_METADATA, ROLES, build_world
 from stepwell._batch import Batch
 from stepwell._errors import EnvError, UsageError
 from stepwell._pool.arguments import WorkerEnv, check_flag, check_seconds, check_type
 from stepwell._pool.pool import EnvSource, Pool
 from stepwell._seeding import Seed
-from stepwell._sources import registry
+from stepwell._sources import kaggle, registry
 from stepwell._sources.base import Recipe
+from stepwell._sources.kaggle_env import GAME_KEY, UNSAFE_IN_THREADS
 
 
 class MultiAgentPool:
@@ -29,7 +30,7 @@ class MultiAgentPool:
 
     Args:
         env: A factory of PettingZoo envs, RLlib-style dict envs or AI Economist simulations, the
-            Gymnasium id of a dict env, or a list with one per world.
+            Gymnasium id of a dict env, "kaggle/<name>", or a list with one per world.
         num_envs: How many worlds there are.
         roles: The agents of each role. By default those with equal spaces form a role, which is
             named after the first.
@@ -103,12 +104,9 @@ class MultiAgentPool:
             if isinstance(error.__cause__, UsageError):
                 raise UsageError(str(error.__cause__)) from None
             raise
-        if backend == "thread" and isolate_rng is None and core.metadata[NEEDS_ISOLATION]:
+        if backend == "thread" and (reason := _why_no_threads(core.metadata, isolate_rng)):
             core.close()
-            raise UsageError(
-                "backend='thread' cannot be used: this env draws from generators that all threads "
-                "share. Use backend='process'."
-            )
+            raise UsageError(f"backend='thread' cannot be used: {reason}. Use backend='process'.")
         self._hub = Hub(core, core.metadata[ROLES], autoreset, seat_timeout)
         # Every role draws the same seeds for its runs of episodes, in whatever order they ask.
         shared = core._origin.next_seed()
@@ -176,6 +174,14 @@ class MultiAgentPool:
         return self._hub.core.__reduce__()
 
 
+def _why_no_threads(metadata: Mapping[str, Any], isolate_rng: bool | None) -> str | None:
+    if GAME_KEY in metadata[OWN_METADATA]:
+        return UNSAFE_IN_THREADS
+    if isolate_rng is None and metadata[NEEDS_ISOLATION]:
+        return "this env draws from generators that all threads share"
+    return None
+
+
 def _check_spaces(by_role: Any, name: str) -> dict[str, Space[Any]]:
     if by_role is None:
         return {}
@@ -185,6 +191,8 @@ def _check_spaces(by_role: Any, name: str) -> dict[str, Space[Any]]:
 
 
 def _factory(env: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
+    if isinstance(env, str) and env.startswith(kaggle.PREFIX):
+        return kaggle.players_factory(env, kwargs)
     if isinstance(env, str):
         registry.resolve(env, Recipe())  # It refuses an unknown id, and suggests another.
         return partial(_make_bare, env, kwargs)

@@ -1,7 +1,7 @@
 """The ids `kaggle/<name>`. Only workers import kaggle-environments, which is slow and large."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,25 +10,42 @@ from typing import Any
 from stepwell._engines.global_rng import IsolatedGlobals
 from stepwell._errors import UsageError, did_you_mean, missing_extra
 from stepwell._sources.base import PythonSource, Recipe
-from stepwell._sources.kaggle_agents import random_agent_of
+from stepwell._sources.kaggle_agents import advice, line_up, random_agent_of
 from stepwell._sources.kaggle_env import UNSAFE_IN_THREADS
+from stepwell._sources.kaggle_players import KagglePlayers
 
-_MOST_PLAYERS = 4  # By default. Hungry Geese allows eight, and its competition had four.
+PREFIX = "kaggle/"
 
 
 def resolve(env_id: str, recipe: Recipe) -> PythonSource:
-    name = env_id.removeprefix("kaggle/")
+    factory = _factory(env_id, recipe.env_kwargs, "opponents", _trainer)
+    return PythonSource([factory], unsafe_in_threads=UNSAFE_IN_THREADS)
+
+
+def players_factory(env_id: str, env_kwargs: Mapping[str, Any]) -> Callable[[], Any]:
+    """For a `MultiAgentPool`."""
+    return _factory(env_id, env_kwargs, "players", _players)
+
+
+def _factory(
+    env_id: str, env_kwargs: Mapping[str, Any], who: str, seat: Callable[[Any, Any], Any]
+) -> Callable[[], Any]:
+    """`seat` gets the game, and the kwarg that says `who` plays."""
+    name = env_id.removeprefix(PREFIX)
     _check_game(name)
-    if unknown := sorted(recipe.env_kwargs.keys() - {"opponents", "configuration"}):
+    if unknown := sorted(env_kwargs.keys() - {who, "configuration"}):
+        hints = {
+            "players": "To control every player, use a MultiAgentPool.",
+            "opponents": "In a MultiAgentPool, an opponent is another seat or a fallback.",
+        }
+        hint = hints.get(unknown[0], "The game's own settings go into 'configuration'.")
         raise UsageError(
-            f"{env_id!r} takes the env_kwargs 'opponents' and 'configuration', not {unknown}. "
-            "The game's own settings go into 'configuration'."
+            f"{env_id!r} takes the env_kwargs {who!r} and 'configuration', not {unknown}. {hint}"
         )
-    configuration = recipe.env_kwargs.get("configuration") or {}
+    configuration = env_kwargs.get("configuration") or {}
     if not isinstance(configuration, Mapping):
         raise UsageError(f"configuration must be a dict, not {configuration!r:.80}.")
-    factory = partial(_make, name, recipe.env_kwargs.get("opponents"), dict(configuration))
-    return PythonSource([factory], unsafe_in_threads=UNSAFE_IN_THREADS)
+    return partial(_make, name, dict(configuration), seat, env_kwargs.get(who))
 
 
 def _check_game(name: str) -> None:
@@ -39,24 +56,24 @@ def _check_game(name: str) -> None:
     folders = Path(package.origin).parent.glob("envs/*")
     games = sorted(folder.name for folder in folders if (folder / f"{folder.name}.py").exists())
     if name not in games and not name.startswith("open_spiel_"):
-        raise UsageError(f"Kaggle has no game {name!r}. {_advice(name, games)}")
+        raise UsageError(f"Kaggle has no game {name!r}. {advice(name, games)}")
     if name == "football" and find_spec("gfootball") is None:
         raise UsageError(
             "'kaggle/football' needs gfootball, which is built from source. "
             "See docs/kaggle.md for the commands."
         )
+    if name == "lux_ai_2021" and shutil.which("node") is None:
+        raise UsageError("'kaggle/lux_ai_2021' runs on Node.js. Install it, with `node` on PATH.")
 
 
-def _advice(name: str, known: Iterable[str]) -> str:
-    return did_you_mean(name, known) or f"Choose from {', '.join(known)}."
-
-
-def _make(name: str, opponents: Any, configuration: dict[str, Any]) -> Any:
+def _make(
+    name: str, configuration: dict[str, Any], seat: Callable[[Any, Any], Any], who: Any
+) -> Any:
     # Making a game reseeds the global generators, which are the caller's on the inline backend.
-    return IsolatedGlobals(None).around(_make_trainer)(name, opponents, configuration)
+    return IsolatedGlobals(None).around(lambda: seat(_game(name, configuration), who))()
 
 
-def _make_trainer(name: str, opponents: Any, configuration: dict[str, Any]) -> Any:
+def _game(name: str, configuration: dict[str, Any]) -> Any:
     import kaggle_environments
 
     game = kaggle_environments.make(name, configuration)
@@ -66,28 +83,16 @@ def _make_trainer(name: str, opponents: Any, configuration: dict[str, Any]) -> A
             raise UsageError(f"{name} has no setting {key!r}. {guess}")
     if agent := random_agent_of(game):
         game.agents["random"] = agent
-    return game.train(_players(game, "random" if opponents is None else opponents))
+    return game
 
 
-def _players(game: Any, opponents: Any) -> list[Any]:
-    """Kaggle's list of agents, in which None is the learner."""
-    counts = list(game.specification.agents)
-    if isinstance(opponents, str) or not isinstance(opponents, Sequence):
-        count = max((each for each in counts if each <= _MOST_PLAYERS), default=min(counts))
-        opponents = [opponents] * (count - 1)
-    players = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in opponents]
-    if None not in players:
-        players.insert(0, None)
-    if players.count(None) > 1:
-        raise UsageError("opponents may hold one None, for the learner's seat, but has several.")
-    if len(players) not in counts:
-        allowed = " or ".join(str(count - 1) for count in counts)
-        raise UsageError(f"{game.name} takes {allowed} opponents, but got {len(players) - 1}.")
-    for player in players:
-        is_name = isinstance(player, str) and player.isidentifier()
-        if is_name and player not in game.agents and not os.path.exists(player):
-            raise UsageError(
-                f"{game.name} has no agent {player!r}. {_advice(player, list(game.agents))} "
-                "An opponent may also be a function, or the path of an agent's file."
-            )
-    return players
+def _trainer(game: Any, opponents: Any) -> Any:
+    return game.train(line_up(game, opponents))
+
+
+def _players(game: Any, count: Any) -> KagglePlayers:
+    counts = game.specification.agents
+    if count is not None and (isinstance(count, bool | float) or count not in counts):
+        allowed = " or ".join(map(str, counts))
+        raise UsageError(f"{game.name} takes {allowed} players, but players is {count!r:.80}.")
+    return KagglePlayers(game, count)

@@ -1,15 +1,19 @@
-"""The agents that come with Kaggle's games."""
+"""The agents that come with Kaggle's games, and who sits where."""
 
 import copy
 import inspect
+import os
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
+
+from stepwell._errors import UsageError, did_you_mean
 
 Agent = Callable[..., Any]
 
 _FOOTBALL_ACTIONS = 19
+_MOST_PLAYERS = 4  # By default. Hungry Geese allows eight, and its competition had four.
 
 
 def _random_football(observation: Any, configuration: Any) -> list[int]:
@@ -24,7 +28,41 @@ _FOR_GAMES_WITH_NONE: dict[str, Agent] = {"football": _random_football, "rps": _
 
 
 def random_agent_of(game: Any) -> Agent | None:
-    return game.agents.get("random") or _FOR_GAMES_WITH_NONE.get(game.name)
+    own = game.agents.get("random") or game.agents.get("random_agent")
+    return own or _FOR_GAMES_WITH_NONE.get(game.name)
+
+
+def default_count(game: Any) -> int:
+    """Of players."""
+    counts: list[int] = game.specification.agents
+    return max((each for each in counts if each <= _MOST_PLAYERS), default=min(counts))
+
+
+def line_up(game: Any, opponents: Any) -> list[Any]:
+    """Kaggle's list of agents, in which None is the learner."""
+    opponents = "random" if opponents is None else opponents
+    if isinstance(opponents, str) or not isinstance(opponents, Sequence):
+        opponents = [opponents] * (default_count(game) - 1)
+    players = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in opponents]
+    if None not in players:
+        players.insert(0, None)
+    if players.count(None) > 1:
+        raise UsageError("opponents may hold one None, for the learner's seat, but has several.")
+    if len(players) not in game.specification.agents:
+        allowed = " or ".join(str(count - 1) for count in game.specification.agents)
+        raise UsageError(f"{game.name} takes {allowed} opponents, but got {len(players) - 1}.")
+    for player in players:
+        is_name = isinstance(player, str) and player.isidentifier()
+        if is_name and player not in game.agents and not os.path.exists(player):
+            raise UsageError(
+                f"{game.name} has no agent {player!r}. {advice(player, list(game.agents))} "
+                "An opponent may also be a function, or the path of an agent's file."
+            )
+    return players
+
+
+def advice(name: str, known: Iterable[str]) -> str:
+    return did_you_mean(name, known) or f"Choose from {', '.join(known)}."
 
 
 def act(agent: Agent, observation: Any, configuration: Any) -> Any:
@@ -45,7 +83,21 @@ def with_own_memory(agent: Agent) -> Agent:
     for name in agent.__code__.co_names:
         if type(variables.get(name)) in (dict, list, set):
             variables[name] = copy.deepcopy(variables[name])
-    twin = FunctionType(agent.__code__, variables, None, agent.__defaults__, agent.__closure__)
-    twin.__kwdefaults__ = agent.__kwdefaults__
-    twin.__dict__.update(agent.__dict__)
+    return _rebound(agent, variables)
+
+
+def with_own_module(function: Any) -> Agent:
+    """A copy of a function, and of its module's others, that shares no global with the original."""
+    shared, variables = function.__globals__, dict(function.__globals__)
+    for name, value in shared.items():
+        if inspect.isfunction(value) and value.__globals__ is shared:
+            variables[name] = _rebound(value, variables)
+    return _rebound(function, variables)
+
+
+def _rebound(function: FunctionType, variables: dict[str, Any]) -> Agent:
+    code, defaults, closure = function.__code__, function.__defaults__, function.__closure__
+    twin = FunctionType(code, variables, None, defaults, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__dict__.update(function.__dict__)
     return twin

@@ -1,7 +1,9 @@
 """Kaggle trainers, and old Gym envs that hold a Kaggle game. Nothing here imports the library."""
 
 import inspect
+import math
 import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,16 +12,24 @@ import numpy as np
 
 from stepwell._engines.global_rng import IsolatedGlobals
 from stepwell._errors import UsageError
-from stepwell._sources.kaggle_agents import act, random_agent_of, with_own_memory
+from stepwell._sources.kaggle_agents import (
+    Agent,
+    act,
+    line_up,
+    random_agent_of,
+    with_own_memory,
+    with_own_module,
+)
 from stepwell._sources.old_gym import OldGymEnv
 from stepwell._sources.proxy import class_names, layers
 
 UNSAFE_IN_THREADS = "Kaggle's games replace the process's sys.stdout during each call"
-GAME_KEY = "kaggle_game"  # In the metadata of a trainer: the name of its game.
+GAME_KEY = "kaggle_game"  # In the metadata of a trainer or of a whole game: its name.
 
 _FAILED = ("INVALID", "ERROR", "TIMEOUT")
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 _SEED_KEYS = ("randomSeed", "seed")
+_LUX, _LUX_ENGINE = "lux_ai_2021", "dimension_process"
 
 
 class Seat(NamedTuple):
@@ -36,9 +46,13 @@ def seat_of_trainer(value: Any) -> Seat | None:
     is_struct = "Struct" in class_names(value, "kaggle_environments")
     if not is_struct or not inspect.isfunction(value.get("reset")):
         return None
-    captured = inspect.getclosurevars(value["reset"]).nonlocals
+    captured = _captured_by(value)
     games = [each for each in captured.values() if is_game(each)]
     return Seat(games[0], captured.get("position")) if games else None
+
+
+def _captured_by(trainer: Any) -> Mapping[str, Any]:
+    return inspect.getclosurevars(trainer["reset"]).nonlocals
 
 
 def seat_held_by(env: Any) -> Seat | None:
@@ -62,29 +76,34 @@ class Record(dict[str, Any]):
             raise AttributeError(name) from None
 
 
-def _as_json(value: Any, mapping: type[dict[str, Any]]) -> Any:
+def as_json(value: Any, mapping: type[dict[str, Any]]) -> Any:
     if type(value) in _SCALARS:
         return value
     if isinstance(value, np.ndarray | np.generic) or hasattr(type(value), "detach"):
         return value.tolist()
     if isinstance(value, list | tuple):
-        return [_as_json(each, mapping) for each in value]
+        return [as_json(each, mapping) for each in value]
     if isinstance(value, Mapping):
-        return mapping({key: _as_json(each, mapping) for key, each in value.items()})
+        return mapping({key: as_json(each, mapping) for key, each in value.items()})
     return value
 
 
-class _Referee:
-    """Makes each episode of a game a fresh one, and learns why a player was thrown out."""
+class Referee:
+    """Makes each episode of a game a fresh one, and tells how it went for each player."""
 
-    def __init__(self, seat: Seat) -> None:
-        self.game, self._position = seat
-        self._agents = dict(self.game.agents)
+    def __init__(self, game: Any) -> None:
+        self.game = game
+        self._agents = dict(game.agents)
         self._seed_keys = [key for key in _SEED_KEYS if self._is_left_to_chance(key)]
         self._complaints: list[str] = []
         self._failed: set[int] = set()
         # The reason for a refusal goes to this method and nowhere else.
-        self.game.debug_print = partial(self._overhear, self.game.debug_print)
+        game.debug_print = partial(self._overhear, game.debug_print)
+        if game.name == _LUX:
+            # Its module has one engine for all games: the one that this game has just started.
+            shared = game.interpreter.__globals__
+            game.interpreter = with_own_module(game.interpreter)
+            shared[_LUX_ENGINE] = None
 
     def _is_left_to_chance(self, key: str) -> bool:
         # A game that draws its own seed adds it after all other settings, and a user's is before.
@@ -99,7 +118,7 @@ class _Referee:
 
     def prepare(self, generator: np.random.Generator) -> None:
         game = self.game
-        self.release()  # Football takes a seed only with a new engine.
+        self._release()  # Football takes a seed only with a new engine.
         game.logs.clear()
         self._complaints.clear()
         self._failed.clear()
@@ -108,8 +127,8 @@ class _Referee:
             game.info.pop("seed", None)
             setattr(game.configuration, key, int(generator.integers(2**31 - 1)))
 
-    def report(self, reward: Any) -> dict[str, Any]:
-        """What a step's info should say about the players that were thrown out in it."""
+    def new_failures(self) -> dict[int, str]:
+        """By position, why players were thrown out since the last call."""
         reasons = {
             position: self._why(position, player)
             for position, player in enumerate(self.game.state)
@@ -117,14 +136,24 @@ class _Referee:
         }
         self._failed.update(reasons)
         self._complaints.clear()
-        if self._position is None:
-            return {"reason": "; ".join(reasons.values())} if reward is None and reasons else {}
-        info: dict[str, Any] = {}
-        if self._position in reasons:
-            info["reason"] = reasons.pop(self._position)
-        if reasons:
-            info["failed_opponents"] = [f"player {key}: {why}" for key, why in reasons.items()]
-        return info
+        return reasons
+
+    def report(self, position: int, reasons: dict[int, str], *, ended: bool) -> dict[str, Any]:
+        """What a player's info should say about a step, and about the game if it is its last."""
+        info: dict[str, Any] = {"reason": reasons[position]} if position in reasons else {}
+        if others := [f"player {key}: {why}" for key, why in reasons.items() if key != position]:
+            info["failed_opponents"] = others
+        return info | {"player": position, **self.standings()} if ended else info
+
+    def standings(self) -> dict[str, list[Any]]:
+        """Whoever is thrown out has no score, and so is behind even the worst who played on."""
+        scores = [as_json(player.reward, dict) for player in self.game.state]
+        ranked = [-math.inf if score is None else score for score in scores]
+        return {
+            "statuses": [player.status for player in self.game.state],
+            "scores": scores,
+            "ranks": [1 + sum(other > own for other in ranked) for own in ranked],
+        }
 
     def _why(self, position: int, player: Any) -> str:
         if player.status == "TIMEOUT":
@@ -136,13 +165,19 @@ class _Referee:
         detail = "; ".join(self._complaints) or player.info.get("debug_info")
         return f"invalid action: {detail or f'the game refused {player.action!r:.80}'}"
 
-    def release(self) -> None:
+    def _release(self) -> None:
         """Football keeps every game's engine in a table of its module, for ever."""
         if self.game.name == "football":
             engines = self.game.interpreter.__globals__["m_envs"]
             if (engine := engines.pop(self.game.configuration.get("id"), None)) is not None:
                 engine.close()
             self.game.configuration.id = None
+
+    def close(self) -> None:
+        self._release()
+        if self.game.name == _LUX and (engine := self.game.interpreter.__globals__[_LUX_ENGINE]):
+            engine.kill()
+            engine.wait()
 
 
 class KaggleGymEnv(OldGymEnv):
@@ -151,77 +186,130 @@ class KaggleGymEnv(OldGymEnv):
     def __init__(self, real: Any, seat: Seat) -> None:
         super().__init__(real)
         self._uses_global_rng = True
-        self._referee = _Referee(seat)
+        self._referee, self._position = Referee(seat.game), seat.position
 
     def _reset_real(self, keywords: dict[str, Any]) -> Any:
+        if isinstance(self._real, _Trainer):
+            self._real._seat_new_opponents()  # First, because it plays a reset of its own.
         self._referee.prepare(self.np_random)
         result = super()._reset_real(keywords)
-        seat = seat_held_by(self._real)
-        if seat is not None and seat.game is not self._referee.game:  # It makes one per episode.
-            self._referee = _Referee(seat)
+        if (seat := seat_held_by(self._real)) is not None:
+            self._position = seat.position
+            if seat.game is not self._referee.game:  # It makes one per episode.
+                self._referee.close()
+                self._referee = Referee(seat.game)
         return result
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = super().step(action)
-        info = {**info, **self._referee.report(reward)}
-        return obs, 0.0 if reward is None else reward, terminated, truncated, info
+        referee, ended = self._referee, terminated or truncated
+        reasons = referee.new_failures()
+        if self._position is not None:
+            report = referee.report(self._position, reasons, ended=ended)
+        else:
+            report = {"reason": "; ".join(reasons.values())} if reward is None and reasons else {}
+            report |= referee.standings() if ended else {}
+        return obs, 0.0 if reward is None else reward, terminated, truncated, {**info, **report}
 
     def close(self) -> None:
         try:
             super().close()
         finally:
-            self._referee.release()
+            self._referee.close()
 
 
-class _Trainer:
-    """A trainer as an old Gym env, in plain values. `layers` finds the game under it."""
+class GameProxy:
+    """What a game offers besides its steps, in plain values. `layers` finds the game under it."""
 
-    def __init__(self, trainer: Any, game: Any) -> None:
-        self.env, self._trainer = game, trainer
-        self._observation: Any = None
+    def __init__(self, game: Any) -> None:
+        self.env = game
         # Football's renderer wants a notebook and a video.
         modes = ["json"] if game.name == "football" else ["ansi", "html", "json"]
-        self.metadata = {"render_modes": modes, GAME_KEY: game.name}
+        self.metadata: dict[str, Any] = {"render_modes": modes, GAME_KEY: game.name}
+        self._random_agents: dict[int, Agent] = {}
 
-    def reset(self) -> Any:
-        self._observation = self._trainer.reset()
-        return _as_json(self._observation, Record)
+    def _begin_episode(self) -> None:
+        self._random_agents.clear()
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, Any]:
-        # The game's schema would call a NumPy integer an invalid action.
-        self._observation, reward, done, info = self._trainer.step(_as_json(action, dict))
-        return _as_json(self._observation, Record), reward, done, _as_json(info, dict)
+    def _observe(self, position: int) -> Any:
+        # Kaggle has no public way to what one player sees of the shared and the hidden parts.
+        return as_json(self.env._Environment__get_shared_state(position).observation, Record)
 
     def render(self, mode: str | None = None, **options: Any) -> Any:
         return self.env.render(mode=mode, **options) if mode else None
 
-    def random_action(self, seed: int) -> Any:
-        agent = random_agent_of(self.env)
-        if agent is None:
-            raise UsageError(f"{self.env.name} has no random agent. Pass a policy.")
-        # In the trainer's own observation, what the players share is no attribute.
-        observation = _as_json(self._observation, Record)
+    def random_action(self, seed: int, position: int) -> Any:
+        if position not in self._random_agents:
+            if (agent := random_agent_of(self.env)) is None:
+                raise UsageError(f"{self.env.name} has no random agent. Pass a policy.")
+            self._random_agents[position] = with_own_memory(agent)
         # Its own generators, or asking for an action would change what the opponents do.
-        return IsolatedGlobals(seed).around(act)(agent, observation, self.env.configuration)
+        play = IsolatedGlobals(seed).around(act)
+        return play(self._random_agents[position], self._observe(position), self.env.configuration)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "env":  # Of a copy that is still empty.
+            raise AttributeError(name)
         return getattr(self.env, name)
 
     def __str__(self) -> str:
         return f"Kaggle's {self.env.name}"
 
 
+class _Trainer(GameProxy):
+    """A trainer as an old Gym env."""
+
+    def __init__(self, trainer: Any, seat: Seat) -> None:
+        super().__init__(seat.game)
+        self._trainer, self._position = trainer, seat.position or 0
+        self._players = list(_captured_by(trainer)["agents"])
+        self._has_new_players = False
+
+    @property
+    def opponents(self) -> list[Any]:
+        """Those of the next episode, with None for the learner."""
+        return list(self._players)
+
+    @opponents.setter
+    def opponents(self, opponents: Any) -> None:
+        self._players, self._has_new_players = line_up(self.env, opponents), True
+
+    def _seat_new_opponents(self) -> None:
+        if self._has_new_players:
+            # With other generators, so that a seed gives the same episode now as later.
+            self._trainer = IsolatedGlobals(None).around(self.env.train)(self.opponents)
+            self._position, self._has_new_players = self._players.index(None), False
+
+    def reset(self) -> Any:
+        self._begin_episode()
+        return as_json(self._trainer.reset(), Record)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, Any]:
+        # The game's schema would call a NumPy integer an invalid action.
+        observation, reward, done, info = self._trainer.step(as_json(action, dict))
+        return as_json(observation, Record), reward, done, as_json(info, dict)
+
+    def random_action(self, seed: int, position: int | None = None) -> Any:
+        return super().random_action(seed, self._position)
+
+
 def from_trainer(trainer: Any, seat: Seat) -> KaggleGymEnv:
-    return KaggleGymEnv(_Trainer(trainer, seat.game), seat)
+    return KaggleGymEnv(_Trainer(trainer, seat), seat)
 
 
 def random_actions(envs: Any, batch: Any, generators: Sequence[np.random.Generator]) -> list[Any]:
     """What each game's random agent would play. It runs in the worker, which has the library."""
-    seeds = (int(generator.integers(2**31)) for generator in generators)
-    calls = [partial(_random_action, seed) for seed in seeds]
-    actions: list[Any] = envs._apply(calls, batch.ids, "the game's random agent")
-    return actions
+    # A seat's call runs once in each world, and so must serve all of that world's rows.
+    agents = getattr(envs, "agents", None)
+    places = [agents[row] if agents else (row, 0) for row in batch.ids.tolist()]
+    seeds: defaultdict[int, dict[int, int]] = defaultdict(dict)
+    for (world, agent), generator in zip(places, generators, strict=True):
+        seeds[world][int(agent)] = int(generator.integers(2**31))
+    calls = [partial(_random_actions, seeds[world]) for world, _ in places]
+    answers = envs._apply(calls, batch.ids, "the game's random agent")
+    return [answer[int(agent)] for answer, (_, agent) in zip(answers, places, strict=True)]
 
 
-def _random_action(seed: int, env: Any) -> Any:
-    return env.get_wrapper_attr("random_action")(seed)
+def _random_actions(seeds: dict[int, int], env: Any) -> dict[int, Any]:
+    play = env.get_wrapper_attr("random_action")
+    return {position: play(seed, position) for position, seed in seeds.items()}

@@ -7,6 +7,8 @@ import gymnasium
 from stepwell._errors import UsageError
 from stepwell._sources import ai_economist, pettingzoo
 from stepwell._sources.game import Game
+from stepwell._sources.kaggle_env import is_game
+from stepwell._sources.kaggle_players import KagglePlayers
 from stepwell._sources.proxy import class_names
 from stepwell._sources.rllib import DictGame
 
@@ -24,6 +26,8 @@ def has_several_agents(made: Any) -> bool:
 
 
 def as_game(made: Any) -> Game:
+    if is_game(made):
+        return DictGame(KagglePlayers(made))
     if pettingzoo.is_turn_based(made):
         return pettingzoo.TurnBasedGame(made)
     if pettingzoo.is_parallel(made):
