@@ -121,7 +121,7 @@ def test_a_killed_actor_is_a_dead_worker_and_leaves_nothing():
     with stepwell.Pool(Counter, 1, backend="ray") as pool:
         pool.reset()
         family = [*pool.call(pid), *pool.call(start_children)[0]]
-        ray.kill(pool._crew._links[0]._actor)
+        ray.kill(pool._driver.supervisor.links[0]._actor)
         assert_ended(family, seconds=30)
         with pytest.raises(stepwell.WorkerDied, match="was lost with its Ray actor"):
             pool.step([0])

@@ -18,6 +18,10 @@ class Closed(UsageError):
     """The pool is closed, or was closed during the wait."""
 
 
+class Replaced(UsageError):
+    """Another thread has reset envs that this one was waiting for."""
+
+
 class SpacesDiffer(UsageError, RuntimeError):
     """The envs cannot share a batch. Gymnasium raises a `RuntimeError` for that."""
 

@@ -1,9 +1,15 @@
 """Chooses between an extension module and its Python twin."""
 
 import os
-from importlib.util import find_spec
+from importlib import import_module
 
 
 def is_built(module: str) -> bool:
     """Whether to use this extension module. `STEPWELL_PURE_PYTHON=1` chooses the twins."""
-    return os.environ.get("STEPWELL_PURE_PYTHON") != "1" and find_spec(module) is not None
+    if os.environ.get("STEPWELL_PURE_PYTHON") == "1":
+        return False
+    try:
+        import_module(module)
+    except ModuleNotFoundError:
+        return False
+    return True

@@ -44,7 +44,7 @@ def test_an_exception_that_left_a_wait_keeps_no_mapping(tmp_path):
     before, gate = holdings(), Gate(tmp_path)
     with stepwell.Pool(partial(Scripted, gate), 1) as pool:
         pool.reset()
-        pool._crew.stall_after = 0.01
+        pool._driver.stall_after = 0.01
         with pytest.raises(stepwell.StallWarning) as kept:
             pool.step([0])
         gate.open()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import stepwell
+from stepwell._transport.messages import Op
 from tests.support.envs import Counter, Scripted, Walk, freeze, kill_own_process, pid, throw
 from tests.support.processes import assert_ended
 
@@ -116,9 +117,9 @@ def test_next_step_autoreset_resets_a_lost_env_once(killable_backend, tmp_path):
     envs = [Counter, partial(Scripted, kill_own_process, once=tmp_path / "once")]
     options = {"workers": 1, "on_error": "restart", "autoreset": False}
     with stepwell.Pool(envs, backend=killable_backend, **options) as pool:
-        pool._resets_ended = True
-        pool.reset()
-        batches = [pool.step([0, 0]) for _ in range(4)]
+        view = pool._view(Op.STEP_OR_RESET)
+        view.reset()
+        batches = [view.step([0, 0]) for _ in range(4)]
         assert [b.interrupted.tolist() for b in batches[:2]] == [[False, True], [True, False]]
         assert [b.obs.tolist() for b in batches[2:]] == [[0, 1], [1, 2]]
         assert pool.get_attr("resets") == [1, 1]

@@ -190,11 +190,11 @@ def test_a_call_that_follows_a_step_is_seen_as_running(tmp_path):
         pool.send([0])
         stepping.wait_until_reached()
         called = threads.submit(pool.call, "save")
-        wait_until(lambda: pool._exchange.calls.awaits(0))
-        with pool._crew.turn():  # The request is on its way by now.
+        wait_until(lambda: pool._driver._dispatch._calls)
+        with pool._driver.supervisor.critical:  # The request is on its way by now.
             stepping.open()
         saving.wait_until_reached()
-        doing = pool._crew._links[0].status.read().doing
+        doing = pool._driver.supervisor.links[0].status.read().doing
         saving.open()
         called.result()
     assert doing.label == "a call"

@@ -34,26 +34,25 @@ def test_the_alarm_rings_exactly_when_the_first_waiter_has_its_rows(moves):
         assert alarm.total() == total
 
 
-def test_a_lockstep_call_hears_only_from_the_last_worker(no_patrol, tmp_path, monkeypatch):
+def test_a_lockstep_call_is_woken_only_by_the_last_worker(no_patrol, tmp_path):
     gates = [Gate(tmp_path, f"gate {i}") for i in range(WORKERS)]
     envs = [partial(Scripted, gate) for gate in gates]
     with (
         stepwell.Pool(envs, workers=WORKERS) as pool,
         ThreadPoolExecutor() as threads,
     ):
-        alarm, switchboard, heard = pool._crew.alarm, pool._crew.switchboard, []
+        alarm, off = pool._driver._twin.alarm, 2**63 - 1
         pool.reset()
         pool.get_attr("t")  # Its replies come after any ring of the reset.
-        hear = switchboard._hear
-        monkeypatch.setattr(switchboard, "_hear", lambda w: (heard.append(w), hear(w)))
-        alarm._cells[0] = 2**62  # Off, whatever the call above has left.
+        alarm.cells[0] = off  # Whatever the call above has left.
         stepping = threads.submit(pool.step, [0] * WORKERS)
-        wait_until(lambda: alarm._cells[0] == 2 * WORKERS)
-        for done, gate in enumerate(gates, 1):
-            gate.open()
+        for done, gate in enumerate(gates):
             wait_until(lambda done=done: alarm.total() == WORKERS + done)
+            wait_until(lambda: alarm.cells[0] != off)
+            assert alarm.cells[0] == 2 * WORKERS  # A worker that rings turns it off.
+            gate.open()
         assert stepping.result().obs.tolist() == [1] * WORKERS
-        assert heard == [WORKERS - 1]
+        assert alarm.cells[0] == off
 
 
 @pytest.mark.parametrize("callers", [1, 3])
@@ -86,5 +85,5 @@ def test_a_row_that_comes_as_a_message_keeps_its_place_in_the_queue(name, no_pat
     with stepwell.Pool([Wordy, Counter], workers=1, backend=name) as pool:
         pool.reset()
         pool.send([0, 0])
-        wait_until(lambda: not pool._exchange.ledger.unanswered(slice(1, 2)).any())
+        wait_until(lambda: not pool._driver.ledger.unanswered(slice(1, 2)).any())
         assert pool.recv(1).ids.tolist() == [0]

@@ -38,7 +38,7 @@ def _is_shared_helper(process):
 @pytest.fixture
 def no_patrol(monkeypatch):
     """A ring that is missed then hangs the test, where otherwise the next patrol would hide it."""
-    monkeypatch.setattr("stepwell._pool.crew._PATROL_INTERVAL", 3600.0)
+    monkeypatch.setattr("stepwell._pool.supervisor._PATROL_INTERVAL", 3600.0)
 
 
 @pytest.fixture(params=["process", "thread", "inline"])

@@ -42,7 +42,7 @@ class Claim:
         return self.role_rows.role.name
 
     def check_open(self) -> None:
-        self.hub.crew.check_open()
+        self.hub.driver.check_open()
         if self.root.closed:
             raise Closed(f"the seat {self.name!r} was given up. Take it again with pool.seat().")
         if self.closed:

@@ -7,20 +7,27 @@ import numpy as np
 
 from stepwell._agents.seat import Seat
 from stepwell._batch import Batch, Finals
+from stepwell._errors import EnvError
+from stepwell._pool.arguments import ResetOptions
 from stepwell._pool.envs import Envs
 from stepwell._pool.rows import Ids
+from stepwell._pool.view import View, step_op
 from stepwell._seeding import Seed
 from stepwell._transport.infos import Info, Infos
-from stepwell._transport.spaces import Array
+from stepwell._transport.messages import Op
+from stepwell._transport.spaces import Array, Layout
 
 INACTIVE = "inactive"
 _FIELDS = ("rewards", "terminated", "truncated", "first", "interrupted")
 _TOTALS = ("episode_returns", "episode_lengths")
 
 
-def fixed_view(envs: Envs, *, autoreset: bool) -> Envs:
-    """A view of any envs that returns a row for each request."""
-    return FixedSeat(envs, autoreset) if isinstance(envs, Seat) else envs.view(autoreset=autoreset)
+def fixed_view(envs: Envs, op: Op) -> Envs:
+    """A view of any envs that returns a row for each request, and steps them by `op`."""
+    if isinstance(envs, View):
+        return envs._view(op)
+    assert isinstance(envs, Seat)
+    return FixedSeat(envs.view(autoreset=True), op)
 
 
 class FixedSeat(Envs):
@@ -31,10 +38,10 @@ class FixedSeat(Envs):
     next episode is kept here until the host asks for it.
     """
 
-    def __init__(self, seat: Seat, autoreset: bool) -> None:
-        self._seat = seat = seat.view(autoreset=True)
-        self._origin, self._layout = seat._origin, seat._claim.role_rows.layout
-        self.num_envs, self.autoreset = seat.num_envs, autoreset
+    def __init__(self, seat: Seat, op: Op) -> None:
+        self._seat, self._op = seat, op
+        self._origin, self._layout = seat._origin, Layout(seat.observation_space)
+        self.num_envs, self.autoreset = seat.num_envs, op is Op.STEP_WITH_AUTORESET
         self.observation_space, self.action_space = seat.observation_space, seat.action_space
         self.render_mode, self.metadata = seat.render_mode, seat.metadata
         count = seat.num_envs
@@ -55,41 +62,50 @@ class FixedSeat(Envs):
         self._due = np.zeros(count, np.bool_)  # It has, and has not answered it.
         self._requested = np.zeros(count, np.bool_)
         self._renewed = np.zeros(count, np.bool_)  # Reset already, but not at this row's request.
+        self._needs_reset = np.ones(count, np.bool_)
 
     def async_reset(
-        self, ids: Ids | None = None, *, seed: Seed = None, options: dict[str, Any] | None = None
+        self, ids: Ids | None = None, *, seed: Seed = None, options: ResetOptions = None
     ) -> None:
         chosen = self._seat._select(ids)
         votes = self._seat._votes(chosen, seed, options)
         for world, vote in votes.items():
             rows = self._worlds == world
             asked = chosen[rows[chosen]]
-            is_plain = vote.seed is None and not options
+            own_options = vote.options and vote.options.open()
+            is_plain = vote.seed is None and not own_options
             if self._renewed[asked].all() and (is_plain or not self._unshown[asked].any()):
                 continue
-            self._seat.async_reset(asked[:1], seed=[vote.seed], options=options)
+            self._seat.async_reset(asked[:1], seed=[vote.seed], options=own_options)
             self._unshown[rows] = self._due[rows] = False
             self._renewed[rows] = True
         self._renewed[chosen], self._requested[chosen] = False, True
+        self._needs_reset[chosen] = False
 
     def send(self, actions: Any, ids: Ids | None = None) -> None:
         chosen = self._seat._select(ids)
-        self._seat._send_some(actions, chosen, self._due[chosen])
+        self._seat._send_some(actions, chosen, self._due[chosen] & ~self._needs_reset[chosen])
         self._due[chosen], self._requested[chosen] = False, True
+        if self._op is Op.STEP_OR_RESET and len(resetting := chosen[self._needs_reset[chosen]]):
+            self.async_reset(resetting)
 
     def recv(self, n: int | None = None, *, timeout: float | None = None) -> Batch:
         """All requested rows, whatever `n` is; or none, if `timeout` runs out."""
         ids = self._requested.nonzero()[0]
         if not self._unshown[ids].all():
             has_rows = bool(self._unshown[ids].any())
-            batch, is_whole = self._seat._receive_round(timeout, has_rows=has_rows)
+            try:
+                batch, is_whole = self._seat._receive_round(timeout, has_rows=has_rows)
+            except EnvError as error:
+                self._needs_reset[error.ids] = self._op is Op.STEP_OR_RESET
+                raise
             self._keep(batch)
             if not is_whole:
                 ids = ids[:0]
         return self._show(ids)
 
     def reset(
-        self, ids: Ids | None = None, *, seed: Seed = None, options: dict[str, Any] | None = None
+        self, ids: Ids | None = None, *, seed: Seed = None, options: ResetOptions = None
     ) -> Batch:
         self.async_reset(ids, seed=seed, options=options)
         return self.recv()
@@ -99,7 +115,8 @@ class FixedSeat(Envs):
         return self.recv()
 
     def view(self, ids: Ids | None = None, *, autoreset: bool | None = None) -> Envs:
-        return FixedSeat(self._seat.view(ids), self.autoreset if autoreset is None else autoreset)
+        op = step_op(self.autoreset if autoreset is None else autoreset)
+        return FixedSeat(self._seat.view(ids), op)
 
     def close(self) -> None:
         self._seat.close()
@@ -163,6 +180,7 @@ class FixedSeat(Envs):
                 for position, info in zip(positions.tolist(), last_infos, strict=True):
                     infos[position] = info
                 first[positions] = self._due[ended] = False
+                self._needs_reset[ended] = True
                 self._unshown[ended] = self._renewed[ended] = self._fields["first"][ended] = True
         return Batch(
             ids, self._layout, columns, Infos.of(infos), finals, rewards, terminated, truncated,

@@ -1,24 +1,38 @@
-"""Joins the barriers to the pool that runs the worlds. Every method runs within a `Turn`."""
+"""Joins the barriers to the pool that runs the worlds.
 
+But for `gather` and `flush`, its methods are for the holder of `critical`.
+"""
+
+import threading
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from stepwell._agents.barrier import Barrier, Go, Restart, Seating, Slots
+from stepwell._agents.barrier import Barrier, Go, Restart, Seating, Slots, Vote
 from stepwell._agents.cast import Role
 from stepwell._agents.records import Status, lay_out
 from stepwell._agents.role_rows import RoleRows
 from stepwell._batch import Batch
 from stepwell._pool.faults import Fault
 from stepwell._pool.pool import Pool
-from stepwell._pool.turn import Turn
-from stepwell._transport.pickling import seal
-from stepwell._transport.spaces import count_nonzero
+from stepwell._pool.waiting import NO_NEWS_SEEN, Awaited, Wait
+from stepwell._signals import CriticalSection, DeferredSignals
+from stepwell._transport.messages import Op
+from stepwell._transport.spaces import Array, count_nonzero
 
-if TYPE_CHECKING:
-    from stepwell._agents.waiting import Wait
+
+@dataclass(eq=False)
+class Waiter:
+    """A call that waits on a seat, as the other calls see it."""
+
+    role: int
+    owned: dict[int, set[int]]  # Its claim's slots, by world.
+    thread: int = field(default_factory=threading.get_ident)
+    replaced: bool = False
+    has_left: bool = False
 
 
 class Hub:
@@ -26,10 +40,11 @@ class Hub:
         self, core: Pool, roles: Sequence[Role], autoreset: bool, seat_timeout: float | None
     ) -> None:
         self.core, self.roles, self.seat_timeout = core, roles, seat_timeout
-        self.crew = core._crew
+        self.driver, self._scope = core._driver, core._scope
+        self.critical = CriticalSection()
         self.seating = Seating([frozenset(role.slots) for role in roles], autoreset)
         self.barriers = [Barrier(self.seating) for _ in range(core.num_envs)]
-        records, remote = lay_out(roles), self.crew.backend.remote
+        records, remote = lay_out(roles), self.driver.remote
         self.role_rows = [
             RoleRows(*each, core.num_envs, remote=remote)
             for each in zip(roles, records, strict=True)
@@ -40,26 +55,46 @@ class Hub:
         self.departures: dict[int, str] = {}  # How each role that was given up was left.
         self.faults: dict[int, Fault] = {}  # Each world's latest.
         self.arrivals = np.zeros(core.num_envs)  # When each world last answered.
-        self.waits: list[Wait] = []
         self.eager = False  # Whether somebody wants worlds before their worker has done them all.
-        self._exchange, self._scope = core._exchange, core._scope
+        self._waiters: list[Waiter] = []
+
+    @property
+    def waits(self) -> list[Waiter]:
+        return [waiter for waiter in self._waiters if not waiter.has_left]
+
+    def add_waiter(self, waiter: Waiter) -> None:
+        self._waiters = [*self.waits, waiter]
+
+    def wake_others(self) -> None:
+        me = threading.get_ident()
+        if any(waiter.thread != me for waiter in self.waits):
+            self.driver.announce()
+
+    def wait_for_a_world(
+        self, timeout: float | None, until: Callable[[], bool], awaited: Callable[[], Awaited]
+    ) -> Wait:
+        # Any one world's answer may let it be reset, so the wait looks after each.
+        scope = self._scope
+        return Wait(
+            scope, scope.all, scope.owner, 1, NO_NEWS_SEEN,
+            timeout=timeout, until=until, awaited=awaited,
+        )  # fmt: skip
 
     def advance(self, worlds: Iterable[int]) -> None:
         """Start whatever these worlds can do now, and let every waiter look again."""
         self._start(worlds)
-        self.crew.switchboard.wake_all()
+        self.wake_others()
 
     def advance_after_actions(self, worlds: Iterable[int]) -> None:
         """As `advance`, but waiters sleep on if all that can follow is the workers' answers."""
-        has_lost_workers = bool(self._exchange.recovery.lost)
-        if self._start(worlds) or has_lost_workers:
-            self.crew.switchboard.wake_all()
+        if self._start(worlds) or self.driver.supervisor.backlogged:
+            self.wake_others()
 
     def _start(self, worlds: Iterable[int]) -> bool:
-        """Post the steps and resets that are due. Return whether any episode is or was over."""
+        """Submit the steps and resets that are due. Return whether any episode is or was over."""
         steps: list[int] = []
+        votes: dict[int, Vote] = {}
         any_over = False
-        restarts: dict[Any, dict[int, int | None]] = {}  # Seeds by world, by options.
         for world in worlds:
             barrier = self.barriers[world]
             move = barrier.advance()
@@ -69,18 +104,26 @@ class Hub:
                 steps.append(world)
             elif isinstance(move, Restart):
                 self._hold(world, move.last_rows)
-                restarts.setdefault(move.vote.options, {})[world] = move.vote.seed
-        if steps:
-            self._post_steps(steps)
-        for options, seeds in restarts.items():
-            rows = self._scope.select(list(seeds))
-            self._exchange.post_reset(
-                rows, self._scope.owner, [*seeds.values()], options, self.eager
-            )
-        return any_over or bool(restarts)
+                votes[world] = move.vote
+        if steps or votes:
+            self._submit(np.array(steps, np.int64), votes)
+        return any_over or bool(votes)
 
-    def flush(self, turn: Turn) -> None:
-        self._exchange.flush(turn, self._scope, self._scope.all)
+    def _submit(self, steps: Array, votes: dict[int, Vote]) -> None:
+        actions = tuple(column for each in self.role_rows for column in each.actions(steps))
+        ids, resetting, seeds, options = steps, None, None, None
+        if votes:
+            ids = np.concatenate([steps, list(votes)])
+            resetting = np.arange(len(ids)) >= len(steps)
+            seeds, options = map(list, zip(*votes.values(), strict=True))
+            options = options if any(options) else None
+        scope = self._scope
+        self.driver.submit(
+            scope, ids, Op.STEP, actions, resetting, seeds, options, scope.owner, self.eager
+        )
+
+    def flush(self) -> None:
+        self.driver.flush(self._scope, self._scope.all)
 
     def reseat(self) -> None:
         self.advance(range(len(self.barriers)))
@@ -92,39 +135,18 @@ class Hub:
             ]:
                 role_rows.hold(rows)
 
-    def _post_steps(self, worlds: list[int]) -> None:
-        rows = self._scope.select(worlds)
-        columns = [
-            column for role_rows in self.role_rows for column in role_rows.actions(rows.numbers)
-        ]
-        arrays = [column for column in columns if column.dtype.kind != "O"]
-        objects = None
-        if pickled := [column for column in columns if column.dtype.kind == "O"]:
-            remote = self.crew.backend.remote
-            objects = [
-                seal([*row], "an action", remote=remote) for row in zip(*pickled, strict=True)
-            ]
-        self._exchange.post_step(rows, self._scope.owner, (arrays, objects), False, self.eager)
-
-    def gather(self, turn: Turn) -> None:
+    def gather(self, wait: Wait) -> None:
         """Bring in what the workers have finished."""
-        ledger, recovery = self._exchange.ledger, self._exchange.recovery
-        ready = ledger.ready(self._scope.all.index, self._scope.owner)
-        if recovery.errors:
-            ready[list(recovery.errors)] = False
-        if len(worlds := ready.nonzero()[0]):
-            rows = self._scope.unchecked(worlds)
-            batch = self._exchange.harvester.take(turn, rows)
-            if recovery.strikes:
-                recovery.forgive(rows, batch.episode_lengths, batch.interrupted)
-            self.arrivals[worlds] = self._exchange.board.answered_at[worlds]
-            self._deliver(batch)
-            self.advance(worlds.tolist())
-        # An error waits a little for its fellows, to be raised together with them.
-        if recovery.errors:
-            is_alone = not ledger.unanswered(self._scope.all.index).any()
-            if is_alone or recovery.is_overdue(self._scope.owner):
-                self._deliver_errors()
+        driver = self.driver
+        with DeferredSignals():  # What has been taken must reach the barriers.
+            if batch := driver.take(wait, len(self.barriers)):
+                with self.critical:
+                    self.arrivals[batch.ids] = driver.answered_at(batch.ids)
+                    self._deliver(batch)
+                    self.advance(batch.ids.tolist())
+            if driver.errors_are_due(self._scope):
+                with self.critical:
+                    self._deliver_errors(driver.take_errors(self._scope.owner))
 
     def _deliver(self, batch: Batch) -> None:
         if count_nonzero(batch.interrupted):
@@ -140,25 +162,14 @@ class Hub:
         for world, flags, over in zip(batch.ids.tolist(), status, batch.done.tolist(), strict=True):
             self.barriers[world].arrive(*_due_and_ended(flags.tobytes()), over)
 
-    def _deliver_errors(self) -> None:
-        errors = self._exchange.recovery.errors
-        faults = {world: errors.pop(world) for world in list(errors)}
-        self._exchange.ledger.take_errors(np.array(list(faults)))
+    def _deliver_errors(self, faults: dict[int, Fault]) -> None:
         self.faults |= faults
         seated = self.seating.agents_of(self.seating.taken)
         heard = {fault for world, fault in faults.items() if self.barriers[world].fail() & seated}
-        for fault in faults.values():
+        for world, fault in faults.items():
             if fault not in heard:
-                self.warn_of_replaced(fault)
+                self.driver.warn_of_replaced(fault, world)
         self.advance(faults)
-
-    def lost_with(self, faults: Iterable[Fault]) -> dict[int, Fault]:
-        """The worlds that went with their worker in these faults, whatever they answered last."""
-        causes = set(faults)
-        return {world: f for world, f in self._exchange.recovery.lost.items() if f in causes}
-
-    def warn_of_replaced(self, fault: Fault) -> None:
-        self._exchange.recovery.warn_of_replaced(fault)
 
 
 @lru_cache(maxsize=1024)

@@ -123,8 +123,8 @@ class MultiAgentPool:
         A role that was played before goes on from where it stands, until you reset it.
         """
         hub, number = self._hub, self._number(role)
-        with hub.crew.turn():
-            hub.crew.check_open()
+        with hub.critical:
+            hub.driver.check_open()
             if number in hub.seating.taken:
                 raise UsageError(
                     f"the seat {role!r} is taken. Use the seat that you have, or close it first."
@@ -142,8 +142,8 @@ class MultiAgentPool:
         """
         hub, number = self._hub, self._number(role)
         check_type(policy, "policy", Callable, "a function from a batch to actions, or None")
-        with hub.crew.turn():
-            hub.crew.check_open()
+        with hub.critical:
+            hub.driver.check_open()
             if policy is None:
                 hub.fallbacks.pop(number, None)
             else:

@@ -52,8 +52,8 @@ class RoleRows:
 
     # Actions
 
-    def check_actions(self, actions: Any, ids: Array) -> list[Array]:
-        columns = self._checker.columns(actions, ids)
+    def check_actions(self, actions: Any, ids: Array, used: Array | None = None) -> list[Array]:
+        columns = self._checker.columns(actions, ids, used)
         return [self._sealed(column) if column.dtype.kind == "O" else column for column in columns]
 
     def _sealed(self, column: Array) -> Array:
@@ -95,14 +95,16 @@ class RoleRows:
         infos = Infos(len(rows))
         if self._infos:
             kinds = zip(rows.tolist(), replies, strict=True)
-            infos = _lazy([b"" if how is Reply.CUT else self._info(row) for row, how in kinds])
+            infos = _lazy(ids, [b"" if how is Reply.CUT else self._info(row) for row, how in kinds])
 
         finals = None
         if len(positions := renewed.nonzero()[0]):
             held = rows[positions]
             status[positions], tallies[positions], *last = (c[held] for c in self._last)
             cuts = zip(held.tolist(), interrupted[positions].tolist(), strict=True)
-            last_infos = _lazy([b"" if cut else self._last_infos[row] for row, cut in cuts])
+            last_infos = _lazy(
+                ids[positions], [b"" if cut else self._last_infos[row] for row, cut in cuts]
+            )
             finals = Finals(positions, last, last_infos)
 
         rewards, returns, lengths = tallies.T.copy()
@@ -115,7 +117,7 @@ class RoleRows:
         )  # fmt: skip
 
 
-def _lazy(encoded: Sequence[bytes]) -> Infos:
+def _lazy(ids: Array, encoded: Sequence[bytes]) -> Infos:
     count, apart = len(encoded), {row: blob for row, blob in enumerate(encoded) if blob}
-    blobs = Blobs(np.zeros(count, np.int32), np.empty((count, 0), np.uint8), apart)
+    blobs = Blobs(ids, np.zeros(count, np.int32), np.empty((count, 0), np.uint8), apart)
     return Infos(count, blobs if apart else None)

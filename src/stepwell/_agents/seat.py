@@ -9,11 +9,17 @@ import numpy as np
 
 from stepwell._agents.barrier import Barrier, Reply, Vote
 from stepwell._agents.claim import Claim
-from stepwell._agents.waiting import Wait
+from stepwell._agents.waiting import SeatWait
 from stepwell._agents.world import OWN_METADATA, World
 from stepwell._batch import Batch
 from stepwell._errors import EnvError, UsageError
-from stepwell._pool.arguments import check_count, check_seconds, check_view, seal_options
+from stepwell._pool.arguments import (
+    ResetOptions,
+    check_count,
+    check_seconds,
+    check_view,
+    seal_options,
+)
 from stepwell._pool.envs import Envs
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids, check_ids
@@ -34,7 +40,7 @@ class Seat(Envs):
     """
 
     def __init__(self, claim: Claim, origin: Origin, autoreset: bool) -> None:
-        self._claim, self._hub, self._crew = claim, claim.hub, claim.hub.crew
+        self._claim, self._hub = claim, claim.hub
         self._origin = origin
         role, core = claim.role_rows.role, claim.hub.core
         self.num_envs, self.autoreset = len(claim.rows), autoreset
@@ -43,53 +49,59 @@ class Seat(Envs):
         self.agents = [(w, role.agents[slot - role.slots.start]) for w, slot in claim.places]
 
     def async_reset(
-        self, ids: Ids | None = None, *, seed: Seed = None, options: dict[str, Any] | None = None
+        self, ids: Ids | None = None, *, seed: Seed = None, options: ResetOptions = None
     ) -> None:
         votes = self._votes(self._select(ids), seed, options)
-        with self._crew.turn() as turn:
+        with self._hub.critical:
             self._claim.check_open()
             self._vote(votes)
-            self._hub.flush(turn)
+        self._hub.flush()
 
     def send(self, actions: Any, ids: Ids | None = None) -> None:
-        self._send_some(actions, self._select(ids), slice(None))
+        self._send_some(actions, self._select(ids), None)
 
     def recv(self, n: int | None = None, *, timeout: float | None = None) -> Batch:
         most = None if n is None else check_count(n, "n")
         seconds = check_seconds(timeout, "timeout", zero_allowed=True)
-        with self._crew.turn() as turn:
+
+        def begin() -> None:
             self._check_not_waiting()
             if seconds is None:
                 self._check_rows_can_come("recv()", {})
-            return Wait(self._claim, turn, most, seconds).run()
+
+        return SeatWait(self._claim, most, seconds).run(begin)
 
     def reset(
-        self, ids: Ids | None = None, *, seed: Seed = None, options: dict[str, Any] | None = None
+        self, ids: Ids | None = None, *, seed: Seed = None, options: ResetOptions = None
     ) -> Batch:
         votes = self._votes(self._select(ids), seed, options)
-        with self._crew.turn() as turn:
+
+        def begin() -> None:
             self._claim.check_open()
             if not votes:
                 self._check_rows_can_come("reset()", {})
             for wait in self._hub.waits:  # This call takes all of the seat's rows.
-                wait.replaced |= wait.claim is self._claim
+                wait.replaced |= wait.owned is self._claim.owned
             self._vote(votes)
-            return Wait(self._claim, turn).run()
+
+        return SeatWait(self._claim).run(begin)
 
     def step(self, actions: Any, ids: Ids | None = None) -> Batch:
         chosen = self._select(ids)
         columns = self._claim.role_rows.check_actions(actions, chosen)
-        with self._crew.turn() as turn:
+
+        def begin() -> None:
             self._check_not_waiting()
             acting = self._check_idle(chosen)
             self._check_rows_can_come("step()", acting)
             self._act(chosen, columns, acting)
-            return Wait(self._claim, turn).run()
+
+        return SeatWait(self._claim).run(begin)
 
     def view(self, ids: Ids | None = None, *, autoreset: bool | None = None) -> "Seat":
         rows = self._claim.rows[self._select(ids)]
         autoreset = check_view(len(rows), autoreset, self.autoreset)
-        with self._crew.turn():
+        with self._hub.critical:
             self._claim.check_open()
             claim = Claim(self._hub, self._claim.role, rows, self._claim)
         return Seat(claim, self._origin, autoreset)
@@ -117,7 +129,7 @@ class Seat(Envs):
 
     def _leave(self, how: str) -> None:
         claim, hub = self._claim, self._hub
-        with self._crew.turn():
+        with self._hub.critical:
             if claim.closed:
                 return
             claim.closed = True
@@ -127,7 +139,7 @@ class Seat(Envs):
             else:
                 claim.close_view()
             with suppress(UsageError):  # The pool may have been closed first.
-                self._crew.check_open()
+                hub.driver.check_open()
                 hub.reseat()
 
     def _apply(
@@ -163,13 +175,15 @@ class Seat(Envs):
         worlds: list[int] = (self._claim.rows[ids] // self._claim.role_rows.size).tolist()
         return worlds
 
-    def _votes(self, ids: Array, seed: Seed, options: dict[str, Any] | None) -> dict[int, Vote]:
+    def _votes(self, ids: Array, seed: Seed, options: ResetOptions) -> dict[int, Vote]:
         worlds = self._worlds(ids)
-        sealed = seal_options(options, remote=self._crew.backend.remote)
+        sealed = seal_options(options, len(ids), remote=self._hub.driver.remote)
         votes: dict[int, Vote] = {}
-        for world, own_seed in zip(worlds, seeds_for(seed, worlds), strict=True):
-            if world not in votes or votes[world].seed is None:
-                votes[world] = Vote(own_seed, sealed)
+        rows = zip(worlds, seeds_for(seed, worlds), sealed or [None] * len(ids), strict=True)
+        for world, own_seed, own_options in rows:  # The first of a world's rows to give one counts.
+            earlier = votes.get(world, Vote())
+            own_seed = own_seed if earlier.seed is None else earlier.seed
+            votes[world] = Vote(own_seed, earlier.options or own_options)
         return votes
 
     def _vote(self, votes: dict[int, Vote]) -> None:
@@ -191,12 +205,10 @@ class Seat(Envs):
     def _replace_requests(self, world: int, barrier: Barrier) -> None:
         hub, claim = self._hub, self._claim
         if any(barrier.ready.get(slot) is Reply.ERROR for slot in claim.root.covered[world]):
-            hub.warn_of_replaced(hub.faults[world])
+            hub.driver.warn_of_replaced(hub.faults[world], world)
         for wait in hub.waits:
-            if wait.claim.role == claim.role:
-                if not wait.claim.owned.get(world, set()).isdisjoint(
-                    {*barrier.asked, *barrier.ready}
-                ):
+            if wait.role == claim.role:
+                if not wait.owned.get(world, set()).isdisjoint({*barrier.asked, *barrier.ready}):
                     wait.replaced = True
 
     def _act(self, ids: Array, columns: list[Array], acting: dict[int, set[int]]) -> None:
@@ -225,7 +237,7 @@ class Seat(Envs):
 
     def _check_not_waiting(self) -> None:
         self._claim.check_open()
-        if any(wait.claim is self._claim for wait in self._hub.waits):
+        if any(wait.owned is self._claim.owned for wait in self._hub.waits):
             raise UsageError(
                 "another thread is waiting on this seat already. Give each thread its own view."
             )
@@ -265,28 +277,27 @@ class Seat(Envs):
 
     def _finished_worlds(self) -> list[int]:
         """Those in which every agent of this seat has had its last reply."""
-        with self._crew.turn():
+        with self._hub.critical:
             covered, barriers = self._claim.covered, self._hub.barriers
             return [world for world in covered if barriers[world].is_done_with(covered[world])]
 
-    def _send_some(self, actions: Any, ids: Array, used: Array | slice) -> None:
-        """Check the actions of all `ids`, and send those that `used` selects."""
-        columns = [column[used] for column in self._claim.role_rows.check_actions(actions, ids)]
-        with self._crew.turn() as turn:
-            self._act(ids[used], columns, self._check_idle(ids[used]))
-            self._hub.flush(turn)
+    def _send_some(self, actions: Any, ids: Array, used: Array | None) -> None:
+        """Send the actions of the mask `used`, or all."""
+        columns = self._claim.role_rows.check_actions(actions, ids, used)
+        ids = ids if used is None else ids[used]
+        with self._hub.critical:
+            self._act(ids, columns, self._check_idle(ids))
+        self._hub.flush()
 
     def _receive_round(self, timeout: float | None, *, has_rows: bool) -> tuple[Batch, bool]:
         """A `recv` that may find nothing in flight. Also tells whether it ended in time."""
-        with self._crew.turn() as turn:
-            self._check_not_waiting()
-            wait = Wait(self._claim, turn, None, timeout, has_rows=has_rows)
-            batch = wait.run()
-            return batch, wait.is_over and (timeout is None or has_rows or len(batch) > 0)
+        wait = SeatWait(self._claim, None, timeout, has_rows=has_rows)
+        batch = wait.run(self._check_not_waiting)
+        return batch, wait.is_over and (timeout is None or has_rows or len(batch) > 0)
 
     def _quit(self, world: int) -> None:
         """Play no more of this world's episode, and leave the next one to a later reset."""
-        with self._crew.turn():
+        with self._hub.critical:
             self._claim.check_open()
             self._hub.barriers[world].quit(self._claim.role)
             self._hub.advance([world])

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import islice
 from time import monotonic
 from typing import Any
@@ -11,82 +11,97 @@ import numpy as np
 
 from stepwell._agents.barrier import Reply
 from stepwell._agents.claim import Claim
+from stepwell._agents.hub import Waiter
 from stepwell._batch import Batch
-from stepwell._errors import SeatError, StallWarning, UsageError, name_envs, warn
+from stepwell._errors import Replaced, SeatError, StallWarning, name_envs, warn
 from stepwell._pool.faults import compose_error
-from stepwell._pool.turn import Turn
+from stepwell._pool.waiting import Awaited
+from stepwell._signals import DeferredSignals
+from stepwell._transport.spaces import Array
 
 _STALL_AFTER = 5.0  # A missing seat is most often a mistake, so it is named sooner than a slow env.
 
 
-class Wait:
+class SeatWait:
     """With `has_rows`, the caller has rows of its own to show, so it may return with none."""
 
     def __init__(
         self,
         claim: Claim,
-        turn: Turn,
         most: int | None = None,
         timeout: float | None = None,
         *,
         has_rows: bool = False,
     ) -> None:
-        self.claim, self.replaced = claim, False
-        self._hub, self._turn = claim.hub, turn
+        self.claim, self._hub = claim, claim.hub
+        self._waiter = Waiter(claim.role, claim.owned)
         self._most, self._has_rows = most, has_rows
+        self._timeout = timeout
         self._deadline = math.inf if timeout is None else monotonic() + timeout
         self._needs: dict[int, set[int]] = {}  # The roles that each remaining world needs.
         self._needed_since: dict[tuple[int, int], float] = {}  # By world and tick.
-        self._warn_after = _STALL_AFTER if self._hub.crew.stall_after < math.inf else math.inf
+        self._warn_after = _STALL_AFTER if self._hub.driver.stall_after < math.inf else math.inf
         self._ready: list[int] = []  # The worlds that had replies at the latest look.
         self.is_over = False
 
-    def run(self) -> Batch:
-        hub = self._hub
-        hub.eager = self._most is not None
-        hub.waits.append(self)
+    def run(self, begin: Callable[[], None]) -> Batch:
+        """`begin` makes the call's checks and moves, in the hub's critical section."""
+        hub, driver = self._hub, self._hub.driver
+        self._wait = wait = hub.wait_for_a_world(self._timeout, self._look, self._awaited)
         try:
-            if len(hub.waits) > 1 and any(self.claim.role in each.needs() for each in hub.barriers):
-                hub.crew.switchboard.wake_all()  # Another may have been waiting for this seat.
+            with hub.critical:
+                begin()
+                hub.eager = self._most is not None
+                hub.add_waiter(self._waiter)
+                if len(hub.waits) > 1 and any(self.claim.role in b.needs() for b in hub.barriers):
+                    hub.wake_others()  # Another may have been waiting for this seat.
+            if self._most is not None or self._timeout is not None:
+                driver.wait(wait)  # It listens at least once, even if there are rows already.
             while True:
-                hub.crew.wait(
-                    self._turn,
-                    self._goes_on,
-                    self._awaited,
-                    self._deadline,
-                    always_listens=self._most is not None,
-                )
-                while not self.is_over and (roles := self._fallbacks_to_play()):
-                    self._play_fallback(min(roles))
-                    self._look()
-                if self.is_over or monotonic() >= self._deadline:
+                wait.news = driver.news
+                if not self._look():
+                    if monotonic() >= self._deadline and not driver.supervisor.backlogged:
+                        break
+                    driver.wait(wait)
+                elif self.is_over:
                     break
-            hub.crew.issue_notices()
+                else:
+                    self._play_fallback()
+            hub.flush()
             return self._take()
         finally:
-            hub.waits.remove(self)
-
-    def _goes_on(self) -> bool:
-        # Any one world's answer may let it be reset, so the wait looks after each.
-        return not self._look()
+            self._waiter.has_left = True
+            self._wait.until = self._wait.awaited = None  # They refer to this object.
 
     def _look(self) -> bool:
         """Return whether there is something to do: the wait is over, or a fallback is to play."""
+        if self.is_over:
+            return True
         claim, hub = self.claim, self._hub
-        claim.check_open()
-        if self.replaced:
-            raise UsageError(
-                f"another thread reset worlds of the seat {claim.name!r} while this one waited "
-                "for their rows. The rows of the other worlds can be had from recv()."
+        with DeferredSignals():
+            claim.check_open()
+            hub.gather(self._wait)
+            with hub.critical:
+                self._check_still_wanted()
+                self._ready, remaining = claim.survey()
+                self._needs = {world: hub.barriers[world].needs() for world in remaining}
+                ready = self._ready
+                self.is_over = (
+                    not remaining or self._has_enough(ready) or self._is_stuck(bool(ready))
+                )
+                warning = None if self.is_over else self._mind_the_time()
+                has_work = self.is_over or bool(self._fallbacks_to_play())
+        if warning:
+            warn(warning, StallWarning)
+        return has_work
+
+    def _check_still_wanted(self) -> None:
+        self.claim.check_open()
+        if self._waiter.replaced:
+            raise Replaced(
+                f"another thread reset worlds of the seat {self.claim.name!r} while this one "
+                "waited for their rows. The rows of the other worlds can be had from recv()."
             )
-        hub.gather(self._turn)
-        ready, remaining = claim.survey()
-        self._ready = ready
-        self._needs = {world: hub.barriers[world].needs() for world in remaining}
-        self.is_over = not remaining or self._has_enough(ready) or self._is_stuck(bool(ready))
-        if not self.is_over:
-            self._mind_the_time()
-        return self.is_over or bool(self._fallbacks_to_play())
 
     def _has_enough(self, ready: list[int]) -> bool:
         if self._most is None and not self._hub.faults:
@@ -103,7 +118,7 @@ class Wait:
         if len(missing) < len(self._needs):
             return False
         alone = _is_only_thread()
-        absent = {wait.claim.role for wait in hub.waits if wait is not self} | {*hub.departures}
+        absent = {each.role for each in hub.waits if each is not self._waiter} | {*hub.departures}
         if not alone and not all(roles & absent for roles in missing):
             return False
         if has_replies or self._has_rows:
@@ -130,21 +145,23 @@ class Wait:
             return {w: roles for w, roles in self._needs.items() if roles and not roles & stand_ins}
         return {}
 
-    def _mind_the_time(self) -> None:
+    def _mind_the_time(self) -> str | None:
+        """Return a warning if one is due."""
         hub, now, missing = self._hub, monotonic(), self._missing()
         moments = [(world, hub.barriers[world].tick) for world in missing]
         self._needed_since = {moment: self._needed_since.get(moment, now) for moment in moments}
         if not missing:
-            return
+            return None
         oldest = min(moments, key=self._needed_since.__getitem__)
         seconds = now - self._needed_since[oldest]
-        # From `stall_after` on, the crew's own warning says the same.
-        if self._warn_after <= seconds < hub.crew.stall_after:
-            self._warn_after *= 2
-            warn(f"still waiting for {self._awaited()[0]} after {seconds:.3g} s.", StallWarning)
         if hub.seat_timeout is not None and seconds >= hub.seat_timeout:
             reason = f"which has not come within seat_timeout={hub.seat_timeout:g} s."
             raise self._error(min(missing[oldest[0]]), reason)
+        # From `stall_after` on, the driver's own warning says the same.
+        if not self._warn_after <= seconds < hub.driver.stall_after:
+            return None
+        self._warn_after *= 2
+        return f"still waiting for {self._awaited().what} after {seconds:.3g} s."
 
     def _error(self, role: int, reason: str) -> SeatError:
         message = f"the seat {self.claim.name!r} needs {self._what_of(role)}, {reason}"
@@ -158,42 +175,63 @@ class Wait:
         who = f"{hub.roles[role].name!r}{' (not taken yet)' if untaken else ''}"
         return f"the {' or '.join(moves)} in {_name_worlds(worlds)} of the seat {who}"
 
-    def _awaited(self) -> tuple[str, Sequence[int], Callable[[int], str]]:
+    def _awaited(self) -> Awaited:
         running = [world for world, roles in self._needs.items() if not roles]
         parts = [self._what_of(role) for role in sorted(set().union(*self._needs.values()))]
         parts += [_name_worlds(running)] if running else []
-        return " and ".join(parts), running, "world {}".format
+        return Awaited(" and ".join(parts), running, "world {}".format)
 
     def _fallbacks_to_play(self) -> set[int]:
         hub = self._hub
         free = hub.seating.stand_ins() - hub.fallbacks_at_work
         return free and free & set().union(*self._needs.values())
 
-    def _play_fallback(self, role: int) -> None:
-        hub, role_rows = self._hub, self._hub.role_rows[role]
-        worlds = [world for world, roles in self._needs.items() if role in roles]
-        ticks = {world: hub.barriers[world].tick for world in worlds}
-        slots = {w: hub.barriers[w].wanted & hub.seating.agents[role] for w in worlds}
-        places = sorted((world, slot) for world in worlds for slot in slots[world])
-        rows = np.array([role_rows.row(*place) for place in places])
-        replies = [hub.barriers[world].ready.get(slot, Reply.STEP) for world, slot in places]
-        batch = role_rows.batch(rows.copy(), rows, replies)
-        hub.fallbacks_at_work.add(role)
+    def _play_fallback(self) -> None:
+        hub, role = self._hub, None
         try:
-            decision: Any = self._turn.outside(hub.fallbacks[role], batch)
-            columns = role_rows.check_actions(getattr(decision, "actions", decision), rows)
-        except Exception as error:
-            error.add_note(f"Raised by the fallback of the role {role_rows.role.name!r}.")
-            raise
+            with hub.critical:
+                if not (roles := self._fallbacks_to_play()):
+                    return
+                role = min(roles)
+                hub.fallbacks_at_work.add(role)
+                policy, role_rows = hub.fallbacks[role], hub.role_rows[role]
+                ticks = {
+                    w: each.tick for w in self._needs if role in (each := hub.barriers[w]).needs()
+                }
+                slots = {w: hub.barriers[w].wanted & hub.seating.agents[role] for w in ticks}
+                places = sorted((world, slot) for world in ticks for slot in slots[world])
+                if not places:
+                    return
+                rows = np.array([role_rows.row(*place) for place in places])
+                replies = [hub.barriers[w].ready.get(slot, Reply.STEP) for w, slot in places]
+                batch = role_rows.batch(rows.copy(), rows, replies)
+            try:
+                decision: Any = policy(batch)
+                columns = role_rows.check_actions(getattr(decision, "actions", decision), rows)
+            except Exception as error:
+                error.add_note(f"Raised by the fallback of the role {role_rows.role.name!r}.")
+                raise
+            with hub.critical:
+                self._act_for(role, rows, columns, ticks, slots)
         finally:
-            hub.fallbacks_at_work.remove(role)
+            hub.fallbacks_at_work.discard(role)
+
+    def _act_for(
+        self,
+        role: int,
+        rows: Array,
+        columns: list[Array],
+        ticks: dict[int, int],
+        slots: dict[int, set[int]],
+    ) -> None:
+        hub, role_rows = self._hub, self._hub.role_rows[role]
         self.claim.check_open()
         if role not in hub.seating.stand_ins():
             return
         # While the policy ran, a world may have been reset, or a seat may have come and gone.
         fresh = [
             world
-            for world in worlds
+            for world in ticks
             if hub.barriers[world].tick == ticks[world]
             and role in hub.barriers[world].needs()
             and slots[world] <= hub.barriers[world].wanted
@@ -205,6 +243,15 @@ class Wait:
         hub.advance(fresh)
 
     def _take(self) -> Batch:
+        with self._hub.critical.lock:  # So far nothing has changed: a signal leaves the rows.
+            self._check_still_wanted()
+            batch, ids = self._make_batch()
+            with self._hub.critical:
+                self.claim.take(ids)
+        return batch
+
+    def _make_batch(self) -> tuple[Batch, list[int]]:
+        """Also the ids that it answers, some of which have no row."""
         claim, worlds = self.claim, self._ready
         if self._most is not None:
             worlds.sort(key=self._hub.arrivals.__getitem__)
@@ -217,17 +264,16 @@ class Wait:
         ids = sorted(islice(replies, self._most))
         array = np.array(ids, np.int64)
         batch = claim.role_rows.batch(array, claim.rows[array], list(map(replies.__getitem__, ids)))
-        self._turn.deliver_interrupt()  # So far nothing has changed: the rows are kept for `recv`.
-        claim.take(ids + silent)
-        return batch
+        return batch, ids + silent
 
     def _raise_errors(self, replies: dict[int, Reply], worlds: list[int]) -> None:
         claim, hub = self.claim, self._hub
         if failed := [number for number, reply in replies.items() if reply is Reply.ERROR]:
             faults = {world: hub.faults[world] for world in claim.by_world(failed)}
             # A neighbour whose reply was complete keeps it, but needs a reset all the same.
-            faults |= {w: f for w, f in hub.lost_with(faults.values()).items() if w in worlds}
-            claim.take(failed)
+            faults |= {w: f for w, f in hub.driver.lost_with(faults).items() if w in worlds}
+            with hub.critical:
+                claim.take(failed)
             raise compose_error(faults, claim.ids_in, "world {}".format, claim.advice)
 
 

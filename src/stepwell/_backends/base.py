@@ -1,13 +1,15 @@
 """The interfaces that a backend implements."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from stepwell._transport.alarm import Bell
 from stepwell._transport.board import Board
 from stepwell._transport.memory import SharedMemory
-from stepwell._transport.messages import Reply, Request
+from stepwell._transport.messages import Reply, Request, Work
 from stepwell._transport.status import WorkerStatus
 
 
@@ -16,27 +18,38 @@ class Shared:
 
     def __init__(self) -> None:
         self.memory = SharedMemory()
+        self.bell = Bell()  # The alarm's.
 
     def close(self) -> None:
         self.memory.close()
+        self.bell.close()
 
 
 class Link(ABC):
-    """The caller's end of one worker. Its methods run under the pool's lock and do not wait."""
+    """The caller's end of one worker. One thread at a time uses it. `stack` and `kill` may wait."""
 
     status: WorkerStatus
-    # Becomes readable when `receive` has news. None where the caller itself does the work.
-    read_descriptor: int | None = None
-    # Becomes writable when `flush` can go on. None where `flush` does the work itself.
-    write_descriptor: int | None = None
+    # What waits for `flush`. The native hot path adds the bytes of a packed `Work` itself, or
+    # writes them straight to the `pipe`, if the link has one and nothing is waiting.
+    outbox: deque[Any]
+    pipe: int | None = None
+    read_descriptor: int | None = None  # Becomes readable when `receive` has news.
+    write_descriptor: int | None = None  # Becomes writable when `flush` can go on.
+
+    def post(self, request: Request) -> None:
+        """Queue a request for `flush`."""
+        self.outbox.append(request)
+
+    def next_request(self) -> Request:
+        request: Request | bytes = self.outbox[0]
+        return Work.unpack(request) if isinstance(request, bytes) else request
 
     @abstractmethod
-    def post(self, request: Request) -> bool:
-        """Pass a request on. Return False if some of it has to wait for `flush`."""
-
     def flush(self) -> bool:
-        """Return whether all is passed on now."""
-        return True
+        """Pass requests on, and return whether none is left."""
+
+    def flush_for_close(self) -> None:
+        self.flush()
 
     @abstractmethod
     def receive(self) -> list[Reply] | None:
@@ -48,17 +61,30 @@ class Link(ABC):
     @abstractmethod
     def is_alive(self) -> bool: ...
 
-    @abstractmethod
+    def needs_attention(self) -> bool:
+        """Whether to `receive` and to ask `is_alive`, though no descriptor may say so.
+
+        This changes nothing, so any thread may ask at any time.
+        """
+        return not self.is_alive()
+
     def stack(self) -> str:
         """Where the worker stands, or stood when it crashed. Empty if that cannot be learned."""
+        return ""
 
     @abstractmethod
     def kill(self) -> str:
         """End the worker and all that it started. Return how it ended: "was killed by ..."."""
 
-    @abstractmethod
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Release the descriptors, after `kill`."""
+
+
+class LocalLink(Link):
+    """To a worker in this process. Its `flush` may run envs, and any thread may call it."""
+
+    def __init__(self) -> None:
+        self.status, self.outbox = WorkerStatus(), deque()
 
 
 @dataclass(frozen=True)
@@ -96,15 +122,16 @@ class Backend(ABC):
         self.shared.close()
 
 
-class UnstartedLink(Link):
+class UnstartedLink(LocalLink):
     """In place of a worker that could not be started, so that it is reported as any dead one."""
 
     def __init__(self, error: Exception) -> None:
-        self.status = WorkerStatus()
+        super().__init__()
         self._ending = f"could not be started ({type(error).__name__}: {error})"
 
-    def post(self, request: Request) -> bool:
-        return False
+    def flush(self) -> bool:
+        self.outbox.clear()
+        return True
 
     def receive(self) -> list[Reply] | None:
         raise EOFError
@@ -112,11 +139,5 @@ class UnstartedLink(Link):
     def is_alive(self) -> bool:
         return False
 
-    def stack(self) -> str:
-        return ""
-
     def kill(self) -> str:
         return self._ending
-
-    def close(self) -> None:
-        pass

@@ -1,67 +1,79 @@
 """Envs in the calling thread, for debugging and for envs too small to be worth a message."""
 
-from collections import deque
-from collections.abc import Sequence
+import threading
 
-from stepwell._backends.base import Backend, Link
+from stepwell._backends.base import Backend, Link, LocalLink, Shared
 from stepwell._backends.worker import Worker
 from stepwell._engines.base import RowWriter
-from stepwell._transport.memory import SharedMemory
-from stepwell._transport.messages import Failed, Failure, Reply, Request, Reset, Step
-from stepwell._transport.status import Doing, WorkerStatus
+from stepwell._errors import UsageError
+from stepwell._signals import DeferredSignals
+from stepwell._transport.messages import Failed, Failure, Op, Reply, Request, Work
+from stepwell._transport.status import Doing
 
 
-class InlineLink(Link):
-    """Requests wait for `flush`, which the pool runs outside its lock and open to Ctrl-C."""
+class InlineLink(LocalLink):
+    """`flush` does the work, open to Ctrl-C and to whatever else a signal handler raises."""
 
-    def __init__(self, memory: SharedMemory) -> None:
-        self.status = WorkerStatus()
-        self._requests: deque[Request] = deque()
+    def __init__(self, shared: Shared) -> None:
+        super().__init__()
         self._replies: list[Reply] = []
-        writer = RowWriter(self.status, self._replies.append, lambda: None, hears_ctrl_c=True)
-        self._worker = Worker(writer, memory.map, remote=False)
-
-    def post(self, request: Request) -> bool:
-        self._requests.append(request)
-        return False
+        writer = RowWriter(self.status, self._replies.append, None, hears_signals=True)
+        self._worker = Worker(writer, shared.memory.map, remote=False)
+        self._lock = threading.RLock()
+        self._running = False
 
     def flush(self) -> bool:
-        while self._requests:
-            request = self._requests[0]
+        with self._lock:
+            if self._running:
+                raise UsageError(
+                    "cannot wait here: this call comes from a signal handler or an inline env, in "
+                    "the middle of the pool's own work. Its request stays queued. "
+                    "Set a flag here, and use the pool once the outer call has returned."
+                )
             try:
-                self._worker.handle(request)
-            except BaseException as error:
-                if isinstance(request, Step | Reset):
-                    self._fail_unanswered(request, error)
-                raise
+                self._running = True
+                while self.outbox:
+                    self._run_next()
             finally:
-                self._requests.popleft()
+                self._running = False
         return True
 
-    def _fail_unanswered(self, request: Step | Reset, error: BaseException) -> None:
-        """Ctrl-C has landed in an env. What it left undone cannot be taken up again."""
-        answered = self._worker.writer.board.answered
-        asked: Sequence[int] = request.rows or range(len(answered))
-        doing = Doing.STEPPING if isinstance(request, Step) else Doing.RESETTING
-        if rows := [row for row in asked if answered[row] != request.ticket]:
-            self._replies.append(Failed(request.ticket, rows, Failure.of(error, doing)))
+    def _run_next(self) -> None:
+        request = self.next_request()
+        try:
+            del self.outbox[0]  # Unlike a call, this gives no signal handler a turn.
+            self._worker.handle(request)
+        except BaseException as error:
+            with DeferredSignals():
+                self._fail_unanswered(request, error)
+            raise
+
+    def _fail_unanswered(self, request: Request, error: BaseException) -> None:
+        """What an exception has left undone cannot be taken up again."""
+        if type(request) is Work:
+            answered = self._worker.writer.board.answered
+            asked = request.rows or range(len(answered))
+            doing = Doing.RESETTING if request.op is Op.RESET else Doing.STEPPING
+            if rows := [row for row in asked if answered[row] != request.ticket]:
+                self._replies.append(Failed(request.ticket, rows, Failure.of(error, doing)))
+
+    def flush_for_close(self) -> None:
+        if not self._running:  # Else whoever runs it comes to the last request too.
+            self.flush()
 
     def receive(self) -> list[Reply] | None:
         replies = self._replies[:]
         del self._replies[: len(replies)]
         return replies or None
 
+    def needs_attention(self) -> bool:
+        return bool(self._replies)
+
     def is_alive(self) -> bool:
         return not self._worker.closed
 
-    def stack(self) -> str:
-        return ""
-
     def kill(self) -> str:
         return "ended"
-
-    def close(self) -> None:
-        self._requests.clear()
 
 
 class InlineBackend(Backend):
@@ -70,4 +82,4 @@ class InlineBackend(Backend):
         return 1
 
     def start(self, index: int) -> Link:
-        return InlineLink(self.shared.memory)
+        return InlineLink(self.shared)

@@ -39,17 +39,17 @@ class ProcessLink(Link):
             ours.callback(status_memory.close)
             self.status = WorkerStatus(status_memory.map(STATUS_BYTES))
             ours.callback(self.status.detach)
-            self._process = start(
-                (requests, replies, status_memory.descriptor, shared.memory.descriptor)
-            )
+            of_the_pool = shared.memory.descriptor, shared.bell.write_descriptor
+            self._process = start((requests, replies, status_memory.descriptor, *of_the_pool))
             ours.callback(self._process.close)
             self._resources = ours.pop_all()
         os.set_blocking(self.read_descriptor, False)
         os.set_blocking(self.write_descriptor, False)
         self._channel = Channel(self.read_descriptor, self.write_descriptor)
+        self.outbox, self.pipe = self._channel.backlog, self.write_descriptor
 
-    def post(self, request: Request) -> bool:
-        return self._channel.send(request)
+    def post(self, request: Request) -> None:
+        self._channel.send(request)
 
     def flush(self) -> bool:
         return self._channel.flush()

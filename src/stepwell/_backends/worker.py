@@ -7,6 +7,7 @@ from typing import Any
 from stepwell._engines.base import Abandoned, Engine, RowWriter
 from stepwell._engines.global_rng import GlobalSeeder
 from stepwell._transport.board import Board
+from stepwell._transport.inbox import Inbox
 from stepwell._transport.messages import (
     Assignment,
     Call,
@@ -17,12 +18,12 @@ from stepwell._transport.messages import (
     EnvsClosed,
     Failed,
     Failure,
+    Op,
     Open,
     Opened,
     Request,
-    Reset,
-    Step,
     Unsendable,
+    Work,
 )
 from stepwell._transport.pickling import Sealed
 from stepwell._transport.spaces import Layout
@@ -37,9 +38,14 @@ class Worker:
         self.closed = False
         self._get_memory, self._remote = get_memory, remote
         self._engine: Engine | None = None
+        self._is_open = False
+
+    def serve(self, inbox: Inbox) -> bytes:
+        """Wait for requests, and return the bytes of those that the engine has left."""
+        return self.engine.serve(inbox) if self._is_open else inbox.read()
 
     def handle(self, request: Request) -> None:
-        """Carry out one request. The backend has the writer report afterwards."""
+        """Carry out one request."""
         self.take_up(request)
         if self.writer.unfinished:
             self.writer.unfinished(None)
@@ -52,6 +58,7 @@ class Worker:
             pass
         finally:
             self.writer.rest()
+            self.writer.report()
 
     @property
     def engine(self) -> Engine:
@@ -79,42 +86,33 @@ class Worker:
         self.writer.begin(Doing.BUILDING, 0)
         description, assignment = request.description.open(), self._assignment
         layouts = Layout(description.observation_space), Layout(description.action_space)
-        self.writer.attach(
-            Board(*layouts, assignment.num_envs, assignment.rows, self._get_memory),
-            assignment.place,
-        )
-        if not request.build:  # A successor. If it cannot even open, it ends, which is reported.
-            self.engine.open(assignment.num_envs, build=False)
-            return
+        board = Board(*layouts, assignment.num_envs, assignment.rows, self._get_memory)
+        self.writer.attach(board, assignment)
         try:
-            self.engine.open(assignment.envs_on_machine or assignment.num_envs, build=True)
+            self.engine.open(assignment.envs_on_machine or assignment.num_envs, build=request.build)
         except BaseException as error:
+            if (
+                not request.build
+            ):  # A successor. If it cannot even open, it ends, which is reported.
+                raise
             self._fail_to_start(error)
         else:
-            self.writer.send(Opened())
+            self._is_open = True
+            if request.build:
+                self.writer.send(Opened())
 
     def _fail_to_start(self, error: BaseException) -> None:
         row = max(int(self.writer.status[ROW]), 0)
         self.writer.send(Failed(0, [row], self.writer.failure(error)))
 
-    def _on_reset(self, request: Reset) -> None:
-        self.writer.take_up(request.ticket, request.eager)
-        self._reset(request)
-
-    def _reset(self, request: Reset) -> None:
-        if self._seeder is not None and request.seeds:
-            self._seeder.follow(request.seeds)
-        self.engine.reset(request.rows or self.all_rows, request)
-
-    def _on_step(self, request: Step) -> None:
-        self.writer.take_up(request.ticket, request.eager)
-        rows = request.rows or self.all_rows
-        if request.resets:
-            reset, request = request.split(rows)
-            self._reset(reset)
-            rows = request.rows or ()
-        if rows:
-            self.engine.step(rows, request)
+    def _on_work(self, work: Work) -> None:
+        self.writer.take_up(work.ticket, work.eager)
+        if work.op is not Op.RESET:
+            self.engine.step(work.rows or self.all_rows, work)
+            return
+        if self._seeder is not None and work.seeds:
+            self._seeder.follow(work.seeds)
+        self.engine.reset(work.rows or self.all_rows, work)
 
     def _on_call(self, request: Call) -> None:
         self.writer.take_up(request.ticket, eager=False)
@@ -149,8 +147,7 @@ _HANDLERS: dict[type, Callable[[Worker, Any], None]] = {
     Assignment: Worker._on_assignment,
     Describe: Worker._on_describe,
     Open: Worker._on_open,
-    Reset: Worker._on_reset,
-    Step: Worker._on_step,
+    Work: Worker._on_work,
     Call: Worker._on_call,
     Close: Worker._on_close,
 }

@@ -15,9 +15,9 @@ from typing import Any
 from stepwell._engines.async_env import AsyncEnv, is_async
 from stepwell._engines.base import Abandoned
 from stepwell._engines.loop import EnvLoop
-from stepwell._engines.recording import Unreadable
 from stepwell._engines.roster import Member
-from stepwell._transport.messages import Failure, Reset, Step
+from stepwell._transport.inbox import Inbox
+from stepwell._transport.messages import Failure, Work
 from stepwell._transport.status import DOING, ROW, SINCE, TICKET, Doing
 
 
@@ -39,7 +39,7 @@ class AwaitingLoop(EnvLoop):
         self._calls: dict[int, _Call] = {}  # By row, with the oldest clock first.
         self._report_is_due = self._stops_when_done = False
 
-    def reset(self, rows: Sequence[int], request: Reset) -> None:
+    def reset(self, rows: Sequence[int], request: Work) -> None:
         members = self._roster.members
         if not self._async_envs and all(
             row in members and not (members[row].newly_built or members[row].failed) for row in rows
@@ -48,29 +48,31 @@ class AwaitingLoop(EnvLoop):
             return
         for row in rows:
             self._finish(row)  # A request that this one replaces still runs.
-            self.writer.ticket = self.writer.status[TICKET] = request.ticket
+            self.writer.status[TICKET] = request.ticket
             try:
                 member = self._roster.sound_member(row)
                 if member.newly_built:
                     self._adopt(row, member)
             except BaseException as error:
-                self._fail(row, error)
+                self._stepper.fail(row, error)
                 continue
             if row in self._async_envs:
                 self._start(_Call(row, request.ticket, Doing.RESETTING), self._reset, request)
             else:
                 super().reset([row], request)
 
-    def step(self, rows: Sequence[int], request: Step) -> None:
+    def step(self, rows: Sequence[int], request: Work) -> None:
         if not self._async_envs:
             super().step(rows, request)
             return
-        for row, action in zip(rows, self._actions(rows, request), strict=False):
+        for row in rows:
             if row in self._async_envs:
-                call = _Call(row, request.ticket, Doing.STEPPING)
-                self._start(call, self._step, action, request.autoreset)
+                self._start(_Call(row, request.ticket, Doing.STEPPING), self._step, request)
         if plain := [row for row in rows if row not in self._async_envs]:
-            super().step(plain, request._replace(rows=plain))
+            super().step(plain, request)
+
+    def serve(self, inbox: Inbox) -> bytes:
+        return inbox.read() if self._async_envs else super().serve(inbox)
 
     def env(self, row: int) -> Any:
         self._finish(row)
@@ -111,9 +113,9 @@ class AwaitingLoop(EnvLoop):
                 await work(call, *args)
             except BaseException as error:
                 self._show(call)
-                self._fail(call.row, error)
+                self._stepper.fail(call.row, error)
             else:
-                self.writer.answer(call.row, monotonic())
+                self.writer.answer(call.row)
         except Abandoned:
             pass
         finally:
@@ -123,33 +125,27 @@ class AwaitingLoop(EnvLoop):
                 self._report_is_due = True
                 self.writer.event_loop.call_soon(self._report)
 
-    async def _reset(self, call: _Call, request: Reset) -> None:
+    async def _reset(self, call: _Call, request: Work) -> None:
         self._begin(call, Doing.RESETTING)
         arguments = self._reset_arguments(call.row, self._roster.members[call.row], request)
         result = await self._async_envs[call.row].call("reset", **arguments)
         self._show(call)
-        self._record_reset(call.row, result, call.since)
+        self._stepper.record_reset(call.row, result, call.since)
 
-    async def _step(self, call: _Call, action: Any, autoreset: bool) -> None:
+    async def _step(self, call: _Call, request: Work) -> None:
         row, env = call.row, self._async_envs[call.row]
         self._begin(call, Doing.STEPPING)
-        if type(action) is Unreadable:
-            raise action.error
-        result = await env.call("step", action)
+        result = await env.call("step", self._stepper.action(row, request))
         self._show(call)
-        needs_reset = self._record_step(row, result, autoreset)
-        self._step_seconds[row] += monotonic() - call.since
-        if needs_reset:
+        if self._stepper.record_step(row, result, request.autoreset, call.since):
             self._begin(call, Doing.AUTORESETTING)
             result = await env.call("reset")
             self._show(call)
-            self._record_reset(row, result, call.since)
+            self._stepper.record_reset(row, result, call.since)
 
     def _report(self) -> None:
         self._report_is_due = False
-        doing = self.writer.status[DOING]  # This may run in the middle of another request.
         self.writer.report()
-        self.writer.status[DOING] = doing
         if self._stops_when_done and not self._calls:
             self.writer.event_loop.stop()
 
@@ -164,7 +160,7 @@ class AwaitingLoop(EnvLoop):
     def _show(self, call: _Call) -> None:
         status = self.writer.status
         self.writer.rest()  # Lest one env be seen with another's clock.
-        self.writer.ticket = status[TICKET] = call.ticket
+        status[TICKET] = call.ticket
         status[ROW], status[SINCE] = call.row, call.since
         status[DOING] = call.doing
 

@@ -2,24 +2,28 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from stepwell._seeding import derive_seed
-from stepwell._transport.alarm import Alarm
+from stepwell._signals import pass_on_if_from_handler
+from stepwell._transport.alarm import Alarm, ring
 from stepwell._transport.board import BlobColumn, Board, cells
+from stepwell._transport.inbox import Inbox
+from stepwell._transport.memory import fence
 from stepwell._transport.messages import (
     Answered,
+    Assignment,
     Description,
     Failed,
     Failure,
+    Notice,
     Reply,
-    Reset,
     Setter,
     Spilled,
-    Step,
+    Work,
 )
 from stepwell._transport.status import (
     DOING,
@@ -35,11 +39,7 @@ from stepwell._transport.status import (
 if TYPE_CHECKING:
     import asyncio
 
-# In async use a worker reports this often during a request, so that the caller can feed it again.
-# With no alarm every report is a ring, which costs far more.
-_TIME_SLICE, _TIME_SLICE_WITH_NO_ALARM = 50e-6, 1e-3
 _NEVER = float("inf")
-_STEPPING = Doing.STEPPING  # Looking a member up on its enum costs as much as a call.
 
 
 class Abandoned(BaseException):
@@ -47,40 +47,44 @@ class Abandoned(BaseException):
 
 
 class RowWriter:
-    """An engine's side of the bargain: say what is running, and answer each row exactly once."""
+    """An engine's side of the bargain: say what is running, and answer each row exactly once.
+
+    `bell` is the descriptor on which the alarm rings, if anybody can be waiting for it.
+    """
 
     board: Board
+    alarm: Alarm
 
     def __init__(
         self,
         status: WorkerStatus,
         send: Callable[[Reply], object],
-        ring: Callable[[], None],
+        bell: int | None,
         *,
-        hears_ctrl_c: bool = False,
+        hears_signals: bool = False,
     ) -> None:
-        self.status = status.cells
-        self.ticket = 0
+        self.status, self.bell = status.cells, bell
+        # Rows that must not show on the board before the caller has read an earlier message.
+        self.answer_by_message: set[int] = set()
         # Set while envs await something. It carries them on until they are done, or until the
         # descriptor that it is given is readable.
         self.unfinished: Callable[[int | None], None] | None = None
         self.waits: Callable[[], str] = str  # Says where they stand.
         self._runner: asyncio.Runner | None = None
-        self._send, self._ring = send, ring
-        self._hears_ctrl_c = hears_ctrl_c
+        self._send = send
+        self._hears_signals = hears_signals
         self._pid = os.getpid()
-        self._alarm: Alarm | None = None
         self._unreported, self._next_report = 0, _NEVER
-        self._answer_by_message: set[int] = set()
 
-    def attach(self, board: Board, place: tuple[int, int] | None) -> None:
-        self.board = board
-        self._time_slice = _TIME_SLICE_WITH_NO_ALARM
-        if place is not None:
-            self._index, workers = place
-            self._alarm, self._time_slice = Alarm(board.alarm_cells, workers), _TIME_SLICE
+    def attach(self, board: Board, assignment: Assignment) -> None:
+        self.index, workers = assignment.place
+        self.board, self.alarm = board, Alarm(board.alarm_cells, workers)
+        self.report_every = assignment.report_every
         self._answered, self._answered_at = cells(board.answered), cells(board.answered_at)
-        self._step_seconds = cells(board.step_seconds)
+
+    @property
+    def ticket(self) -> int:
+        return int(self.status[TICKET])
 
     @property
     def event_loop(self) -> "asyncio.AbstractEventLoop":
@@ -101,13 +105,12 @@ class RowWriter:
             self._runner.close()
         if hasattr(self, "board"):
             self.board.release()
-            del self._answered, self._answered_at, self._step_seconds
-            self._alarm, self._unreported = None, 0
+            del self._answered, self._answered_at, self.alarm
+            self._unreported = 0
 
     def take_up(self, ticket: int, eager: bool) -> None:
-        self.ticket = ticket
         self.status[TICKET] = ticket
-        self._next_report = monotonic() + self._time_slice if eager else _NEVER
+        self._next_report = monotonic() + self.report_every if eager else _NEVER
 
     def begin(self, doing: Doing, row: int) -> float:
         """Start the clock of one env's call, and return the time."""
@@ -130,104 +133,70 @@ class RowWriter:
         self.status[SINCE] = monotonic()
         self.status[DOING] = doing
 
-    def send_aside(self, message: Reply) -> None:
+    def send_notice(self, issue: Callable[[], None]) -> None:
         """Send from within an env's call, whose clock stops meanwhile and then runs on."""
         since, started = self.status[SINCE], monotonic()
-        self.send(message)
+        is_in_one_env = self.status[DOING] > Doing.WAITING and self.status[ROW] != WHOLE_BLOCK
+        row = int(self.status[ROW]) if is_in_one_env else None
+        self.send(Notice(issue, row))
         self.status[SINCE] = since + (monotonic() - started)
-        if self.status[ROW] != WHOLE_BLOCK:
-            self._answer_by_message.add(int(self.status[ROW]))
+        if row is not None:
+            self.answer_by_message.add(row)
 
-    def put(self, parcels: BlobColumn, row: int, blob: bytes) -> None:
-        if not parcels.put(row, blob):
-            self.send(Spilled(row, parcels.name, blob))
-            self._answer_by_message.add(row)
+    def put(self, column: BlobColumn, row: int, blob: bytes) -> None:
+        if not column.put(row, blob):
+            self.send(Spilled(row, column.name, blob))
+            self.answer_by_message.add(row)
 
-    def answer(self, row: int, now: float) -> None:
+    def answer(self, row: int) -> None:
         """Hand a finished row to the caller."""
-        self._answered_at[row] = now
-        if row in self._answer_by_message:
-            self._answer_by_message.remove(row)
+        self._answered_at[row] = now = monotonic()
+        if row in self.answer_by_message:
+            self.answer_by_message.remove(row)
             self.send(Answered(self.ticket, row))
         else:
-            self._answered[row] = self.ticket
+            fence()
+            self._answered[row] = int(self.status[TICKET])
             self._unreported += 1
-        if now > self._next_report:
-            self._next_report = now + self._time_slice
+        if now >= self._next_report:
+            self._next_report = now + self.report_every
             self.report()
-
-    def step_each(
-        self,
-        actions: Iterable[tuple[int, Any]],
-        step: Callable[[int, Any], bool],
-        autoreset: Callable[[int], float],
-        fail: Callable[[int, BaseException], None],
-    ) -> None:
-        """Begin, time and answer each row's step. `step` returns whether to `autoreset`.
-
-        From one ordinary step to the next, `answer` and `begin` are written out, and share one
-        reading of the clock. With `recording.stepper`, that saves about 1 µs a step.
-        """
-        status, ticket, seconds = self.status, self.ticket, self._step_seconds
-        answered, answered_at = self._answered, self._answered_at
-        now, was_ordinary = 0.0, False
-        for row, action in actions:
-            try:
-                if was_ordinary and not status[STOP]:
-                    status[SINCE] = started = now
-                    status[ROW] = row
-                else:
-                    started = self.begin(_STEPPING, row)
-                has_ended = step(row, action)
-                now = monotonic()
-                seconds[row] += now - started
-                if has_ended:
-                    now = autoreset(row)
-            except BaseException as error:
-                was_ordinary = False
-                fail(row, error)
-                continue
-            was_ordinary = not (has_ended or self._answer_by_message or now > self._next_report)
-            if was_ordinary:
-                answered_at[row] = now
-                answered[row] = ticket
-                self._unreported += 1
-            else:
-                self.answer(row, now)
 
     def answer_block(self, rows: Sequence[int], index: Any, now: float) -> None:
         """Hand over many rows, which `index` selects from an array."""
-        if self._answer_by_message:
+        if self.answer_by_message:
             for row in rows:
-                self.answer(row, now)
+                self.answer(row)
         else:
             self.board.answered_at[index] = now
+            fence()
             self.board.answered[index] = self.ticket
             self._unreported += len(rows)
 
     def report(self) -> None:
         """Wake the caller, if the rows answered since the last report are what it waits for."""
         rows, self._unreported = self._unreported, 0
-        if rows and (self._alarm is None or self._alarm.count(self._index, rows)):
-            self.rest()  # The pipe may be full, which is no env's fault.
-            self._ring()
+        if rows and self.bell is not None and self.alarm.count(self.index, rows):
+            ring(self.bell)
 
     def failure(self, error: BaseException) -> Failure:
         """Describe an env's exception. One that is not the env's to answer for is raised again."""
         if os.getpid() != self._pid:  # A child that the env forked has fallen through to here.
             code = error.code if isinstance(error, SystemExit) else 1
             os._exit(code if isinstance(code, int) else int(code is not None))
-        if isinstance(error, Abandoned) or (
-            self._hears_ctrl_c and isinstance(error, KeyboardInterrupt)
-        ):
+        if isinstance(error, Abandoned):
             raise error
+        if self._hears_signals:
+            if isinstance(error, KeyboardInterrupt):
+                raise error
+            pass_on_if_from_handler(error)
         return Failure.of(error, Doing(int(self.status[DOING])))
 
     def fail(self, rows: Sequence[int], error: BaseException) -> None:
         """Answer rows with an env's exception."""
         self.send(Failed(self.ticket, list(rows), self.failure(error)))
         # If a reset has replaced this request, the caller must hear of the failure before its row.
-        self._answer_by_message.update(rows)
+        self.answer_by_message.update(rows)
 
     def seed_for(self, row: int, asked: int | None, *, newly_built: bool) -> int | None:
         """The seed of a reset. A rebuilt env gets a new one: the old would repeat its episodes."""
@@ -258,10 +227,14 @@ class Engine(ABC):
         """`writer.board` is there now. Without `build`, an env may be built at its first use."""
 
     @abstractmethod
-    def reset(self, rows: Sequence[int], request: Reset) -> None: ...
+    def reset(self, rows: Sequence[int], work: Work) -> None: ...
 
     @abstractmethod
-    def step(self, rows: Sequence[int], request: Step) -> None: ...
+    def step(self, rows: Sequence[int], work: Work) -> None: ...
+
+    def serve(self, inbox: Inbox) -> bytes:
+        """Wait for requests and return their bytes. Usual steps may be carried out meanwhile."""
+        return inbox.read()
 
     @abstractmethod
     def env(self, row: int) -> Any:

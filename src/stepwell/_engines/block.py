@@ -10,7 +10,7 @@ import numpy as np
 from stepwell._engines.base import Engine, RowWriter
 from stepwell._errors import UsageError
 from stepwell._transport.board import SLOT_BYTES, BlobColumn, Board, Frame, Index
-from stepwell._transport.messages import Description, Failure, Reset, Setter, Step
+from stepwell._transport.messages import Description, Failure, Setter, Work
 from stepwell._transport.pickling import Sealed, info_record_format
 from stepwell._transport.spaces import Array
 from stepwell._transport.status import WHOLE_BLOCK, Doing
@@ -146,11 +146,23 @@ class BlockEngine(Engine):
             return {0: self.writer.failure(error)}
         return {}
 
-    def reset(self, rows: Sequence[int], request: Reset) -> None:
+    def reset(self, rows: Sequence[int], request: Work) -> None:
+        if not request.attached:
+            self._reset(request, None)
+            return
+        by_options: dict[Sealed[Any] | None, list[int]] = {}
+        for row in rows:
+            by_options.setdefault(request.attached.get(row), []).append(row)
+        for options, alike in by_options.items():
+            seeds = {row: request.seeds[row] for row in alike if row in request.seeds}
+            self._reset(request._replace(rows=alike, seeds=seeds), options)
+
+    def _reset(self, request: Work, sealed: Sealed[dict[str, Any]] | None) -> None:
+        rows = request.rows or range(len(self._all_rows))
         numbers, index = self._select(request.rows)
         try:
             started = self.writer.begin(Doing.RESETTING, WHOLE_BLOCK)
-            options = request.options.open() if request.options else None
+            options = sealed.open() if sealed else None
             infos = self._simulator.reset(numbers, self._seeds(rows, request), options)
             self._write_infos(self.writer.board.now, index, infos)
         except BaseException as error:
@@ -158,7 +170,7 @@ class BlockEngine(Engine):
         else:
             self._answer(rows, index, self.writer.board.reset_seconds, started)
 
-    def step(self, rows: Sequence[int], request: Step) -> None:
+    def step(self, rows: Sequence[int], request: Work) -> None:
         numbers, index = self._select(request.rows)
         board = self.writer.board
         try:
@@ -188,7 +200,7 @@ class BlockEngine(Engine):
         numbers = np.array(rows, np.int64)
         return numbers, numbers
 
-    def _seeds(self, rows: Sequence[int], request: Reset) -> dict[int, int]:
+    def _seeds(self, rows: Sequence[int], request: Work) -> dict[int, int]:
         renewed = self._needs_new_seed.intersection(rows) if self._needs_new_seed else set()
         self._needs_new_seed -= renewed
         seeds = {

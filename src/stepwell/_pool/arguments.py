@@ -1,6 +1,6 @@
 """Checks of the plain arguments of public calls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +9,7 @@ from stepwell._errors import UsageError
 from stepwell._transport.pickling import Sealed, seal
 
 WorkerEnv: TypeAlias = Mapping[str, str] | Callable[[int], Mapping[str, str]]
+ResetOptions: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 
 def check_count(value: Any, name: str) -> int:
@@ -47,10 +48,22 @@ def check_type(value: Any, name: str, kind: Any, in_words: str) -> None:
         raise UsageError(f"{name} must be {in_words}, not {value!r:.80}.")
 
 
-def seal_options(options: Any, *, remote: bool) -> Sealed[dict[str, Any]] | None:
-    """The options of a reset, ready for a worker."""
-    check_type(options, "options", Mapping, "a dict")
-    return None if options is None else seal(dict(options), "options", remote=remote)
+def seal_options(
+    options: Any, count: int, *, remote: bool
+) -> list[Sealed[dict[str, Any]] | None] | None:
+    """The options of `count` resets, ready for workers: one dict for all, or a list of them."""
+    if options is None:
+        return None
+    entries = options if isinstance(options, list | tuple) else [options] * count
+    if len(entries) != count:
+        raise UsageError(
+            f"got {len(entries)} entries in options for {count} envs. Pass one each, or one dict."
+        )
+    sealed = {}
+    for key, entry in {id(each): each for each in entries}.items():
+        check_type(entry, "options", Mapping, "a dict, or a list with one for each id")
+        sealed[key] = None if entry is None else seal(dict(entry), "options", remote=remote)
+    return [sealed[id(entry)] for entry in entries]
 
 
 def variables_by_worker(worker_env: WorkerEnv | None, workers: int) -> list[dict[str, str]]:

@@ -1,114 +1,401 @@
-"""The state of every env, and the moves that are legal. No I/O, clocks or locks.
+"""The state of every env, the moves that are legal, and what a fault leads to. No I/O or locks.
 
     NEW ---- reset ----> BUSY <---- step, reset ---- IDLE
                           |  \\---- a row is taken ---->/
                           |--- its episode's last row is taken ---> ENDED
-                          '--- its error is raised --------------> FAILED
+                          '--- its error is taken ---------------> FAILED
 
 A reset is legal in every state. Each request gets a ticket, and an env's reply is ready when
 `answered` shows its latest ticket; so the reply to a request that was replaced never counts.
+
+Events come in as calls, which return what the driver is to do about them. A request that a fault
+has hit still gets its one reply: an error, the row of a second try, or an interrupted row.
 """
 
 import itertools
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from stepwell._errors import UsageError, name_envs
+from stepwell._errors import UsageError, WorkerDied, name_envs
+from stepwell._pool.faults import Fault, Loss
+from stepwell._pool.rows import Rows
 from stepwell._transport.board import Index
+from stepwell._transport.messages import Failure, Op
 from stepwell._transport.spaces import Array, count_nonzero
+from stepwell._transport.status import Doing
+
+MOST_FAILURES_IN_A_ROW = 3
+# How long an error waits for the other replies of its call, to be reported together with theirs.
+_GRACE, _GRACE_AFTER_DEATH = 1.0, 0.05
 
 
 class State(IntEnum):
     IDLE = 0  # These two are False and True, so that a mask of ended rows can be stored as it is.
     ENDED = 1
     NEW = 2
-    BUSY = 3
-    FAILED = 4
+    FAILED = 3
+    BUSY = 4
 
 
-_BUSY, _ENDED = int(State.BUSY), int(State.ENDED)
+# Plain numbers. NumPy looks into an enum, and swallows what a signal handler raises meanwhile.
+_FAILED, _BUSY = int(State.FAILED), int(State.BUSY)
+_AUTORESET, _RESET = int(Op.STEP_WITH_AUTORESET), int(Op.RESET)
 _NOBODY = 0
 
 _WHY_NO_STEP = {
-    State.NEW: "new, not reset yet; call reset() first",
-    State.BUSY: "busy, its reply has not been received; call recv() where it was sent, or reset it",
-    State.ENDED: "ended, the episode is over; call reset() on it first",
-    State.FAILED: "failed; call reset() on it to build it again",
+    int(State.NEW): "new, not reset yet; call reset() first",
+    _BUSY: "busy, its reply has not been received; call recv() where it was sent, or reset it",
+    int(State.ENDED): "ended, the episode is over; call reset() on it first",
+    _FAILED: "failed; call reset() on it to build it again",
 }
 
 
+class Send(NamedTuple):
+    """Give these rows to their workers. A reset's seed and options are in the ledger."""
+
+    ticket: int
+    op: Op
+    rows: Index
+
+
+class Cut(NamedTuple):
+    """Put the row's last good observation on the board, as what its step returned."""
+
+    row: int
+    autoreset: bool
+
+
+class Warn(NamedTuple):
+    rows: Sequence[int]
+    message: str
+
+
+Outcome: TypeAlias = Send | Cut | Warn
+
+
+class Results(NamedTuple):
+    """The fields of a `Batch` that follow from the ledger, in its order."""
+
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    done: Array
+    first: Array
+    interrupted: Array
+    returns: Array
+    lengths: Array
+
+
 class Ledger:
-    def __init__(self, answered: Array) -> None:
+    """The native hot path makes the usual moves on the arrays itself.
+
+    It leaves alone the rows that are in `lost`, `errors`, `strikes`, `cut` or `options`.
+    """
+
+    def __init__(
+        self,
+        answered: Array,
+        answered_at: Array,
+        first_seeds: Sequence[int | None],
+        clock: Callable[[], float],
+        *,
+        restart: bool,
+    ) -> None:
         count = len(answered)
-        self.answered = answered  # The workers write this one.
-        self.states = np.full(count, State.NEW, np.int8)
+        self.answered, self.answered_at = answered, answered_at  # The workers write these two.
+        self.numbers = itertools.count(1)  # For tickets and owners.
+        self.states = np.full(count, int(State.NEW), np.int8)
+
+        # Each env's latest request.
+        self.ops = np.zeros(count, np.int8)
         self.tickets = np.zeros(count, np.int64)
         self.owners = np.full(count, _NOBODY, np.int64)  # Whose reply it is, while it is in flight.
-        self.replacements = 0  # Lets a waiter see at a glance that it still has its rows.
-        self.new_number = itertools.count(1).__next__  # A ticket, or the name of an owner.
+        self.seeds = np.full(count, None, object)
+        self.options: dict[int, Any] = {}
+        self._replaced_at = np.zeros(count, np.int64)  # The latest ticket that displaced another.
 
-    def post_step(self, rows: Index, ids: Array, owner: int, resetting: Array | None = None) -> int:
-        """Return the ticket, or refuse the whole step, calling the rows `ids`.
+        self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)
+        self.steps, self.episodes, self.restarts = np.zeros((3, count), np.int64)
 
-        The rows of the mask `resetting` are known to be idle or ended, and get a reset instead.
-        """
-        states = self.states[rows] if resetting is None else self.states[rows] * ~resetting
+        self.lost: dict[int, Fault] = {}  # Envs that went with their worker, until they are reset.
+        self.errors: dict[int, Fault] = {}  # Replies that wait to be raised.
+        self.strikes: dict[int, int] = {}  # Failures since the env's last good step.
+        self.cut: set[int] = set()  # Steps whose reply is an interrupted row.
+        self._raise_at: dict[int, float] = {}
+        self._retries: dict[int, int] = {}  # The ticket of the latest reset that a fault led to.
+        self._first_seeds = {row: seed for row, seed in enumerate(first_seeds) if seed is not None}
+        self._clock, self._restart = clock, restart
+
+    # Requests
+
+    def needs_reset(self, rows: Rows) -> Array:
+        """A mask of the envs for which `Op.STEP_OR_RESET` is a reset."""
+        states = self.states[rows.index]
+        mask: Array = (states != 0) & (states != _BUSY)
+        if self.lost and not self._restart:
+            mask |= np.isin(rows.numbers, [row for row, f in self.lost.items() if f.reported])
+        return mask
+
+    def check_steppable(self, rows: Rows) -> None:
+        states = self.states[rows.index]
         if count_nonzero(states):
             reasons = [
-                f"{name_envs(ids[states == state])}: {why}"
+                f"{name_envs(rows.ids[states == state])}: {why}"
                 for state, why in _WHY_NO_STEP.items()
                 if state in states
             ]
             raise UsageError(f"cannot step {'. Cannot step '.join(reasons)}. No env was stepped.")
-        return self._post(rows, owner)
 
-    def ended(self, rows: Index) -> Array:
-        mask: Array = self.states[rows] == _ENDED
-        return mask
+    def post_steps(self, rows: Rows, op: Op, owner: int) -> list[Outcome]:
+        """The rows have passed `check_steppable`."""
+        ticket = self._post(rows.index, op, owner)
+        hit = [row for row in rows.numbers.tolist() if row in self.lost] if self.lost else []
+        outcomes = _send_but(hit, ticket, op, rows)
+        for row in hit:
+            if self._restart:
+                outcomes += self._recover(row, step_is_whole=False)
+            else:
+                self._answer_with_error(row, self.lost[row])
+        return outcomes
 
-    def post_reset(self, rows: Index, owner: int) -> int:
-        if count_nonzero(self.owners[rows]):
-            self.replacements += 1
-        return self._post(rows, owner)
+    def post_resets(
+        self,
+        rows: Rows,
+        seeds: Sequence[int | None] | None,
+        options: Sequence[Any] | None,
+        owner: int,
+    ) -> list[Outcome]:
+        states = self.states[rows.index].copy()
+        ticket = self._post(rows.index, Op.RESET, owner)
+        self._replaced_at[rows.numbers[states == _BUSY]] = ticket
+        self.seeds[rows.index] = seeds
+        outcomes: list[Outcome] = []
+        hit: list[int] = []
+        is_plain = not (options or self.options or self._first_seeds or self.cut)
+        if is_plain and not (self.errors or self.lost or count_nonzero(states == _FAILED)):
+            return _send_but(hit, ticket, Op.RESET, rows)
+        for place, row in enumerate(rows.numbers.tolist()):
+            self._note_arguments(row, options[place] if options else None)
+            self.cut.discard(row)
+            if error := self.errors.pop(row, None):
+                outcomes += self.warn_of_replaced(error, [row])
+            is_broken = error is not None or states[place] == _FAILED
+            if row in self.lost and not self.lost[row].reported and not is_broken:
+                self._answer_with_error(row, self.lost[row])  # Nobody knows of the loss yet.
+                hit.append(row)
+            elif self.lost.pop(row, None) or is_broken:
+                self.restarts[row] += 1
+        return outcomes + _send_but(hit, ticket, Op.RESET, rows)
 
-    def _post(self, rows: Index, owner: int) -> int:
-        ticket = self.new_number()
-        self.states[rows] = _BUSY
-        self.tickets[rows] = ticket
-        self.owners[rows] = owner
+    def _note_arguments(self, row: int, options: Any) -> None:
+        first_seed = self._first_seeds.pop(row, None)
+        if self.seeds[row] is None:
+            self.seeds[row] = first_seed
+        self.options.pop(row, None)
+        if options is not None:
+            self.options[row] = options
+
+    def _post(self, index: Index, op: Op, owner: int) -> int:
+        ticket = next(self.numbers)
+        self.states[index], self.ops[index] = _BUSY, int(op)
+        self.tickets[index], self.owners[index] = ticket, owner
         return ticket
-
-    def repost(self, row: int) -> int:
-        """A new ticket for a request that is tried again. Its owner goes on waiting."""
-        self.tickets[row] = ticket = self.new_number()
-        return ticket
-
-    def answer(self, row: int, ticket: int) -> None:
-        """Answer in the worker's stead."""
-        if self.tickets[row] == ticket:
-            self.answered[row] = ticket
-
-    def unanswered(self, rows: Index) -> Array:
-        """A mask of the rows that wait for their worker."""
-        mask: Array = self.answered[rows] != self.tickets[rows]
-        return mask
-
-    def in_flight(self, rows: Index, owner: int) -> Array:
-        mask: Array = self.owners[rows] == owner
-        return mask
-
-    def ready(self, rows: Index, owner: int) -> Array:
-        mask: Array = (self.answered[rows] == self.tickets[rows]) & (self.owners[rows] == owner)
-        return mask
 
     def hand_over(self, owner: int, heir: int) -> None:
         self.owners[self.owners == owner] = heir
 
-    def take(self, rows: Index, ended: Array | bool) -> None:
-        self.states[rows] = ended
-        self.owners[rows] = _NOBODY
+    # What is in flight
 
-    def take_errors(self, rows: Index) -> None:
-        self.states[rows] = State.FAILED
-        self.owners[rows] = _NOBODY
+    def unanswered(self, index: Index) -> Array:
+        """A mask of the rows that wait for their worker."""
+        mask: Array = self.answered[index] != self.tickets[index]
+        return mask
+
+    def in_flight(self, index: Index, owner: int) -> Array:
+        mask: Array = self.owners[index] == owner
+        return mask
+
+    def ready(self, index: Index, owner: int) -> Array:
+        mask: Array = (self.answered[index] == self.tickets[index]) & (self.owners[index] == owner)
+        return mask
+
+    def replaced_since(self, index: Index, number: float) -> Array:
+        mask: Array = self._replaced_at[index] > number
+        return mask
+
+    def errors_of(self, owner: int) -> list[int]:
+        return [row for row in self.errors if self.owners[row] == owner]
+
+    def is_overdue(self, owner: int) -> bool:
+        """Whether an error of `owner`'s has waited long enough for its fellows."""
+        return any(self._clock() >= self._raise_at[row] for row in self.errors_of(owner))
+
+    # Replies
+
+    def oldest_rows(self, rows: Rows, owner: int, most: int) -> Rows:
+        """Those of `rows` that have a row for `owner`, in their order."""
+        ready = self.ready(rows.index, owner)
+        if self.errors:
+            ready &= ~np.isin(rows.numbers, list(self.errors))
+        positions = ready.nonzero()[0]
+        if len(positions) > most:
+            ages = self.answered_at[rows.numbers[positions]]
+            positions = np.sort(positions[ages.argsort(kind="stable")[:most]])
+        return rows.at(positions)
+
+    def results(self, rows: Rows, rewards: Array, terminated: Array, truncated: Array) -> Results:
+        """What the board's values for these rows come to. Nothing changes until `take`."""
+        index, count = rows.index, len(rows.ids)
+        ops = self.ops[index]
+        interrupted = np.isin(rows.numbers, list(self.cut)) if self.cut else np.zeros(count, bool)
+        returns, lengths = self.returns[index], self.lengths[index]
+        if not (self.cut or count_nonzero(ops)):
+            done = terminated | truncated
+            totals = returns + rewards, lengths + 1
+            return Results(rewards, terminated, truncated, done, done.copy(), interrupted, *totals)
+        was_reset = ops == _RESET
+        stepped = ~(was_reset | interrupted)
+        rewards[~stepped] = 0.0
+        terminated, truncated = terminated & stepped, truncated & stepped | interrupted
+        done = terminated | truncated
+        first = was_reset | done & (ops == _AUTORESET)
+        returns, lengths = returns + rewards, lengths + stepped
+        returns[was_reset] = lengths[was_reset] = 0
+        return Results(rewards, terminated, truncated, done, first, interrupted, returns, lengths)
+
+    def take(self, rows: Rows, results: Results) -> None:
+        index, done, first = rows.index, results.done, results.first
+        self.steps[index] += (self.ops[index] != _RESET) & ~results.interrupted
+        self.returns[index], self.lengths[index] = results.returns, results.lengths
+        self.states[index], self.owners[index] = done & ~first, _NOBODY
+        if count_nonzero(done):
+            self.episodes[index] += done
+            renewed = rows.numbers[first]
+            self.returns[renewed] = self.lengths[renewed] = 0
+        if self.strikes or self.cut or self.options:
+            for row, length in zip(rows.numbers.tolist(), results.lengths.tolist(), strict=True):
+                if length and row not in self.cut:
+                    self.strikes.pop(row, None)
+                self.cut.discard(row)
+                self.options.pop(row, None)
+
+    def take_errors(self, owner: int) -> dict[int, Fault]:
+        faults = {row: self.errors.pop(row) for row in self.errors_of(owner)}
+        self.states[list(faults)], self.owners[list(faults)] = _FAILED, _NOBODY
+        return faults
+
+    def lost_with(self, faults: Iterable[Fault]) -> dict[int, Fault]:
+        """The envs that went with their worker in these faults, whatever they answered last."""
+        causes = set(faults)
+        return {row: fault for row, fault in self.lost.items() if fault in causes}
+
+    # What the workers do, and what befalls them
+
+    def on_answered(self, row: int, ticket: int) -> None:
+        if self.tickets[row] == ticket:
+            self.answered[row] = ticket
+
+    def on_failed(self, rows: Sequence[int], ticket: int, failure: Failure) -> list[Outcome]:
+        fault = Fault.raised(rows[0], failure)
+        current = [row for row in rows if self.tickets[row] == ticket]
+        outcomes = self.warn_of_replaced(fault, rows) if len(current) < len(rows) else []
+        current = [row for row in current if self.answered[row] != ticket]
+        return outcomes + self._resolve(current, fault, current, failure.doing)
+
+    def on_unreadable(self, row: int, fault: Fault) -> list[Outcome]:
+        """The row is answered, but cannot be taken. A step then counts as never made."""
+        self.answered[row] = 0
+        return self._resolve([row], fault, [row], Doing.STEPPING)
+
+    def on_loss(self, loss: Loss, fault: Fault) -> list[Outcome]:
+        doing, _, _, ticket = loss.activity
+        self.lost |= dict.fromkeys(loss.rows, fault)
+        waiting = [row for row in loss.rows if self.answered[row] != self.tickets[row]]
+        suspects = [row for row in waiting if loss.culprit in (row, None)]
+        blamed: list[int] = []
+        outcomes: list[Outcome] = []
+        if not ticket and doing is not Doing.WAITING:
+            blamed = waiting  # It never got to work. Its successor may not either, so this counts.
+        elif loss.was_working and doing is not Doing.CALLING:
+            blamed = [row for row in suspects if self.tickets[row] == ticket]
+            if not blamed and any(map(self._is_resetting, suspects)):
+                outcomes = self.warn_of_replaced(fault, suspects)
+        if self._restart and not waiting:
+            outcomes += _warn_of_restart(fault, loss.rows)
+        return outcomes + self._resolve(waiting, fault, blamed, doing)
+
+    def _resolve(
+        self, rows: Sequence[int], fault: Fault, blamed: Iterable[int], doing: Doing
+    ) -> list[Outcome]:
+        """Answer the latest request of each row. Only the `blamed` were running."""
+        blamed, restarted = set(blamed), []
+        outcomes: list[Outcome] = []
+        for row in rows:
+            if row in blamed:
+                self.strikes[row] = self.strikes.get(row, 0) + 1
+            if self._restart and self.strikes.get(row, 0) < MOST_FAILURES_IN_A_ROW:
+                restarted.append(row)
+                is_whole = row in blamed and doing is Doing.AUTORESETTING
+                outcomes += self._recover(row, step_is_whole=is_whole)
+            elif fault.reported and row not in blamed and self._is_resetting(row):
+                outcomes += self._recover(row, step_is_whole=False)
+            else:
+                self._answer_with_error(row, fault)
+        return outcomes + (_warn_of_restart(fault, restarted) if restarted else [])
+
+    def _recover(self, row: int, *, step_is_whole: bool) -> list[Outcome]:
+        """The row keeps its op and its owner, who goes on waiting."""
+        outcomes: list[Outcome] = []
+        if not self._is_resetting(row):
+            self.seeds[row] = None
+            autoreset = bool(self.ops[row] == _AUTORESET)
+            if not step_is_whole:
+                self.cut.add(row)
+                outcomes.append(Cut(row, autoreset))
+            if not autoreset:  # The env is rebuilt when the caller resets it.
+                self.restarts[row] += row not in self.lost
+                self._answer(row)
+                return outcomes
+        self.tickets[row] = self._retries[row] = ticket = next(self.numbers)
+        self.lost.pop(row, None)
+        self.restarts[row] += 1
+        return [*outcomes, Send(ticket, Op.RESET, np.array([row]))]
+
+    def _is_resetting(self, row: int) -> bool:
+        return bool(self.ops[row] == _RESET or self._retries.get(row) == self.tickets[row])
+
+    def _answer(self, row: int) -> None:
+        self.answered_at[row], self.answered[row] = self._clock(), self.tickets[row]
+
+    def _answer_with_error(self, row: int, fault: Fault) -> None:
+        self.errors[row] = fault
+        self.strikes.pop(row, None)
+        grace = _GRACE_AFTER_DEATH if fault.kind is WorkerDied else _GRACE
+        self._raise_at[row] = self._clock() + grace
+        self._answer(row)
+
+    @staticmethod
+    def warn_of_replaced(fault: Fault, rows: Sequence[int]) -> list[Outcome]:
+        return _warn(fault, rows, "A reset had replaced that request, and builds the env again.")
+
+    def detach(self) -> None:
+        """Let go of the shared memory."""
+        self.answered, self.answered_at = self.answered.copy(), self.answered_at.copy()
+
+
+def _send_but(answered: list[int], ticket: int, op: Op, rows: Rows) -> list[Outcome]:
+    return [Send(ticket, op, np.setdiff1d(rows.numbers, answered) if answered else rows.index)]
+
+
+def _warn_of_restart(fault: Fault, rows: Sequence[int]) -> list[Outcome]:
+    return _warn(fault, rows, f"Restarting {name_envs(rows)}.")
+
+
+def _warn(fault: Fault, rows: Sequence[int], consequence: str) -> list[Outcome]:
+    if fault.reported:
+        return []
+    fault.reported = True
+    return [Warn(rows, f"{fault.tell()}\n{consequence}\n\n{fault.detail}".rstrip())]

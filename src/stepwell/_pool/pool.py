@@ -18,15 +18,15 @@ from stepwell._pool.arguments import (
     check_type,
     variables_by_worker,
 )
-from stepwell._pool.crew import Crew
 from stepwell._pool.deadlines import Deadlines
-from stepwell._pool.exchange import Exchange
+from stepwell._pool.driver import Driver
 from stepwell._pool.limits import check_workers_fit
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Blocks
 from stepwell._pool.startup import Startup
 from stepwell._pool.stats import Stats, read_stats
-from stepwell._pool.view import View
+from stepwell._pool.supervisor import Supervisor
+from stepwell._pool.view import View, step_op
 from stepwell._seeding import Seed, seeds_for
 from stepwell._sources import resolve
 from stepwell._sources.base import Recipe, Source
@@ -124,40 +124,35 @@ class Pool(View):
         )
         origin = Origin(env, recipe.env_kwargs, source, is_list, name, workers, seeds[0])
 
-        crew = Crew(kind(options), blocks, deadlines, stall_after)
-        startup = Startup(crew, assignments)
-        weakref.finalize(self, crew.close)  # When the pool is dropped, or at exit.
+        supervisor = Supervisor(kind(options), blocks, assignments, deadlines)
+        startup = Startup(supervisor, stall_after)
         try:
-            with crew.turn() as turn:
-                description, board = startup.run(turn, seeds)
-                first_seeds = seeds if source.takes_seeds else ()
-                exchange = Exchange(
-                    crew,
-                    board,
-                    assignments,
-                    description,
-                    first_seeds,
-                    restart=on_error == "restart",
-                )
-                crew.seconds_waited = 0.0
+            description, board = startup.run(seeds)
+            driver = Driver(
+                supervisor,
+                board,
+                description,
+                seeds if source.takes_seeds else (),
+                restart=on_error == "restart",
+                stall_after=stall_after,
+            )
+            weakref.finalize(self, driver.close)  # When the pool is dropped, or at exit.
         except BaseException:
-            crew.close()
+            startup.abandon()
             raise
-        super().__init__(exchange, np.arange(count), description.open(), origin, autoreset, None)
+        super().__init__(driver, np.arange(count), description.open(), origin, step_op(autoreset))
         self._started = monotonic()
 
     def stats(self) -> Stats:
         """Each env's steps, episodes, time and restarts; each worker's load; the time waited."""
-        with self._crew.turn():
-            self._crew.check_open()
-            return read_stats(self._exchange, monotonic() - self._started)
+        return read_stats(self._driver, monotonic() - self._started)
 
     def close(self) -> None:
         """Close every env and end the workers. A second call does nothing.
 
         A step in progress gets 2 s and the envs' own `close` 10 s; then the workers are killed.
         """
-        self._crew.close()
+        self._driver.close()
 
 
 def _count_envs(listed: int | None, num_envs: int | None) -> int:

@@ -8,6 +8,7 @@ from time import monotonic
 from stepwell._backends.base import Link
 from stepwell._errors import warn
 from stepwell._pool.rows import Blocks
+from stepwell._pool.waiting import poll
 from stepwell._transport.messages import Close, EnvsClosed, Notice
 from stepwell._transport.status import STOP, Doing
 
@@ -27,7 +28,7 @@ class _Leaving:
 
     def is_over(self) -> bool:
         """Whether the worker has ended or its time is up."""
-        self.link.flush()
+        self.link.flush_for_close()
         alive = self.link.is_alive()
         try:
             self._read_replies()
@@ -63,9 +64,6 @@ def dismiss(links: Mapping[int, Link], blocks: Blocks) -> list[Callable[[], None
     everyone = [_Leaving(link, blocks.ranges[worker]) for worker, link in links.items()]
     remaining = everyone
     while remaining := [leaving for leaving in remaining if not leaving.is_over()]:
-        poll = select.poll()
-        for leaving in remaining:
-            if leaving.link.read_descriptor is not None:
-                poll.register(leaving.link.read_descriptor, select.POLLIN)
-        poll.poll(10)
+        descriptors = (leaving.link.read_descriptor for leaving in remaining)
+        poll([(each, select.POLLIN) for each in descriptors if each is not None], 0.01)
     return [notice for leaving in everyone for notice in leaving.notices]

@@ -1,20 +1,20 @@
-"""Brings a crew from nothing to envs that are built and a board that is shared."""
+"""Brings the workers from nothing to envs that are built and a board that is shared."""
 
 from collections.abc import Callable, Sequence
+from time import monotonic
 
-from stepwell._errors import name_envs
-from stepwell._pool.crew import Crew
+from stepwell._errors import StallWarning, name_envs, warn
 from stepwell._pool.faults import Fault, Loss, compose_error
 from stepwell._pool.limits import check_board_fits
-from stepwell._pool.turn import Turn
-from stepwell._transport.alarm import Alarm
+from stepwell._pool.supervisor import Supervisor
+from stepwell._pool.waiting import Awaited, poll
 from stepwell._transport.board import Board
 from stepwell._transport.messages import (
-    Assignment,
     Describe,
     Described,
     Description,
     Failed,
+    Notice,
     Open,
     Opened,
     Reply,
@@ -25,56 +25,73 @@ from stepwell._transport.spaces import Layout
 
 
 class Startup:
-    """The crew's listener until the envs are built.
+    """The supervisor's listener until the envs are built.
 
     The spaces are known only to an env, and envs live in workers. So each worker builds its first
     env, the board is sized from env 0, and then the workers build the rest.
     """
 
-    def __init__(self, crew: Crew, assignments: Sequence[Assignment]) -> None:
-        crew.listener = self
-        self._crew, self._assignments = crew, assignments
+    def __init__(self, supervisor: Supervisor, stall_after: float | None) -> None:
+        self._supervisor, self._stall_after = supervisor, stall_after
+        self._blocks = supervisor.blocks.ranges
+        self._board: Board | None = None
         self._pending: set[int] = set()
         self._descriptions: dict[int, Sealed[Description]] = {}
         self._faults: dict[int, Fault] = {}
+        self._notices: list[Callable[[], None]] = []
 
-    def run(self, turn: Turn, seeds: Sequence[int | None]) -> tuple[Sealed[Description], Board]:
-        crew, workers = self._crew, range(len(self._assignments))
-        for worker in workers:
-            turn.deliver_interrupt()
-            crew.start(worker)
-        self._wait_for(turn, workers)
-        description = self._descriptions[0].open()
+    def run(self, seeds: Sequence[int | None]) -> tuple[Sealed[Description], Board]:
+        supervisor, num_envs = self._supervisor, self._supervisor.blocks.num_envs
+        self._ask_all(lambda worker: supervisor.start(worker, self))
+        sealed = self._descriptions[0]
+        description = sealed.open()
         layouts = Layout(description.observation_space), Layout(description.action_space)
-        num_envs = crew.blocks.num_envs
         check_board_fits(*layouts, num_envs)
-        board = Board(*layouts, num_envs, range(num_envs), crew.backend.shared.memory.map)
+        board = Board(*layouts, num_envs, range(num_envs), supervisor.backend.shared.memory.map)
+        self._board = supervisor.backend.board = board
         board.seeds[:] = [0 if seed is None else seed % 2**62 + 1 for seed in seeds]
-        crew.backend.board, crew.alarm = board, Alarm(board.alarm_cells, len(workers))
-        for worker in workers:
-            crew.post(worker, Open(self._descriptions[0], build=True))
-        self._wait_for(turn, workers)
-        return self._descriptions[0], board
+        self._ask_all(lambda worker: supervisor.post(worker, Open(sealed, build=True), self))
+        return sealed, board
 
-    def _wait_for(self, turn: Turn, workers: range) -> None:
-        self._pending = set(workers)
-        self._crew.wait(turn, lambda: bool(self._pending and not self._faults), self._awaited)
-        if self._faults:
-            raise compose_error(self._faults, sorted, "env {}".format, "The pool was not started.")
+    def abandon(self) -> None:
+        """End the workers of a pool that did not start."""
+        last_notices = self._supervisor.close(self._board.release if self._board else lambda: None)
+        for issue in (*self._notices, *(last_notices or ())):
+            issue()
 
-    def _awaited(self) -> tuple[str, Sequence[int], Callable[[int], str]]:
-        rows = [row for worker in sorted(self._pending) for row in self._assignments[worker].rows]
-        return f"{name_envs(rows)} to be built", rows, "env {}".format
+    def _ask_all(self, ask: Callable[[int], object]) -> None:
+        supervisor = self._supervisor
+        self._pending = set(range(len(self._blocks)))
+        for worker in range(len(self._blocks)):
+            with supervisor.critical:
+                ask(worker)
+        started, stall_after = monotonic(), self._stall_after
+        while True:
+            supervisor.attend(self)
+            while self._notices:
+                self._notices.pop(0)()
+            if self._faults:
+                raise compose_error(self._faults, sorted, _name, "The pool was not started.")
+            if not self._pending:
+                return
+            if stall_after and (seconds := monotonic() - started) >= stall_after:
+                stall_after *= 2
+                rows = [row for worker in sorted(self._pending) for row in self._blocks[worker]]
+                awaited = Awaited(f"{name_envs(rows)} to be built", rows, _name)
+                warn(supervisor.describe_stall(awaited, seconds), StallWarning)
+            poll(supervisor.watched, max(supervisor.next_patrol - monotonic(), 0.0))
 
-    def introduction(self, worker: int) -> Sequence[Request]:
-        return [self._assignments[worker], Describe()]
+    def introduction(self) -> Request:
+        return Describe()
 
     def on_reply(self, worker: int, reply: Reply) -> None:
         if type(reply) is Failed:
-            row = self._assignments[worker].rows[reply.rows[0]]
+            row = self._blocks[worker][reply.rows[0]]
             self._faults[row] = Fault.raised(row, reply.failure)
         elif type(reply) is Described:
             self._descriptions[worker] = reply.description
+        elif type(reply) is Notice:
+            self._notices.append(reply.issue)
         if type(reply) in (Failed, Described, Opened):
             self._pending.discard(worker)
 
@@ -82,9 +99,8 @@ class Startup:
         rows: Sequence[int] = loss.rows if loss.culprit is None else [loss.culprit]
         self._faults |= dict.fromkeys(rows, loss.fault())
 
-    def on_close(self) -> None:
-        if hasattr(self._crew.backend, "board"):
-            self._crew.backend.board.release()
-
     def awaits(self, worker: int) -> bool:
         return worker in self._pending
+
+
+_name = "env {}".format

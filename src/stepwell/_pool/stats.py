@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell._pool.exchange import Exchange
+from stepwell._pool.driver import Driver
 
 _MOST_ROWS = 16
 
@@ -22,6 +22,7 @@ class Stats:
     worker_load: NDArray[np.float64]  # The share of `seconds` that a worker spent in its envs.
     wait_seconds: float
     seconds: float
+    native: bool = False  # Whether the hot path runs in C, and not as its Python twin.
 
     def __repr__(self) -> str:
         """A table. Of a large pool it shows the envs that took the most time."""
@@ -58,16 +59,19 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1e9:.0f} ns"
 
 
-def read_stats(exchange: Exchange, seconds: float) -> Stats:
-    board = exchange.board
-    starts = [block.start for block in exchange.crew.blocks.ranges]
-    return Stats(
-        steps=exchange.harvester.steps.copy(),
-        episodes=exchange.harvester.episodes.copy(),
-        step_seconds=board.step_seconds.copy(),
-        reset_seconds=board.reset_seconds.copy(),
-        restarts=exchange.recovery.restarts.copy(),
-        worker_load=np.add.reduceat(board.step_seconds + board.reset_seconds, starts) / seconds,
-        wait_seconds=exchange.crew.seconds_waited,
-        seconds=seconds,
-    )
+def read_stats(driver: Driver, seconds: float) -> Stats:
+    board, ledger = driver.board, driver.ledger
+    starts = [block.start for block in driver.supervisor.blocks.ranges]
+    with driver.supervisor.critical:
+        driver.check_open()
+        return Stats(
+            steps=ledger.steps.copy(),
+            episodes=ledger.episodes.copy(),
+            step_seconds=board.step_seconds.copy(),
+            reset_seconds=board.reset_seconds.copy(),
+            restarts=ledger.restarts.copy(),
+            worker_load=np.add.reduceat(board.step_seconds + board.reset_seconds, starts) / seconds,
+            wait_seconds=driver.seconds_waited,
+            seconds=seconds,
+            native=driver.is_native,
+        )

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from stepwell._errors import UsageError
+from stepwell._signals import pass_on_if_from_handler
 from stepwell._transport.spaces import Array, Layout, Leaf, count_nonzero, has_rows, object_column
 
 
@@ -15,17 +16,36 @@ class ActionChecker:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._checks = [_LeafCheck(leaf) for leaf in layout.leaves]
+        self.checks = [LeafCheck(leaf) for leaf in layout.leaves]
 
-    def columns(self, actions: Any, ids: Array) -> list[Array]:
-        """The columns may share memory with `actions`, and have their leaves' dtypes."""
-        if not self._layout.nested:
-            return [self._checks[0].column(actions, ids)]
+    def columns(self, actions: Any, ids: Array, used: Array | None = None) -> list[Array]:
+        """The columns may share memory with `actions`, and have their leaves' dtypes.
+
+        With a mask of the rows that are `used`, the others are left out unseen.
+        """
+        parts = self._split(actions) if self._layout.nested else [actions]
+        if used is not None:
+            if not all(has_rows(part, len(ids)) for part in parts):
+                raise UsageError(
+                    f"expected one action of {self._layout.space} for each of {len(ids)} envs, "
+                    f"but got {actions!r:.80}."
+                )
+            positions = used.nonzero()[0]
+            parts, ids = [_take(part, positions) for part in parts], ids[positions]
+        return [check.column(part, ids) for check, part in zip(self.checks, parts, strict=True)]
+
+    def _split(self, actions: Any) -> list[Any]:
         try:
-            parts = self._layout.split_batch(actions)
+            return self._layout.split_batch(actions)
         except (ValueError, TypeError) as error:
+            pass_on_if_from_handler(error)
             raise UsageError(f"{error}. The action space is {self._layout.space}.") from None
-        return [check.column(part, ids) for check, part in zip(self._checks, parts, strict=True)]
+
+
+def _take(part: Any, positions: Array) -> Any:
+    if isinstance(part, np.ndarray) or hasattr(part, "detach"):
+        return part[positions]
+    return [part[position] for position in positions.tolist()]
 
 
 def _whole_number_bounds(leaf: Leaf) -> tuple[Any, Any]:
@@ -40,7 +60,7 @@ def _whole_number_bounds(leaf: Leaf) -> tuple[Any, Any]:
     return np.iinfo(leaf.dtype).min, np.iinfo(leaf.dtype).max
 
 
-class _LeafCheck:
+class LeafCheck:
     def __init__(self, leaf: Leaf) -> None:
         self._leaf = leaf
         self._label = leaf.label("actions")
@@ -48,15 +68,19 @@ class _LeafCheck:
         self._whole = leaf.dtype.kind in "biu"
         self._usual_kinds = "biu" if self._whole else "biuf"
         self._always_legal: tuple[float, float] = -math.inf, math.inf
+        # For whole numbers, pairs of int64 bounds: one for all entries of an action, or one each.
+        self.bounds: Array | None = None
         if self._whole:
-            self._low, self._high = _whole_number_bounds(leaf)
+            self._low, self._high = bounds = _whole_number_bounds(leaf)
+            pairs = np.array(bounds, object).reshape(2, -1).T
+            self.bounds = pairs.clip(max=2**63 - 1).astype(np.int64, order="C")
             self._always_legal = int(np.max(self._low)), int(np.min(self._high))
 
     def column(self, value: Any, ids: Array) -> Array:
         leaf, count = self._leaf, len(ids)
         if self._pickled:
             return self._objects(value, count)
-        array = value if type(value) is np.ndarray else self._as_array(value)
+        array = value if type(value) is np.ndarray else self.as_array(value)
         shape = (count, *leaf.shape)
         if array.shape != shape or not array.size:
             if array.shape == shape or array.size == 0 == count:
@@ -88,10 +112,11 @@ class _LeafCheck:
         if self._whole and count_nonzero(outside := (array < self._low) | (array > self._high)):
             raise self._refusal(array, outside, ids, "is out of range")
 
-    def _as_array(self, value: Any) -> Array:
+    def as_array(self, value: Any) -> Array:
         try:
             return np.asarray(value.detach() if hasattr(value, "detach") else value)
         except (TypeError, ValueError, RuntimeError) as error:
+            pass_on_if_from_handler(error)
             raise UsageError(
                 f"{self._label} cannot be read as an array ({error}). "
                 "Pass an array, a list or a CPU tensor."

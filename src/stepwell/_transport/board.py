@@ -7,14 +7,13 @@ be had while a slow env holds the worker, and after the worker has died.
 
 import math
 import mmap
-import pickle
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from stepwell._transport.infos import Blobs, Infos
-from stepwell._transport.spaces import Array, Layout, count_nonzero, object_column
+from stepwell._transport.spaces import Array, Layout, count_nonzero
 
 Index: TypeAlias = slice | Array
 Allocate: TypeAlias = Callable[[tuple[int, ...], Any], Array]
@@ -58,7 +57,7 @@ class BlobColumn:
         self.sizes[row] = size
         return True
 
-    def read(self, index: Index) -> Blobs | None:
+    def read(self, index: Index, ids: Array) -> Blobs | None:
         """Copy rows out. None stands for rows that are all empty."""
         sizes = self.sizes[index]
         if not count_nonzero(sizes):
@@ -70,8 +69,8 @@ class BlobColumn:
             for position in np.flatnonzero(sizes == _SPILLED).tolist():
                 spilled[position] = self.spilled[rows[position]]
         if type(index) is slice:
-            return Blobs(sizes.copy(), data.copy(), spilled)
-        return Blobs(sizes, data, spilled)
+            sizes, data = sizes.copy(), data.copy()
+        return Blobs(ids, sizes, data, spilled)
 
     def copy_from(self, other: "BlobColumn", index: Index) -> None:
         self.sizes[index] = sizes = other.sizes[index]
@@ -81,28 +80,29 @@ class BlobColumn:
             self.spilled[row] = other.spilled[row]
 
 
+class Copied(NamedTuple):
+    """Some rows of a `Frame`, out of shared memory."""
+
+    arrays: list[Array]
+    objects: Blobs | None
+    infos: Infos
+
+
 class Frame:
     """An observation and an info per row."""
 
     def __init__(self, allocate: Allocate, layout: Layout, name: str) -> None:
-        self._layout = layout
         self.arrays = [
             allocate(leaf.shape, leaf.dtype) for leaf in layout.leaves if not leaf.pickled
         ]
         self.infos = BlobColumn(allocate, f"{name} infos")
-        # A row's pickled leaves, as one list.
+        # A row's pickled leaves, one pickle after the other.
         self.objects = BlobColumn(allocate, f"{name} objects") if layout.has_pickled else None
 
-    def read(self, index: Index, count: int) -> tuple[list[Array], Infos]:
-        """Copy rows out, as one column per leaf and the infos."""
-        columns = [copy_rows(array, index) for array in self.arrays]
-        if self.objects is not None:
-            blobs = self.objects.read(index)
-            rows = [] if blobs is None else [pickle.loads(blobs[row]) for row in range(count)]
-            pickled = (place for place, leaf in enumerate(self._layout.leaves) if leaf.pickled)
-            for part, place in enumerate(pickled):
-                columns.insert(place, object_column([row[part] for row in rows]))
-        return columns, Infos(count, self.infos.read(index))
+    def read(self, index: Index, ids: Array) -> "Copied":
+        arrays = [copy_rows(array, index) for array in self.arrays]
+        objects = self.objects.read(index, ids) if self.objects else None
+        return Copied(arrays, objects, Infos(len(ids), self.infos.read(index, ids)))
 
     def copy_observations_from(self, other: "Frame", index: Index) -> None:
         for mine, theirs in zip(self.arrays, other.arrays, strict=True):
@@ -113,6 +113,8 @@ class Frame:
 
 class Board:
     """The arrays of `rows`, out of a pool of `num_envs` whose memory is `get_memory(size)`."""
+
+    released = False
 
     def __init__(
         self,
@@ -160,11 +162,11 @@ class Board:
         self.answered_at = allocate((), np.float64)
         self.answered = allocate((), np.int64)  # Written last.
 
-    @property
-    def parcels(self) -> Sequence[BlobColumn]:
+    def blob_column(self, name: str) -> BlobColumn:
         every = (self.now.infos, self.now.objects, self.final.infos, self.final.objects)
-        return [parcels for parcels in every if parcels is not None]
+        return next(column for column in every if column and column.name == name)
 
     def release(self) -> None:
         """Drop every array, so that the memory can be unmapped whoever still holds this board."""
         vars(self).clear()
+        self.released = True

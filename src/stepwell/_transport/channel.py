@@ -1,4 +1,7 @@
-"""Messages over a pair of pipes."""
+"""Messages over a pair of pipes.
+
+A message is its size in eight bytes, and then a pickle. A negative size announces a packed `Work`.
+"""
 
 import os
 import pickle
@@ -6,11 +9,10 @@ import struct
 from collections import deque
 from typing import Any, get_args
 
-from stepwell._transport.messages import Reply, Request
+from stepwell._transport.messages import Reply, Request, Work
 
-_LENGTH = struct.Struct("=Q")
-_HEAD, _RING = _LENGTH.size, _LENGTH.pack(0)
-_READ_BYTES = 65536
+READ_BYTES = 65536
+_SIZE = struct.Struct("=q")
 
 # A class costs microseconds to pickle by name, so a message travels as a number and its fields.
 _KINDS: tuple[type[Any], ...] = (*get_args(Request), *get_args(Reply))
@@ -22,20 +24,19 @@ class Channel:
     def __init__(
         self, read_descriptor: int, write_descriptor: int, kinds: tuple[type[Any], ...] = _KINDS
     ) -> None:
-        self._kinds, self._numbers = kinds, {kind: number for number, kind in enumerate(kinds)}
         self.read_descriptor, self.write_descriptor = read_descriptor, write_descriptor
         self.backlog: deque[bytes | memoryview] = deque()
-        self._unread = bytearray()
+        self.unread = bytearray()  # The start of a message.
+        self._kinds, self._numbers = kinds, {kind: number for number, kind in enumerate(kinds)}
 
     def send(self, message: Any) -> bool:
         """Return whether nothing is left in `backlog`, as `flush` does."""
-        body = pickle.dumps((self._numbers[type(message)], *message), pickle.HIGHEST_PROTOCOL)
-        self.backlog.append(_LENGTH.pack(len(body)) + body)
+        if type(message) is Work and (packed := message.pack()) is not None:
+            self.backlog.append(_SIZE.pack(-len(packed)) + packed)
+        else:
+            body = pickle.dumps((self._numbers[type(message)], *message), pickle.HIGHEST_PROTOCOL)
+            self.backlog.append(_SIZE.pack(len(body)) + body)
         return self.flush()
-
-    def ring(self) -> None:
-        """Wake the other end, with no message."""
-        os.write(self.write_descriptor, _RING)
 
     def flush(self) -> bool:
         backlog = self.backlog
@@ -55,32 +56,26 @@ class Channel:
     def receive(self) -> list[Any] | None:
         """Read once and return the messages that this completes, or None if nothing was there."""
         try:
-            data = os.read(self.read_descriptor, _READ_BYTES)
+            return self.decode(os.read(self.read_descriptor, READ_BYTES))
         except BlockingIOError:
             return None
+
+    def decode(self, data: bytes) -> list[Any]:
+        """The messages that one read's `data` completes."""
         if not data:
             raise EOFError
-        unread = self._unread
-        if not unread:  # Most reads bring one ring or one whole message.
-            if data == _RING:
-                return []
-            if data[:_HEAD] == _LENGTH.pack(max(len(data) - _HEAD, 0)):
-                return [self._decode(data[_HEAD:])]
+        unread, messages = self.unread, []
         unread += data
-        messages = []
-        while len(unread) >= _HEAD:
-            end = _HEAD + _LENGTH.unpack_from(unread)[0]
+        while len(unread) >= _SIZE.size:
+            (size,) = _SIZE.unpack_from(unread)
+            end = _SIZE.size + abs(size)
             if len(unread) < end:
                 break
-            if end > _HEAD:
-                messages.append(self._decode(unread[_HEAD:end]))
+            body = unread[_SIZE.size : end]
             del unread[:end]
+            messages.append(Work.unpack(body) if size < 0 else self._unpickle(body))
         return messages
 
-    def _decode(self, body: bytes | bytearray) -> Any:
-        fields = pickle.loads(body)
-        return tuple.__new__(self._kinds[fields[0]], fields[1:])
-
-    def close(self) -> None:
-        os.close(self.read_descriptor)
-        os.close(self.write_descriptor)
+    def _unpickle(self, body: bytearray) -> Any:
+        number, *fields = pickle.loads(body)
+        return self._kinds[number]._make(fields)

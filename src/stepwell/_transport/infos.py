@@ -3,19 +3,25 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
-from stepwell._transport.pickling import decode_info, decode_info_columns, decode_info_rows
+from stepwell._errors import EnvError
+from stepwell._transport.pickling import (
+    Unloadable,
+    decode_info,
+    decode_info_columns,
+    decode_info_rows,
+)
 from stepwell._transport.spaces import Array, count_nonzero
 
 Info = dict[str, Any]
 
 
 class Blobs:
-    """Byte strings copied out of shared memory, one per row."""
+    """Byte strings copied out of shared memory, one per row. `ids` are the rows' envs."""
 
-    __slots__ = ("data", "sizes", "spilled")
+    __slots__ = ("data", "ids", "sizes", "spilled")
 
-    def __init__(self, sizes: Array, data: Array, spilled: dict[int, bytes]) -> None:
-        self.sizes, self.data, self.spilled = sizes, data, spilled
+    def __init__(self, ids: Array, sizes: Array, data: Array, spilled: dict[int, bytes]) -> None:
+        self.ids, self.sizes, self.data, self.spilled = ids, sizes, data, spilled
 
     def __getitem__(self, row: int) -> bytes:
         if row in self.spilled:
@@ -51,9 +57,17 @@ class Infos(Sequence[Info]):
         if isinstance(position, range):
             return [self[each] for each in position]
         if position not in self._decoded:
-            blobs = self._blobs
-            self._decoded[position] = {} if blobs is None else decode_info(blobs[position])
+            self._decoded[position] = self._decode(position)
         return self._decoded[position]
+
+    def _decode(self, position: int) -> Info:
+        if self._blobs is None:
+            return {}
+        try:
+            return decode_info(self._blobs[position])
+        except Unloadable as error:
+            env = self._blobs.ids[position]
+            raise EnvError(f"env {env} returned {error} It needs no reset.") from error.__cause__
 
     def __iter__(self) -> Iterator[Info]:
         if (encoded := self._all_encoded()) is not None and (rows := decode_info_rows(encoded)):
@@ -77,7 +91,8 @@ class Infos(Sequence[Info]):
         blobs = self._blobs
         if blobs is None or blobs.spilled or self._decoded:
             return Infos.of([self[position] for position in positions.tolist()])
-        return Infos(len(positions), Blobs(blobs.sizes[positions], blobs.data[positions], {}))
+        ids, sizes, data = blobs.ids[positions], blobs.sizes[positions], blobs.data[positions]
+        return Infos(len(positions), Blobs(ids, sizes, data, {}))
 
     def replace(self, positions: Array, others: "Infos") -> "Infos":
         """These infos, with `others` at `positions`."""

@@ -3,8 +3,21 @@
 import contextlib
 import mmap
 import os
+import threading
 
 from stepwell._platform import nameless_file
+
+
+def fence() -> None:
+    """Keep a processor from moving any read or write of shared memory across this call.
+
+    ARM may otherwise show a row's mark before its data. Python has no fence of its own, but
+    nothing passes the release of a lock together with the acquire that follows it.
+    """
+    lock = threading.Lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()
 
 
 class SharedMemory:

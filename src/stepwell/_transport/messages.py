@@ -1,14 +1,17 @@
 """What the caller and a worker say to each other. Rows count from the worker's first env."""
 
 import pickle
+import struct
 import traceback
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import filterfalse
+from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
 from gymnasium import Space
 
+from stepwell._signals import pass_on_if_from_handler
 from stepwell._transport.pickling import Sealed, dump_result
 from stepwell._transport.status import Doing
 
@@ -48,7 +51,8 @@ class Failure:
     def exception(self) -> BaseException | None:
         try:
             error = pickle.loads(self.pickled or b"")
-        except Exception:
+        except Exception as unreadable:
+            pass_on_if_from_handler(unreadable)
             return None
         return error if isinstance(error, BaseException) else None
 
@@ -64,8 +68,9 @@ class Assignment(NamedTuple):
     num_envs: int
     seed: int | None  # For the worker's global generators.
     setters: dict[int, dict[str, Setter]]  # What `set_attr` gave each env, if it lived before.
-    place: tuple[int, int] | None  # Its index and the number of workers, if they share an alarm.
+    place: tuple[int, int]  # Its index among the workers that share an alarm, and their number.
     envs_on_machine: int | None = None  # Where that is not all of them.
+    report_every: float = 0.0  # The least seconds between two reports of rows in async use.
 
 
 class Describe(NamedTuple):
@@ -79,32 +84,51 @@ class Open(NamedTuple):
     build: bool
 
 
-class Reset(NamedTuple):
+class Op(IntEnum):
+    """What is asked of an env."""
+
+    STEP_WITH_AUTORESET = 0
+    STEP = 1
+    RESET = 2
+    STEP_OR_RESET = 3  # A reset if the env needs one. The ledger decides, so no worker sees this.
+
+
+_OPS = tuple(Op)
+_WORK_HEAD = struct.Struct("=qi??2x")  # The ticket, the op, eager, and whether seeds follow rows.
+_NO_SEED = -1
+
+
+class Work(NamedTuple):
+    """One op on some of a worker's envs. Fixed-size actions are on the board."""
+
     ticket: int
-    rows: Sequence[int] | None
+    op: Op
     eager: bool  # Whether the caller wants to hear of rows before all are done.
-    seeds: dict[int, int]
-    options: Sealed[dict[str, Any]] | None
-
-
-class Step(NamedTuple):
-    ticket: int
     rows: Sequence[int] | None
-    eager: bool
-    autoreset: bool
-    objects: dict[int, Sealed[list[Any]]] | None = None  # Each row's pickled action leaves.
-    resets: dict[int, int | None] | None = None  # Those of `rows` to reset instead, with seeds.
+    seeds: Mapping[int, int]
+    attached: Mapping[int, Sealed[Any]]  # A reset's options, or a step's pickled action leaves.
 
-    def split(self, rows: Sequence[int]) -> tuple[Reset, "Step"]:
-        """For one with `resets`: those, and the steps of the other `rows`."""
-        ticket, _, eager, autoreset, objects, resets = self
-        assert resets
-        seeds = {row: seed for row, seed in resets.items() if seed is not None}
-        others = list(filterfalse(resets.__contains__, rows))
-        return (
-            Reset(ticket, sorted(resets), eager, seeds, None),
-            Step(ticket, others, eager, autoreset, objects),
-        )
+    @property
+    def autoreset(self) -> bool:
+        return self.op is Op.STEP_WITH_AUTORESET
+
+    def pack(self) -> bytes | None:
+        """The form that the native hot path writes and reads, if this has one."""
+        if self.attached or (self.seeds and (self.rows is None or max(self.seeds.values()) >> 63)):
+            return None
+        numbers = array("q", self.rows or ())
+        if self.seeds:
+            numbers.extend([self.seeds.get(row, _NO_SEED) for row in numbers])
+        return _WORK_HEAD.pack(self.ticket, self.op, self.eager, self.seeds) + numbers.tobytes()
+
+    @classmethod
+    def unpack(cls, packed: bytes | bytearray) -> "Work":
+        ticket, op, eager, seeded = _WORK_HEAD.unpack_from(packed)
+        rows, seeds = array("q", packed[_WORK_HEAD.size :]).tolist(), {}
+        if seeded:
+            rows, given = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+            seeds = {row: seed for row, seed in zip(rows, given, strict=True) if seed != _NO_SEED}
+        return cls(ticket, _OPS[op], eager, rows or None, seeds, {})
 
 
 class Call(NamedTuple):
@@ -136,7 +160,7 @@ class Failed(NamedTuple):
 
 class Spilled(NamedTuple):
     row: int
-    parcels: str
+    column: str
     blob: bytes
 
 
@@ -162,11 +186,12 @@ class Notice(NamedTuple):
     """An env's print, warning or log record. `issue` makes it happen again, in the caller."""
 
     issue: Callable[[], None]
+    row: int | None = None  # The env that was running.
 
 
 class EnvsClosed(NamedTuple):
     failures: dict[int, Failure]
 
 
-Request: TypeAlias = Assignment | Describe | Open | Reset | Step | Call | Close
+Request: TypeAlias = Assignment | Describe | Open | Work | Call | Close
 Reply: TypeAlias = Described | Opened | Failed | Spilled | Answered | Called | Notice | EnvsClosed

@@ -1,5 +1,6 @@
 """Pickling for users' values, and the records that let common infos do without it."""
 
+import contextlib
 import io
 import pickle
 import struct
@@ -15,6 +16,7 @@ import cloudpickle
 import numpy as np
 
 from stepwell._errors import UsageError
+from stepwell._signals import pass_on_if_from_handler
 from stepwell._transport.spaces import Array
 
 T = TypeVar("T")
@@ -72,13 +74,17 @@ class Sealed(Generic[T]):
         self._remote = remote
         self._content: Any = dump_by_value(value) if remote else value
 
-    def open(self, *, renew_classes: bool = False) -> T:
-        """A class that came by value before keeps its attributes and globals, unless renewed."""
+    def open(self, *, renew_classes: bool = False, result_of: str | None = None) -> T:
+        """A class that came by value before keeps its attributes and globals, unless renewed.
+
+        What an env returned as the `result_of` a call raises `Unloadable` if it cannot be loaded.
+        """
         value: T = self._content
         if self._remote:
             token = _RENEW_CLASSES.set(renew_classes)
             try:
-                value = pickle.loads(self._content)
+                file, what = io.BytesIO(self._content), f"a result of {result_of}"
+                value = load_result(file, what) if result_of else pickle.load(file)
             finally:
                 _RENEW_CLASSES.reset(token)
         return value
@@ -89,6 +95,7 @@ def seal(value: T, what: str, *, remote: bool) -> Sealed[T]:
     try:
         return Sealed(value, remote=remote)
     except Exception as error:
+        pass_on_if_from_handler(error)
         raise UsageError(
             f"{what} cannot be pickled for a worker ({type(error).__name__}: {error}). "
             "Make such objects inside the env, or use backend='thread' or 'inline'."
@@ -101,6 +108,36 @@ def dump_result(value: Any) -> bytes:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception:
         return dump_by_value(value)
+
+
+class Unloadable(Exception):
+    """A value that a worker has pickled cannot be unpickled. The text goes after "returned"."""
+
+
+class _Unpickler(pickle.Unpickler):
+    latest = "value"
+
+    def find_class(self, module: str, name: str) -> Any:
+        if not module.startswith(("numpy", "cloudpickle", "copyreg", "builtins", "stepwell.")):
+            self.latest = name
+        return super().find_class(module, name)
+
+
+def load_result(file: io.BytesIO, what: str) -> Any:
+    """Unpickle the next of an env's values, which the error calls `what`."""
+    start = file.tell()
+    try:
+        return pickle.load(file)
+    except Exception as error:
+        pass_on_if_from_handler(error)
+        file.seek(start)
+        culprit = _Unpickler(file)
+        with contextlib.suppress(Exception):
+            culprit.load()
+        raise Unloadable(
+            f"{what} with a {culprit.latest} that was pickled but cannot be unpickled here "
+            f"({type(error).__name__}: {error}). Mend its class, or return plain data."
+        ) from error
 
 
 # A NumPy scalar takes microseconds to pickle, and most infos are a few of them under the same
@@ -145,6 +182,7 @@ def _parse_header(header: bytes) -> tuple[Fields, np.dtype[np.void]]:
 class RecordFormat:
     header: bytes
     packing: struct.Struct  # Of the header and then the values.
+    sizes: bytes  # Of each value.
 
 
 @lru_cache(maxsize=256)
@@ -159,7 +197,8 @@ def record_format(*keys_and_types: Any) -> RecordFormat | None:
         for key, kind in zip(keys, types, strict=True)
     )
     header, codes = _header(fields), "".join(_STRUCT_CODES[kind] for kind in types)
-    return RecordFormat(header, struct.Struct(f"={len(header)}s{codes}"))
+    sizes = bytes(struct.calcsize(f"={code}") for code in codes)
+    return RecordFormat(header, struct.Struct(f"={len(header)}s{codes}"), sizes)
 
 
 def encode_info(info: Any) -> bytes:
@@ -193,7 +232,7 @@ def decode_info(blob: bytes) -> dict[str, Any]:
     if not blob:
         return {}
     if blob[0] != _RECORD:
-        info: dict[str, Any] = pickle.loads(blob)
+        info: dict[str, Any] = load_result(io.BytesIO(blob), "an info")
         return info
     start = _PREFIX.unpack_from(blob)[1]
     fields, dtype = _parse_header(blob[:start])

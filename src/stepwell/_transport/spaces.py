@@ -90,6 +90,13 @@ def _(space: Any, path: Path) -> list[Leaf]:
     return [leaf for key, child in enumerate(space) for leaf in _leaves(child, (*path, key))]
 
 
+def _tree(space: Space[Any]) -> Any:
+    """The nesting of a space in plain dicts and tuples, with None for each leaf."""
+    if isinstance(space, spaces.Dict):
+        return {key: _tree(child) for key, child in space.items()}
+    return tuple(map(_tree, space)) if isinstance(space, spaces.Tuple) else None
+
+
 class Layout:
     """Takes the values of one space apart into leaves, and puts them together again.
 
@@ -102,11 +109,7 @@ class Layout:
         self.nested = isinstance(space, spaces.Dict | spaces.Tuple)
         self.has_pickled = any(leaf.pickled for leaf in self.leaves)
         self.is_one_array = not self.nested and not self.has_pickled
-        # Most nested spaces are one dict or tuple of leaves, which needs no walk through the space.
-        children = space.spaces if isinstance(space, spaces.Dict | spaces.Tuple) else None
-        is_flat = children is not None and [len(x.path) for x in self.leaves] == [1] * len(children)
-        self._keys = list(children) if is_flat and isinstance(children, dict) else None
-        self._is_flat_tuple = is_flat and self._keys is None
+        self.tree = _tree(space)
 
     def matches(self, other: "Layout") -> bool:
         """Whether values of the two spaces can share a batch."""
@@ -116,12 +119,7 @@ class Layout:
 
     def split(self, value: Any, root: str) -> list[Any]:
         """The leaves of a value or of a batch. Raises ValueError, calling the value `root`."""
-        if self._keys is not None and type(value) is dict:
-            try:
-                return [value[key] for key in self._keys]
-            except KeyError:
-                pass  # The walk explains it.
-        return list(_split(self.space, value, root, ())) if self.nested else [value]
+        return list(_split(self.tree, value, root, ())) if self.nested else [value]
 
     def split_batch(self, actions: Any) -> list[Any]:
         """The columns of a batch of actions, which may also be a list of single ones."""
@@ -134,11 +132,7 @@ class Layout:
 
     def join(self, leaves: Sequence[Any]) -> Any:
         """The inverse of `split`."""
-        if self._keys is not None:
-            return dict(zip(self._keys, leaves, strict=False))
-        if self._is_flat_tuple:
-            return tuple(leaves)
-        return _join(self.space, iter(leaves)) if self.nested else leaves[0]
+        return _join(self.tree, iter(leaves))
 
     def batch(self, columns: Sequence[Array]) -> Any:
         """Join columns as Gymnasium batches values: pickled leaves become tuples."""
@@ -165,34 +159,32 @@ class Layout:
         return map(self.join, zip(*columns, strict=True) if columns else [()] * count)
 
 
-def _split(space: Space[Any], value: Any, root: str, path: Path) -> Iterator[Any]:
-    if isinstance(space, spaces.Dict):
+def _split(tree: Any, value: Any, root: str, path: Path) -> Iterator[Any]:
+    if type(tree) is dict:
         # Tensor dictionaries and the like are no Mappings, so ask for what is needed.
         keys = list(value.keys()) if hasattr(value, "keys") else None
-        if keys is None or any(key not in keys for key in space.spaces):
+        if keys is None or tree.keys() - keys:
             found = f"a {type(value).__name__}" if keys is None else f"the keys {keys}"
             raise ValueError(
-                f"{_label(root, path)} must be a dict with the keys {list(space)}, but got {found}"
+                f"{_label(root, path)} must be a dict with the keys {list(tree)}, but got {found}"
             )
-        for key, child in space.items():
+    elif isinstance(value, Mapping) or not hasattr(value, "__len__") or len(value) != len(tree):
+        raise ValueError(
+            f"{_label(root, path)} must be a tuple of {len(tree)} parts, but got {value!r:.80}"
+        )
+    for key, child in tree.items() if type(tree) is dict else enumerate(tree):
+        if child is None:
+            yield value[key]
+        else:
             yield from _split(child, value[key], root, (*path, key))
-    elif isinstance(space, spaces.Tuple):
-        if isinstance(value, Mapping) or not hasattr(value, "__len__") or len(value) != len(space):
-            raise ValueError(
-                f"{_label(root, path)} must be a tuple of {len(space)} parts, but got {value!r:.80}"
-            )
-        for index, child in enumerate(space):
-            yield from _split(child, value[index], root, (*path, index))
-    else:
-        yield value
 
 
-def _join(space: Space[Any], leaves: Iterator[Any]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _join(child, leaves) for key, child in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_join(child, leaves) for child in space)
-    return next(leaves)
+def _join(tree: Any, leaves: Iterator[Any]) -> Any:
+    if tree is None:
+        return next(leaves)
+    if type(tree) is dict:
+        return {key: _join(child, leaves) for key, child in tree.items()}
+    return tuple([_join(child, leaves) for child in tree])
 
 
 def has_rows(values: Any, count: int) -> bool:

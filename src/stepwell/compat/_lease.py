@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from stepwell._agents.fixed import fixed_view
-from stepwell._errors import EnvError, UsageError
+from stepwell._errors import EnvError, Replaced, UsageError
 from stepwell._pool.envs import Envs
 from stepwell._pool.faults import JUST_RESET
 from stepwell._pool.pool import EnvSource, Pool
+from stepwell._transport.messages import Op
 
 EnvsOrFactories: TypeAlias = Envs | EnvSource | Iterable[EnvSource]
 
@@ -20,12 +21,10 @@ class Lease:
     """The envs of one adapter: a new pool, or the `Envs` that it was given.
 
     Attributes:
-        envs: What the adapter drives. It resets as `autoreset` says, whatever the owner does.
+        envs: What the adapter drives. It steps by `op`, whatever the owner does.
     """
 
-    def __init__(
-        self, source: EnvsOrFactories, pool_options: Mapping[str, Any], *, autoreset: bool
-    ) -> None:
+    def __init__(self, source: EnvsOrFactories, pool_options: Mapping[str, Any], op: Op) -> None:
         if unknown := sorted(pool_options.keys() - POOL_OPTIONS):
             raise TypeError(
                 f"got the unexpected keywords {unknown}. "
@@ -41,11 +40,16 @@ class Lease:
                 "Pass them to the pool."
             )
         self._owner = source
-        self.envs = fixed_view(source, autoreset=autoreset)._advising(JUST_RESET)
+        self.envs = fixed_view(source, op)._advising(JUST_RESET)
 
     def close(self) -> None:
         self.envs.close()
         self._owner.close()
+
+
+def rows_missing() -> Replaced:
+    """For a `recv` that has returned with no time limit, but without some of the round's rows."""
+    return Replaced("another thread has reset some of these envs meanwhile. Reset to go on.")
 
 
 def as_env_raised(error: EnvError) -> Exception:

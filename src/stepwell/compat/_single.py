@@ -6,9 +6,8 @@ from typing import Any
 import gymnasium
 
 from stepwell._errors import UsageError
-from stepwell._pool.envs import Envs
+from stepwell._pool.envs import Envs, SingleEnv
 from stepwell._pool.pool import Pool
-from stepwell._pool.single import SingleEnv
 
 
 def open_single(

@@ -1,6 +1,7 @@
 """One reset or step of a Gymnasium vector env: requests to the pool, and its rows put together."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,11 +9,11 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from stepwell._batch import Batch
-from stepwell._errors import EnvError, UsageError, name_envs
+from stepwell._errors import EnvError, Replaced, UsageError, name_envs
 from stepwell._pool.envs import Envs
 from stepwell._transport.spaces import Array, Layout, count_nonzero
 from stepwell.compat._endings import endings
-from stepwell.compat._next_step import NextStep
+from stepwell.compat._lease import rows_missing
 from stepwell.compat._vector_infos import AddInfo, merge_infos
 
 StepResult: TypeAlias = tuple[Any, Array, Array, Array, dict[str, Any]]
@@ -22,7 +23,6 @@ class Rounds:
     def __init__(self, envs: Envs, mode: AutoresetMode, add_info: AddInfo, *, copy: bool) -> None:
         self._envs, self._mode, self._add_info, self._copy = envs, mode, add_info, copy
         self._observations = Layout(envs.observation_space)
-        self._next_step = NextStep(envs) if mode is AutoresetMode.NEXT_STEP else None
         # Every env's latest observation, for the rows that a masked reset leaves alone.
         self._columns = [
             np.zeros((envs.num_envs, *leaf.shape), leaf.dtype) for leaf in self._observations.leaves
@@ -47,27 +47,24 @@ class Rounds:
 
     def ask_step(self, actions: Any) -> None:
         self._check_steppable()
-        if self._next_step:
-            self._next_step.send(actions, None, self._ended)
-        else:
-            self._envs.send(actions)
+        self._envs.send(actions)
         self._rows_due = self._envs.num_envs
 
     def step(self, actions: Any) -> StepResult | None:
-        """`ask_step` and `collect`: if it can be, in one call to the pool, which is faster."""
-        if self._next_step is None or self._next_step.is_built_in:
-            self._check_steppable()
-            self._rows_due = self._envs.num_envs
-            try:
-                return self._take(self._envs.step, actions)
-            except UsageError:  # Nothing has changed. The long way ignores what it should.
-                self._rows_due = 0
-        self.ask_step(actions)
-        return self.collect(None)
+        """`ask_step` and `collect` in one."""
+        self._check_steppable()
+        self._rows_due = self._envs.num_envs
+        try:
+            return self._take(partial(self._envs.step, actions))
+        except UsageError:
+            self._rows_due = 0
+            raise
 
     def collect(self, timeout: float | None) -> StepResult | None:
         """The round's results, or None if some are still due after `timeout`."""
-        return self._take(self._envs.recv, timeout=timeout)
+        return self._take(
+            partial(self._envs.recv, timeout=timeout), may_be_short=timeout is not None
+        )
 
     def _check_steppable(self) -> None:
         if self._why_reset:
@@ -78,9 +75,14 @@ class Rounds:
                 "disabled. Call reset(options={'reset_mask': terminated | truncated}) first."
             )
 
-    def _take(self, wait: Callable[..., Batch], *args: Any, **kwargs: Any) -> StepResult | None:
+    def _take(self, wait: Callable[[], Batch], *, may_be_short: bool = False) -> StepResult | None:
         try:
-            batch = wait(*args, **kwargs)
+            batch = wait()
+            if len(batch) < self._rows_due and not may_be_short:
+                raise rows_missing()
+        except Replaced:
+            self._rows_due, self._why_reset = 0, "another thread has reset some of the envs"
+            raise
         except EnvError as error:
             self._rows_due, self._why_reset = 0, f"{name_envs(error.ids)} failed"
             raise
@@ -111,7 +113,7 @@ class Rounds:
         info = merge_infos(batches, count, self._add_info)
         if same_step:
             self._add_endings(info, batches)
-        else:
+        elif self._mode is AutoresetMode.DISABLED:
             for batch in batches:
                 self._ended[batch.ids] = batch.done
         columns = [column.copy() for column in self._columns] if self._copy else self._columns

@@ -19,6 +19,7 @@ from gymnasium.vector.utils import batch_space
 from stepwell._errors import UsageError
 from stepwell._pool.arguments import check_count
 from stepwell._pool.calls import call_method
+from stepwell._transport.messages import Op
 from stepwell.compat._lease import POOL_OPTIONS, EnvsOrFactories, Lease, unwrapping
 from stepwell.compat._vector_arguments import (
     ObservationMode,
@@ -30,6 +31,11 @@ from stepwell.compat._vector_rounds import Rounds, StepResult
 __all__ = ["VectorEnv", "make_vec"]
 
 _Call = Literal["reset", "step", "call"]
+_OPS = {
+    AutoresetMode.NEXT_STEP: Op.STEP_OR_RESET,
+    AutoresetMode.SAME_STEP: Op.STEP_WITH_AUTORESET,
+    AutoresetMode.DISABLED: Op.STEP,
+}
 
 
 class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
@@ -70,8 +76,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self.env_fns, self.copy, self.observation_mode = env_fns, copy, observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
 
-        same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
-        self._lease: Lease = unwrapping(Lease, env_fns, pool_options, autoreset=same_step)
+        self._lease: Lease = unwrapping(Lease, env_fns, pool_options, _OPS[self.autoreset_mode])
         self._envs = envs = self._lease.envs
         try:
             spaces = observation_spaces(envs, observation_mode)

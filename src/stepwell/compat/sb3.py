@@ -10,10 +10,11 @@ from stable_baselines3.common import vec_env
 from stepwell._errors import UsageError, warn
 from stepwell._pool.calls import get_attribute
 from stepwell._transport.infos import Infos
+from stepwell._transport.messages import Op
 from stepwell._transport.spaces import Array
 from stepwell.compat import _sb3_calls
 from stepwell.compat._endings import endings
-from stepwell.compat._lease import EnvsOrFactories, Lease, unwrapping
+from stepwell.compat._lease import EnvsOrFactories, Lease, rows_missing, unwrapping
 
 __all__ = ["VecEnv"]
 
@@ -34,7 +35,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
     def __init__(
         self, env_fns: EnvsOrFactories, start_method: str | None = None, **pool_options: Any
     ) -> None:
-        self._lease: Lease = unwrapping(Lease, env_fns, pool_options, autoreset=True)
+        self._lease: Lease = unwrapping(Lease, env_fns, pool_options, Op.STEP_WITH_AUTORESET)
         self._envs = envs = self._lease.envs
         try:
             super().__init__(envs.num_envs, envs.observation_space, envs.action_space)
@@ -45,17 +46,13 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
 
     def reset(self) -> Any:
         """Reset all envs, with what `seed` and `set_options` have left for this reset."""
-        if any(self._options):
-            if len(self._options) != self.num_envs:
-                raise UsageError(
-                    f"set_options() got {len(self._options)} dicts for {self.num_envs} envs. "
-                    "Pass one per env, or one for all."
-                )
-            for env_id, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True)):
-                self._envs.async_reset([env_id], seed=[seed], options=options or None)
-        else:
-            self._envs.async_reset(seed=self._seeds)
-        batch = unwrapping(self._envs.recv)
+        if any(self._options) and len(self._options) != self.num_envs:
+            raise UsageError(
+                f"set_options() got {len(self._options)} dicts for {self.num_envs} envs. "
+                "Pass one per env, or one for all."
+            )
+        options = [each or None for each in self._options] if any(self._options) else None
+        batch = unwrapping(self._envs.reset, seed=self._seeds, options=options)
         self.reset_infos = list(batch.infos)
         self._reset_seeds()
         self._reset_options()
@@ -68,6 +65,8 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
     def step_wait(self) -> tuple[Any, Array, Array, list[dict[str, Any]]]:
         """Wait for the step. An env that ended is reset, and its info is still the step's."""
         batch = unwrapping(self._envs.recv)
+        if len(batch) < self.num_envs:
+            raise rows_missing()
         infos: list[dict[str, Any]]
         if cast(Infos, batch.step_infos).all_empty:
             infos = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import select
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from time import monotonic
@@ -18,7 +19,7 @@ from stepwell._backends.ray.port import RelayPort
 from stepwell._backends.ray.starvation import NO_ACTOR_YET
 from stepwell._backends.ray.wire import Ask, Forward, News
 from stepwell._transport.channel import Channel
-from stepwell._transport.messages import Assignment, Close, Open, Reply, Request, Step
+from stepwell._transport.messages import Assignment, Close, Op, Open, Reply, Request, Work
 from stepwell._transport.status import Activity, Doing, WorkerStatus
 
 _NEWS_DELAY = 2.0  # A relay that is silent for longer than this may be stuck itself.
@@ -52,7 +53,7 @@ class RayLink(Link):
     def __init__(
         self, backend: Backend, port: RelayPort, launch: Callable[[], tuple[Any, Future[None]]]
     ) -> None:
-        self.status = _ReportedStatus()
+        self.status, self.outbox = _ReportedStatus(), deque()
         self.read_descriptor = port.read_descriptor
         self.write_descriptor = port.write_descriptor
         self._backend, self._port, self._launch = backend, port, launch
@@ -60,64 +61,77 @@ class RayLink(Link):
         self._relaunches = 0
         self._channel = Channel(self.read_descriptor, self.write_descriptor, wire.KINDS)
         self._held: list[Forward] | None = []  # Until the relay has connected.
-        self._replies: list[Reply] = []
+        self._news: list[tuple[News, float]] = []  # With when it came, until `receive`.
         self._is_cut = False
         self._next_state_check = 0.0
         self._stack: str | None = None
         self._ending: str | None = None
 
-    def post(self, request: Request) -> bool:
+    def flush(self) -> bool:
+        while self.outbox:
+            self._forward(self.next_request())
+            self.outbox.popleft()
+        with contextlib.suppress(OSError):
+            self._channel.flush()
+        return self._held is None and not self._channel.backlog
+
+    def _forward(self, request: Request) -> None:
         if type(request) is Assignment:
             self._rows = request.rows
         message = Forward(request, self._inputs(request))
         if self._held is None:
             self._send(message)
-            return not self._channel.backlog
+            return
         self._held.append(message)
         if type(request) is Close:
             self._ending = "was never started"
-        return False
 
     def _inputs(self, request: Request) -> list[bytes]:
-        if type(request) is not Step and type(request) is not Open:
+        board, block = (
+            getattr(self._backend, "board", None),
+            slice(self._rows.start, self._rows.stop),
+        )
+        if board is None or board.released:
             return []
-        board, block = self._backend.board, slice(self._rows.start, self._rows.stop)
-        if type(request) is not Step:
+        if type(request) is Open:
             return wire.dump_rows(wire.carried_over(board), block)
-        rows = block if request.rows is None else np.add(request.rows, block.start)
-        return wire.dump_rows(board.actions, rows)
+        if type(request) is Work and request.op is not Op.RESET:
+            rows = block if request.rows is None else np.add(request.rows, block.start)
+            return wire.dump_rows(board.actions, rows)
+        return []
 
     def _send(self, message: Forward | Ask) -> None:
         with contextlib.suppress(OSError):  # Reading will tell.
             self._channel.send(message)
 
-    def flush(self) -> bool:
-        with contextlib.suppress(OSError):
-            self._channel.flush()
-        return self._held is None and not self._channel.backlog
-
     def receive(self) -> list[Reply] | None:
-        heard = self._listen()
-        replies, self._replies = self._replies, []
-        if heard or replies:
-            return replies
+        self._listen()
+        arrived, self._news = self._news, []
+        for news, heard_at in arrived:
+            self._unload(news, heard_at)
+        if arrived:
+            return [reply for news, _ in arrived for reply in news.replies]
         if self._is_cut or self._ending is not None:
             raise EOFError
         return None
 
-    def _listen(self) -> bool:
-        """Take in all that has arrived, and return whether there was anything."""
-        if not self._is_connected():
-            return False
-        heard = False
+    def _unload(self, news: News, heard_at: float) -> None:
+        board = getattr(self._backend, "board", None)
+        if board is not None and not board.released:
+            for shipment in news.shipments:
+                rows = np.add(shipment.rows, self._rows.start)
+                wire.unload(board, shipment, rows)
+                if shipment.part == wire.ANSWER:
+                    board.answered_at[rows] += heard_at - news.clock
+
+    def _listen(self) -> None:
+        """Take in all that has arrived."""
         try:
-            while (messages := self._channel.receive()) is not None:
-                heard = True
+            while self._is_connected() and (messages := self._channel.receive()) is not None:
                 for news in messages:
                     self._take_in(news)
         except (EOFError, OSError):
             self._is_cut = True
-        return heard
 
     def _is_connected(self) -> bool:
         if self._held is not None and self._ending is None and self._port.admit():
@@ -127,18 +141,15 @@ class RayLink(Link):
         return self._held is None
 
     def _take_in(self, news: News) -> None:
-        now, board = monotonic(), getattr(self._backend, "board", None)
-        if board is not None and hasattr(board, "answered"):  # A closing pool has released it.
-            for shipment in news.shipments:
-                rows = np.add(shipment.rows, self._rows.start)
-                wire.unload(board, shipment, rows)
-                if shipment.part == wire.ANSWER:
-                    board.answered_at[rows] += now - news.clock
-        self._replies += news.replies
+        now = monotonic()
+        self._news.append((news, now))
         self.status.report, self.status.heard_at = news.activity, now
         if news.stack is not None:
             self._stack = news.stack
         self._ending = self._ending or news.ending
+
+    def needs_attention(self) -> bool:
+        return True
 
     def is_alive(self) -> bool:
         has_stopped = self._serving.done()
@@ -183,8 +194,6 @@ class RayLink(Link):
             return NO_ACTOR_YET
         self._stack = None
         self._ask(Ask(stack=True), lambda: self._stack is not None, _NEWS_DELAY)
-        if self._replies:
-            self._send(Ask())  # They were read on the way, so no waiter would wake for them.
         stack, self._stack = self._stack, self._stack if self._ending else None
         return "Its actor does not answer." if stack is None else stack
 

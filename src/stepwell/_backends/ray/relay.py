@@ -12,30 +12,33 @@ from stepwell._backends.base import Shared
 from stepwell._backends.process_link import ProcessLink
 from stepwell._backends.ray import wire
 from stepwell._backends.ray.wire import Ask, Forward, News, Shipment
+from stepwell._transport.alarm import Alarm
 from stepwell._transport.board import Board
 from stepwell._transport.channel import Channel
+from stepwell._transport.memory import fence
 from stepwell._transport.messages import (
     Answered,
     Assignment,
     Close,
     Failed,
+    Op,
     Open,
     Reply,
-    Reset,
-    Step,
+    Work,
 )
 from stepwell._transport.spaces import Array, Layout
 from stepwell._transport.status import STOP, WHOLE_BLOCK, Activity, Doing
 
 _LOOK_INTERVAL = 0.02  # For finished rows that a slow env keeps its worker from announcing.
 _HEARTBEAT = 0.1
+_REPORT_EVERY = 1e-3  # Each report of rows costs a message over the network.
 
 
 class Relay:
     board: Board
 
     def __init__(self, connection: socket.socket, link: ProcessLink, shared: Shared) -> None:
-        self._connection, self._link, self._memory = connection, link, shared.memory
+        self._connection, self._link, self._shared = connection, link, shared
         self._caller = Channel(connection.fileno(), connection.fileno(), wire.KINDS)
         self._replies: list[Reply] = []
         self._shipments: list[Shipment] = []
@@ -59,6 +62,9 @@ class Relay:
                         self._forward(message)
                     else:
                         stack = self._answer(message) or stack or ""
+            if self._shared.bell.read_descriptor in ready:
+                self._shared.bell.silence()
+                self._alarm.set(0)  # So that every report rings.
             if self._link.read_descriptor in ready:
                 self._hear()
             if not ready or monotonic() >= self._next_heartbeat:
@@ -77,6 +83,7 @@ class Relay:
         if watch_worker:
             if not self._caller.backlog:  # Or an env's prints would pile up here.
                 poll.register(self._link.read_descriptor, select.POLLIN)
+                poll.register(self._shared.bell.read_descriptor, select.POLLIN)
             if self._link_is_backlogged:
                 self._link_is_backlogged = not self._link.flush()
                 poll.register(self._link.write_descriptor, select.POLLOUT)
@@ -85,31 +92,33 @@ class Relay:
 
     def _forward(self, message: Forward) -> None:
         request = message.request
-        if type(request) is Step or type(request) is Reset:
+        if type(request) is Work:
             rows = slice(None) if request.rows is None else np.array(request.rows)
             self._owed[rows], self._tickets[rows] = True, request.ticket
-            self._stepping[rows] = type(request) is Step
-            if type(request) is Step:
+            self._stepping[rows] = request.op is not Op.RESET
+            if message.rows:
                 count = len(request.rows or self._owed)
                 wire.load_rows(self.board.actions, rows, count, message.rows)
         elif type(request) is Assignment:
             self._assignment = request = request._replace(
-                place=None, envs_on_machine=len(request.rows)
+                place=(0, 1), envs_on_machine=len(request.rows), report_every=_REPORT_EVERY
             )
         elif type(request) is Open:
             self._open(request, message.rows)
         elif type(request) is Close:
             self._link.status.cells[STOP] = 1
-        self._link_is_backlogged = not self._link.post(request)
+        self._link.post(request)
+        self._link_is_backlogged = not self._link.flush()
 
     def _open(self, request: Open, carried_over: list[bytes]) -> None:
         description, assignment = request.description.open(), self._assignment
         layouts = Layout(description.observation_space), Layout(description.action_space)
         # The other workers' rows are never written, so they take no memory.
-        self.board = Board(*layouts, assignment.num_envs, assignment.rows, self._memory.map)
+        self.board = Board(*layouts, assignment.num_envs, assignment.rows, self._shared.memory.map)
         wire.load_rows(
             wire.carried_over(self.board), slice(None), len(assignment.rows), carried_over
         )
+        self._alarm = Alarm(self.board.alarm_cells, 1)
         self._expect(len(assignment.rows))
 
     def _answer(self, question: Ask) -> str:
@@ -155,6 +164,7 @@ class Relay:
         if self._owed.any():
             rows = (self._owed & (self.board.answered == self._tickets)).nonzero()[0]
             if len(rows):
+                fence()
                 self._owed[rows] = False
                 self._ship_steps(rows)
                 self._shipments.append(wire.ship(self.board, wire.ANSWER, rows))

@@ -48,7 +48,7 @@ class Shipment(NamedTuple):
 
     part: str
     rows: list[int]
-    width: int  # Of the longest parcel.
+    width: int  # Of the longest blob.
     columns: list[bytes]
 
 
@@ -82,8 +82,8 @@ def load_rows(arrays: Sequence[Array], index: Any, count: int, blobs: Sequence[b
 
 
 def ship(board: Board, part: str, rows: Array) -> Shipment:
-    parcels = _parcels(_frame(board, part))
-    width = max([0, *(int(each.sizes[rows].max()) for each in parcels)])
+    blobs = _blob_columns(_frame(board, part))
+    width = max([0, *(int(each.sizes[rows].max()) for each in blobs)])
     return Shipment(part, rows.tolist(), width, dump_rows(_arrays(board, part, width), rows))
 
 
@@ -96,7 +96,7 @@ def _frame(board: Board, part: str) -> Frame | None:
     return board.now if part == ANSWER else board.final if part == FINAL else None
 
 
-def _parcels(frame: Frame | None) -> list[Any]:
+def _blob_columns(frame: Frame | None) -> list[Any]:
     return [each for each in (frame.infos, frame.objects) if each] if frame else []
 
 
@@ -105,8 +105,8 @@ def _arrays(board: Board, part: str, width: int) -> list[Array]:
     if frame is None:
         return [board.rewards, board.terminated, board.truncated]
     arrays = [*frame.arrays]
-    for parcels in _parcels(frame):
-        arrays += [parcels.sizes, parcels.data[:, :width]]
+    for blobs in _blob_columns(frame):
+        arrays += [blobs.sizes, blobs.data[:, :width]]
     if part == ANSWER:
         arrays += [*carried_over(board), board.answered_at, board.answered]
     return arrays

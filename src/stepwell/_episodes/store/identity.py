@@ -12,14 +12,14 @@ from stepwell._agents.seat import Seat
 from stepwell._episodes.store.digests import ObjectDigester
 from stepwell._episodes.store.values import Encoder, Json, Unstorable
 from stepwell._errors import EnvError
-from stepwell._pool.crew import Crew
+from stepwell._pool.driver import Driver
 from stepwell._pool.envs import Envs
 from stepwell._pool.view import View
 from stepwell._sources.proxy import Proxy
 
 # By the pool's numbers. A world that has died since cannot be asked again, and a seat cannot
 # reset one alone.
-_answers: WeakKeyDictionary[Crew, dict[tuple[int, bool], dict[str, Json]]] = WeakKeyDictionary()
+_answers: WeakKeyDictionary[Driver, dict[tuple[int, bool], dict[str, Json]]] = WeakKeyDictionary()
 
 
 def describe_envs(envs: Envs, *, by_name: bool) -> list[dict[str, Json]]:
@@ -30,7 +30,7 @@ def describe_envs(envs: Envs, *, by_name: bool) -> list[dict[str, Json]]:
     origin = envs._origin
     # A seat's episodes are dealt to the pool's worlds, not to its rows.
     view = envs._hub.core if isinstance(envs, Seat) else cast(View, envs)
-    answers, entries = _answers.setdefault(view._crew, {}), []
+    answers, entries = _answers.setdefault(view._driver, {}), []
     for row, number in enumerate(view._scope.all.numbers[: None if origin.is_list else 1].tolist()):
         source = origin.env[number] if origin.is_list else origin.env
         if isinstance(source, str):

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from stepwell._errors import EnvError, UsageError, warn
 from stepwell._pool.rows import Ids, check_ids
 from stepwell._transport.infos import Info
 from stepwell._transport.spaces import Array, Layout
-from stepwell.compat._next_step import NextStep
 from stepwell.compat.envpool._infos import info_of
 from stepwell.compat.envpool._plan import Plan
 from stepwell.compat.envpool._spec import EnvSpec
@@ -39,11 +37,9 @@ class EnvPoolBase(ABC):
         self.all_env_ids = np.arange(envs.num_envs, dtype=np.int32)
         self._batch_size: int = plan.config["batch_size"]
         self.is_async = self._batch_size < envs.num_envs
-        self._next_step = NextStep(envs)
         self._takes_dicts = isinstance(envs.action_space, spaces.Dict)
         leaves = Layout(envs.observation_space).leaves
         self._discrete = [isinstance(leaf.space, spaces.Discrete) for leaf in leaves]
-        self._needs_reset = np.ones(envs.num_envs, np.bool_)
         self._asked: list[Array] = []  # In sync mode, the ids in flight, in the caller's order.
 
     @abstractmethod
@@ -56,26 +52,19 @@ class EnvPoolBase(ABC):
     def async_reset(self) -> None:
         """Ask for a reset of all envs. This is legal at any time: steps in flight are dropped."""
         self._envs.async_reset()
-        self._needs_reset[:] = False
         self._asked.clear()
 
     def send(self, action: Any, env_id: Ids | None = None) -> None:
         """Ask for a step of all envs, or of those in `env_id`, and return."""
-        if isinstance(action, Mapping) and "action" in action and not self._takes_dicts:
-            action, env_id = action["action"], action.get("env_id") if env_id is None else env_id
-        if env_id is None:
-            self._next_step.send(action, None, self._needs_reset)
-            self._needs_reset.fill(False)
-        else:
-            ids = self._ids(env_id)
-            self._next_step.send(action, ids, self._needs_reset[ids])
-            self._needs_reset[ids] = False
-            if not self.is_async:
-                self._asked.append(ids)
+        action, env_id = self._unpack(action, env_id)
+        ids = None if env_id is None else self._ids(env_id)
+        self._envs.send(action, ids)
+        if ids is not None and not self.is_async:
+            self._asked.append(ids)
 
     def recv(self) -> Any:
         """Wait for `batch_size` rows, or for all that are in flight if those are fewer."""
-        batch = self._noting_ends(self._envs.recv, self._batch_size)
+        batch = self._waiting(self._envs.recv, self._batch_size)
         if self._asked:
             order, self._asked = np.concatenate(self._asked), []
             if len(order) == len(batch) and order.tobytes() != batch.ids.tobytes():
@@ -84,10 +73,9 @@ class EnvPoolBase(ABC):
 
     def step(self, action: Any, env_id: Ids | None = None) -> Any:
         """`send`, then `recv`. In async mode the rows may be those of other envs."""
-        if env_id is None and not self.is_async and self._next_step.is_built_in:
-            # One call to the pool is faster. What it refuses, the long way may have to ignore.
-            with suppress(UsageError):
-                return self._result(self._noting_ends(self._envs.step, action))
+        action, env_id = self._unpack(action, env_id)
+        if env_id is None and not self.is_async:
+            return self._result(self._waiting(self._envs.step, action))
         self.send(action, env_id)
         return self.recv()
 
@@ -114,6 +102,11 @@ class EnvPoolBase(ABC):
 
     __str__ = __repr__
 
+    def _unpack(self, action: Any, env_id: Ids | None) -> tuple[Any, Ids | None]:
+        if isinstance(action, Mapping) and "action" in action and not self._takes_dicts:
+            return action["action"], action.get("env_id") if env_id is None else env_id
+        return action, env_id
+
     def _ids(self, env_id: Ids | int | None) -> Array:
         if env_id is None:
             return self.all_env_ids
@@ -125,18 +118,15 @@ class EnvPoolBase(ABC):
         first, rest = ids[: self._batch_size], ids[self._batch_size :]
         if len(rest):
             self._envs.async_reset(rest)
-        self._needs_reset[ids] = False
         self._asked = [asked[~np.isin(asked, ids)] for asked in self._asked]
-        return self._noting_ends(self._envs.reset, first)
+        return self._waiting(self._envs.reset, first)
 
-    def _noting_ends(self, wait: Any, argument: Any) -> Batch:
+    def _waiting(self, wait: Any, argument: Any) -> Batch:
         try:
             batch: Batch = wait(argument)
-        except EnvError as error:
-            self._needs_reset[error.ids] = True
+        except EnvError:
             self._asked.clear()
             raise
-        self._needs_reset[batch.ids] = batch.done
         return batch
 
     def _observation(self, batch: Batch) -> Any:

@@ -13,6 +13,7 @@ from stepwell._pool.arguments import check_count
 from stepwell._pool.envs import Envs
 from stepwell._sources import compiled
 from stepwell._sources.registry import suggest
+from stepwell._transport.messages import Op
 from stepwell.compat._lease import POOL_OPTIONS, Lease
 from stepwell.compat.envpool._tasks import ATARI, TASKS, Task
 
@@ -49,7 +50,7 @@ class Plan:
 
     def lease(self) -> Lease:
         if isinstance(self.source, Envs):
-            return Lease(self.source, self.pool_options, autoreset=False)
+            return Lease(self.source, self.pool_options, Op.STEP_OR_RESET)
         config = self.config
         seeds = config["env_seed"] or range(config["seed"], config["seed"] + config["num_envs"])
         options = {
@@ -59,7 +60,7 @@ class Plan:
             **self.pool_options,
             "env_kwargs": {**self.env_kwargs, **(self.pool_options.get("env_kwargs") or {})},
         }
-        return Lease(self.source, options, autoreset=False)
+        return Lease(self.source, options, Op.STEP_OR_RESET)
 
     def lease_one(self) -> Lease:
         return replace(self, config=self.config | {"num_envs": 1, "env_seed": []}).lease()

@@ -1,0 +1,263 @@
+"""The one way to a pool's envs: `submit`, `wait` and `take`, and `call` beside them.
+
+The driver does the I/O that the ledger asks for. Its lock covers bookkeeping only. A signal
+handler may raise anywhere in here: each change is one step of the hot path, or is made in the
+critical section.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from stepwell._batch import Batch
+from stepwell._errors import StallWarning, UsageError, name_envs, warn
+from stepwell._pool.calls import Function, PendingCall, Result
+from stepwell._pool.dispatch import Dispatch
+from stepwell._pool.faults import Fault, compose_error
+from stepwell._pool.hot_path import HotPath, Options, Seeds
+from stepwell._pool.ledger import Ledger
+from stepwell._pool.rows import Ids, Rows, Scope
+from stepwell._pool.supervisor import Supervisor
+from stepwell._pool.waiting import NEVER_ENOUGH, NO_NEWS_SEEN, Awaited, Wait
+from stepwell._transport.board import Board
+from stepwell._transport.messages import Description, Op
+from stepwell._transport.pickling import Sealed
+from stepwell._transport.spaces import Array, count_nonzero
+
+
+class Driver:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        board: Board,
+        description: Sealed[Description],
+        first_seeds: Sequence[int | None],
+        *,
+        restart: bool,
+        stall_after: float | None,
+    ) -> None:
+        self.supervisor, self.board = supervisor, board
+        self.ledger = Ledger(
+            board.answered, board.answered_at, first_seeds, monotonic, restart=restart
+        )
+        self.stall_after = stall_after or math.inf
+        self.remote = supervisor.backend.remote
+        self.seconds_waited = 0.0
+        self.check_open = supervisor.check_open
+        self._restart, self._waiters = restart, supervisor.waiters
+        self._dispatch = Dispatch(supervisor, board, self.ledger, description, restart=restart)
+        self._notices = self._dispatch.notices
+        self._twin = HotPath(
+            supervisor, board, self.ledger, self._dispatch.last_good, self._dispatch.carry_out
+        )
+        self._hot_path = self._twin.accelerated()
+        self.is_native = self._hot_path is not self._twin
+        self.submit = self._hot_path.post
+        # The owners of calls that an exception has left, with the owners that inherit their rows.
+        self._abandoned: dict[int, int] = {}
+
+    def new_scope(self, numbers: Array) -> Scope:
+        self.check_open()
+        return Scope(numbers, next(self.ledger.numbers))
+
+    @property
+    def news(self) -> int:
+        return self._waiters.news
+
+    def announce(self) -> None:
+        """Have every wait ask its `until` again."""
+        if self.supervisor.refusal is None:
+            self._waiters.announce()
+
+    # The two ways of use
+
+    def exchange(
+        self, scope: Scope, ids: Ids | None, op: Op, actions: Any, seeds: Seeds, options: Options
+    ) -> Batch:
+        """Submit a request, and wait for exactly its rows."""
+        owner, news = next(self.ledger.numbers), self._waiters.news
+        try:
+            rows = self.submit(scope, ids, op, actions, None, seeds, options, owner, False)
+            wait = Wait(scope, rows, owner, len(rows.ids), news)
+            return self._wait_and_take(wait, wait.wanted)
+        except BaseException:
+            self._abandoned[owner] = scope.owner  # A store, which no second signal can forestall.
+            self._hand_over_abandoned()
+            raise
+
+    def receive(self, scope: Scope, most: int | None, timeout: float | None) -> Batch:
+        """Wait for the `most` oldest of the scope's replies, or for all."""
+        news, since = self._waiters.news, next(self.ledger.numbers)
+        self.check_open()
+        scope.check_open()
+        try:
+            scope.receivers.append(since)
+            if scope.receivers[0] != since:
+                raise UsageError(
+                    "another thread is in recv() already. Give each thread its own view."
+                )
+            if self._abandoned:
+                self._hand_over_abandoned()
+            wanted = self._hot_path.in_flight(scope.all, scope.owner)
+            if not wanted and timeout is None:
+                raise UsageError(
+                    "recv() could never return: nothing is in flight. "
+                    "Call send() or async_reset() first."
+                )
+            wanted = wanted if most is None else min(most, wanted)
+            wait = Wait(scope, scope.all, scope.owner, wanted, news, since, timeout)
+            return self._wait_and_take(wait, wanted)
+        finally:
+            scope.receivers.remove(since)
+
+    def flush(self, scope: Scope, rows: Rows) -> None:
+        """After `submit`: wait until the workers of `rows` have been given all their requests."""
+        supervisor = self.supervisor
+        if supervisor.backlogged:
+            supervisor.flush()
+        if supervisor.blocked:
+            workers = {worker for worker, _ in supervisor.blocks.split(rows.index)}
+            self._wait_until(scope, rows, lambda: workers.isdisjoint(supervisor.blocked))
+        if self._notices:
+            self._notices.issue(rows)
+
+    def _wait_and_take(self, wait: Wait, most: int) -> Batch:
+        while True:
+            self.wait(wait)
+            if self.ledger.errors and (faults := self.take_errors(wait.owner)):
+                # A neighbour whose reply was complete keeps it, but needs a reset all the same.
+                lost = self.lost_with(faults)
+                faults |= {r: f for r, f in lost.items() if self.ledger.owners[r] == wait.owner}
+                raise compose_error(faults, wait.scope.ids_of, wait.scope.name, wait.scope.advice)
+            if (batch := self._hot_path.take(wait, most)) is not None:
+                return batch
+
+    def _hand_over_abandoned(self) -> None:
+        with self.supervisor.critical:
+            while self._abandoned:
+                self.ledger.hand_over(*self._abandoned.popitem())
+
+    # Wait
+
+    def wait(self, wait: Wait) -> None:
+        """Return when the wait is over, or an error of its owner's is due. It changes no row."""
+        started = monotonic()
+        if self.supervisor.backlogged:
+            self.supervisor.flush()
+        while not self._hot_path.wait(wait):
+            self.supervisor.attend(self._dispatch)
+            wait.news = self._waiters.news
+            if self._is_over(wait):
+                break
+            if self._notices:
+                self._notices.issue(wait.rows)
+            self._warn_if_stalled(wait)
+        self.seconds_waited += monotonic() - started
+        if self._notices:
+            self._notices.issue(wait.rows)
+
+    def _is_over(self, wait: Wait) -> bool:
+        with self.supervisor.critical.lock:
+            self.check_open()
+            wait.scope.check_open()
+            self._twin.check_not_replaced(wait)
+            has_rows = count_nonzero(self.ledger.ready(wait.rows.index, wait.owner)) >= wait.wanted
+            if has_rows or self.ledger.is_overdue(wait.owner):
+                return True
+        if wait.until is not None and wait.until():
+            return True
+        return monotonic() >= wait.deadline and not self.supervisor.backlogged
+
+    def _wait_until(
+        self,
+        scope: Scope,
+        rows: Rows,
+        until: Callable[[], bool],
+        missing: Callable[[], list[int]] | None = None,
+    ) -> None:
+        awaited = partial(_awaited, scope, missing or rows.numbers.tolist)
+        nobody = next(self.ledger.numbers)
+        self.wait(
+            Wait(scope, rows, nobody, NEVER_ENOUGH, NO_NEWS_SEEN, until=until, awaited=awaited)
+        )
+
+    def _warn_if_stalled(self, wait: Wait) -> None:
+        seconds = monotonic() - wait.started
+        if seconds >= self.stall_after * 2**wait.stall_warnings:
+            wait.stall_warnings += 1
+            awaited = wait.awaited or partial(_awaited, wait.scope, partial(self._missing, wait))
+            warn(self.supervisor.describe_stall(awaited(), seconds), StallWarning)
+
+    def _missing(self, wait: Wait) -> list[int]:
+        index = wait.rows.index
+        missing = self.ledger.in_flight(index, wait.owner) & self.ledger.unanswered(index)
+        return list(wait.rows.numbers[missing].tolist())
+
+    # Take
+
+    def take(self, wait: Wait, most: int) -> Batch | None:
+        """The `most` oldest rows that are ready, but no errors. None if there are none."""
+        if not count_nonzero(self.ledger.ready(wait.rows.index, wait.owner)):
+            return None
+        return self._hot_path.take(wait, most)
+
+    def take_errors(self, owner: int) -> dict[int, Fault]:
+        with self.supervisor.critical:
+            return self.ledger.take_errors(owner)
+
+    def errors_are_due(self, scope: Scope) -> bool:
+        """For a caller that takes rows as they come: whether to take its errors too."""
+        ledger = self.ledger
+        with self.supervisor.critical.lock:
+            if not ledger.errors_of(scope.owner):
+                return False
+            return ledger.is_overdue(scope.owner) or not ledger.unanswered(scope.all.index).any()
+
+    def lost_with(self, faults: dict[int, Fault]) -> dict[int, Fault]:
+        with self.supervisor.critical.lock:
+            return self.ledger.lost_with(faults.values())
+
+    def answered_at(self, rows: Array) -> Array:
+        times: Array = self.ledger.answered_at[rows]
+        return times
+
+    def warn_of_replaced(self, fault: Fault, row: int) -> None:
+        """For an error that was taken, but that nobody is left to hear."""
+        with self.supervisor.critical:
+            self._dispatch.carry_out(self.ledger.warn_of_replaced(fault, [row]), False, {})
+
+    # Calls
+
+    def call(
+        self, scope: Scope, rows: Rows, functions: Sequence[Function], sets: str | None
+    ) -> list[Result]:
+        """Run a function on each env, after any step in flight. `sets` names what they set."""
+        numbers: list[int] = rows.numbers.tolist()
+        with self.supervisor.critical:
+            self.check_open()
+            lost = {} if self._restart else self.ledger.lost  # A restart builds them instead.
+            call = PendingCall(faults={row: lost[row] for row in numbers if row in lost})
+            if not call.faults:
+                self._dispatch.post_call(call, numbers, functions, sets)
+        self._wait_until(scope, rows, call.is_over, lambda: call.missing(numbers))
+        if call.faults:
+            raise compose_error(call.faults, scope.ids_of, scope.name, scope.advice)
+        return [call.results[row] for row in numbers]
+
+    def close(self) -> None:
+        if (last_notices := self.supervisor.close(self._let_go)) is not None:
+            self._notices.issue(None)
+            for issue in last_notices:
+                issue()
+
+    def _let_go(self) -> None:
+        self._hot_path.close()
+        self.ledger.detach()
+        self.board.release()
+
+
+def _awaited(scope: Scope, missing: Callable[[], list[int]]) -> Awaited:
+    rows = missing()
+    return Awaited(name_envs(scope.ids_of(rows)), rows, scope.name)

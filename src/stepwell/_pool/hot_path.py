@@ -1,0 +1,254 @@
+"""The caller's hot path: `post`, `wait` and `take`. `_hot_path.c` does the same, faster.
+
+The C does only the usual case. Every other call it passes on to here, untouched.
+"""
+
+import copy
+import io
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic
+from typing import Any, Protocol, TypeAlias
+
+from stepwell._batch import Batch, Finals
+from stepwell._errors import EnvError, Replaced, name_envs
+from stepwell._native import is_built
+from stepwell._pool.faults import Fault
+from stepwell._pool.ledger import Ledger, Outcome, Results
+from stepwell._pool.rows import Ids, Rows, Scope
+from stepwell._pool.supervisor import Supervisor
+from stepwell._pool.waiting import Wait, poll
+from stepwell._transport.actions import ActionChecker
+from stepwell._transport.alarm import Alarm
+from stepwell._transport.board import Board, Copied, Frame, copy_rows
+from stepwell._transport.infos import Blobs, Infos
+from stepwell._transport.memory import fence
+from stepwell._transport.messages import Op
+from stepwell._transport.pickling import Sealed, Unloadable, load_result, seal
+from stepwell._transport.spaces import Array, count_nonzero, object_column
+
+Seeds: TypeAlias = Sequence[int | None] | None
+Options: TypeAlias = Sequence[Sealed[dict[str, Any]] | None] | None
+# Does what the ledger has decided. It is given `eager`, and the pickled action leaves by row.
+CarryOut: TypeAlias = Callable[[list[Outcome], bool, dict[int, Sealed[Any]]], None]
+
+
+class Exchanging(Protocol):
+    def post(
+        self,
+        scope: Scope,
+        ids: Ids | None,
+        op: Op,
+        actions: Any,
+        resetting: Array | None,
+        seeds: Seeds,
+        options: Options,
+        owner: int,
+        eager: bool,
+        /,
+    ) -> Rows:
+        """Check a request, enter it in the ledger and send it, or do none of that.
+
+        Each id gets `op`, but those of the mask `resetting` get a reset. `actions` has a row for
+        each step, and `seeds` and `options` have an entry for each reset.
+        """
+
+    def wait(self, wait: Wait, /) -> bool:
+        """Return True once the rows are ready, and False when anything else needs a look."""
+
+    def take(self, wait: Wait, most: int, /) -> Batch | None:
+        """The `most` oldest rows that are ready. None if the wait has to go on after all."""
+
+    def in_flight(self, rows: Rows, owner: int, /) -> int: ...
+
+    def close(self) -> None:
+        """Let go of the shared memory."""
+
+
+class HotPath:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        board: Board,
+        ledger: Ledger,
+        last_good: Frame | None,
+        carry_out: CarryOut,
+    ) -> None:
+        self.supervisor, self.board, self.ledger = supervisor, board, ledger
+        self.last_good = last_good
+        self.layout, self.action_layout = board.observation_layout, board.action_layout
+        self.checker = ActionChecker(board.action_layout)
+        self.alarm = Alarm(board.alarm_cells, len(supervisor.links))
+        self._carry_out = carry_out
+
+    def accelerated(self) -> Exchanging:
+        """The native twin, where there is one."""
+        if not is_built("stepwell._pool._hot_path"):
+            return self
+        from stepwell._pool import _hot_path
+
+        return _hot_path.HotPath(self, Rows, Batch, Finals, Infos, Blobs)
+
+    def close(self) -> None:
+        self.alarm.detach()
+
+    def in_flight(self, rows: Rows, owner: int) -> int:
+        return count_nonzero(self.ledger.in_flight(rows.index, owner))
+
+    # Post
+
+    def post(
+        self,
+        scope: Scope,
+        ids: Ids | None,
+        op: Op,
+        actions: Any,
+        resetting: Array | None,
+        seeds: Seeds,
+        options: Options,
+        owner: int,
+        eager: bool,
+    ) -> Rows:
+        ledger, rows = self.ledger, scope.select(ids)
+        steps, resets = (None, rows) if op is Op.RESET else rows.divide(resetting)
+        if steps is not None:
+            used = None
+            if op is Op.STEP_OR_RESET:
+                with self.supervisor.critical.lock:
+                    due = ledger.needs_reset(rows)
+                op, used = Op.STEP, ~due if count_nonzero(due) else None
+            columns = self.checker.columns(actions, steps.ids, used)
+            if used is not None:
+                steps, resets = rows.divide(due)
+            attached = self._seal_objects(steps, columns) if self.action_layout.has_pickled else {}
+        with self.supervisor.critical:
+            self.supervisor.check_open()
+            if steps is not None:
+                ledger.check_steppable(steps)
+            concerns_others = ledger.lost or count_nonzero(ledger.owners[rows.index])
+            if resets is not None:
+                self._carry_out(ledger.post_resets(resets, seeds, options, owner), eager, {})
+            if steps is not None:
+                fixed = (column for column in columns if column.dtype.kind != "O")
+                for target, column in zip(self.board.actions, fixed, strict=True):
+                    target[steps.index] = column
+                self._carry_out(ledger.post_steps(steps, op, owner), eager, attached)
+            if concerns_others:
+                self.supervisor.waiters.announce()
+        return rows
+
+    def _seal_objects(self, rows: Rows, columns: list[Array]) -> dict[int, Sealed[Any]]:
+        remote = self.supervisor.backend.remote
+        by_row = zip(*(column for column in columns if column.dtype.kind == "O"), strict=True)
+        return {
+            row: seal(list(parts if remote else copy.deepcopy(parts)), "an action", remote=remote)
+            for row, parts in zip(rows.numbers.tolist(), by_row, strict=True)
+        }
+
+    # Wait
+
+    def wait(self, wait: Wait) -> bool:
+        supervisor, waiters = self.supervisor, self.supervisor.waiters
+        while (now := monotonic()) < supervisor.next_patrol:
+            if wait.news != waiters.news or supervisor.backlogged or supervisor.refusal:
+                break
+            # The total comes first: a row may then count twice and ring early, but none is lost.
+            total = self.alarm.total()
+            lacking = wait.wanted - count_nonzero(self.ledger.ready(wait.rows.index, wait.owner))
+            if lacking <= 0:
+                # A call that leaves some rows must listen, or quick envs would drown out messages.
+                return wait.wanted == len(wait.rows.ids) or not poll(supervisor.watched, 0.0)
+            seconds = min(wait.deadline, supervisor.next_patrol) - now
+            set_alarm = partial(self._set_alarm, wait, total + lacking)
+            if seconds <= 0 or waiters.sleep(supervisor.watched, seconds, set_alarm):
+                break
+        return False
+
+    def _set_alarm(self, wait: Wait, total: int) -> bool:
+        return wait.news == self.supervisor.waiters.news and self.alarm.set(total)
+
+    def check_not_replaced(self, wait: Wait) -> None:
+        index = wait.rows.index
+        theirs = self.ledger.replaced_since(index, wait.since)
+        mine = self.ledger.in_flight(index, wait.owner) & ~theirs
+        if wait.until is None and count_nonzero(mine) < wait.wanted:
+            ids = wait.rows.ids[theirs if count_nonzero(theirs) else ~mine]
+            raise Replaced(
+                f"another thread reset {name_envs(ids)} while this one waited for the reply. "
+                + wait.scope.advice_if_replaced
+            )
+
+    # Take
+
+    def take(self, wait: Wait, most: int) -> Batch | None:
+        """The rows are unpickled without the lock, and only then taken."""
+        supervisor, ledger = self.supervisor, self.ledger
+        with supervisor.critical.lock:
+            supervisor.check_open()
+            if wait.news != supervisor.waiters.news:
+                self.check_not_replaced(wait)
+            rows = ledger.oldest_rows(wait.rows, wait.owner, most)
+            tickets = ledger.tickets[rows.index].tobytes()
+            results, now, ended, final = self._read(rows)
+        try:
+            columns = self._columns(now, rows.numbers)
+            finals = final and Finals(ended, self._columns(final, rows.numbers[ended]), final.infos)
+        except _UnreadableRow as error:
+            row, fault = error.args
+        else:
+            batch = Batch(rows.ids.copy(), self.layout, columns, now.infos, finals, *results)
+            fault = None
+        with supervisor.critical:
+            supervisor.check_open()
+            if not (
+                tickets == ledger.tickets[rows.index].tobytes()
+                and self.in_flight(rows, wait.owner) == len(rows.ids)
+            ):
+                return None
+            if fault is not None:
+                self._carry_out(ledger.on_unreadable(row, fault), False, {})
+                return None
+            ledger.take(rows, results)
+            if self.last_good is not None:
+                self.last_good.copy_observations_from(self.board.now, rows.index)
+        return batch
+
+    def _read(self, rows: Rows) -> tuple[Results, Copied, Array, Copied | None]:
+        """Also the positions of the rows that ended and were reset, and what their steps gave."""
+        board, index = self.board, rows.index
+        fence()
+        outcome = (
+            copy_rows(each, index) for each in (board.rewards, board.terminated, board.truncated)
+        )
+        results = self.ledger.results(rows, *outcome)
+        ended = (results.done & results.first).nonzero()[0]
+        final = board.final.read(rows.numbers[ended], rows.ids[ended]) if len(ended) else None
+        return results, board.now.read(index, rows.ids), ended, final
+
+    def _columns(self, copied: Copied, rows: Array) -> list[Array]:
+        if not self.layout.has_pickled:
+            return copied.arrays
+        blobs = copied.objects
+        values = [self._load(row, blobs[at]) for at, row in enumerate(rows.tolist()) if blobs]
+        arrays = iter(copied.arrays)
+        return [
+            object_column([row[place] for row in values]) if leaf.pickled else next(arrays)
+            for place, leaf in enumerate(self.layout.leaves)
+        ]
+
+    def _load(self, row: int, blob: bytes) -> list[Any]:
+        """An entry per leaf, which is None for those that are not pickled."""
+        file = io.BytesIO(blob)
+        try:
+            return [
+                load_result(file, leaf.label("obs")) if leaf.pickled else None
+                for leaf in self.layout.leaves
+            ]
+        except Unloadable as error:
+            raise _UnreadableRow(
+                row, Fault(EnvError, f"{{env}} returned {error}", row, "")
+            ) from None
+
+
+class _UnreadableRow(Exception):
+    """Has the row and its fault."""

@@ -1,0 +1,303 @@
+/* `post`: check a request, enter it in the ledger, and send it to the workers. */
+#include "state.h"
+
+typedef struct {
+    int64_t row;
+    Py_ssize_t place; /* Among the actions of a step, or the seeds of a reset. */
+    int8_t op;
+} Entry;
+
+typedef struct {
+    HotPath *path;
+    PyObject *rows;
+    Entry *entries; /* By ascending row. */
+    Py_ssize_t count, steps;
+    PyObject *seeds;   /* A tuple, or NULL. */
+    PyObject *actions; /* For each leaf, an array to check and one to copy. */
+    int64_t owner, ticket;
+    bool eager;
+} Request;
+
+/* Reading the arguments, without the lock */
+
+/* A new array of int64, or NULL: with no error, for ids of a kind that is not usual. */
+static PyObject *copy_ids(PyObject *ids) {
+    if (PyArray_CheckExact(ids)) {
+        PyArrayObject *array = (PyArrayObject *)ids;
+        if (PyArray_NDIM(array) != 1 || !PyArray_ISSIGNED(array)) return NULL;
+        return PyArray_FromArray(array, PyArray_DescrFromType(NPY_INT64),
+                                 NPY_ARRAY_CARRAY | NPY_ARRAY_ENSURECOPY);
+    }
+    PyObject *listed = PyList_CheckExact(ids) ? PyList_AsTuple(ids) : NULL;
+    PyObject *copy = listed ? vector(PyTuple_GET_SIZE(listed), NPY_INT64) : NULL;
+    for (Py_ssize_t i = 0; copy && i < PyTuple_GET_SIZE(listed); i++) {
+        PyObject *id = PyTuple_GET_ITEM(listed, i);
+        int overflow; /* Which gives -1, and that is out of range. */
+        DATA(int64_t, copy)[i] = PyLong_CheckExact(id) ? PyLong_AsLongLongAndOverflow(id, &overflow) : -1;
+    }
+    Py_XDECREF(listed);
+    return copy;
+}
+
+static Verdict select_rows(Request *request, PyObject *scope, PyObject *given) {
+    request->rows = PyObject_GetAttr(scope, names.all);
+    if (!request->rows || given == Py_None) return request->rows ? USUAL : ERROR;
+    Rows all = read_rows(request->rows);
+    PyObject *ids = all.ids ? copy_ids(given) : NULL;
+    Py_ssize_t count = ids ? PyArray_SIZE((PyArrayObject *)ids) : 0, i = 0;
+    PyObject *numbers = ids ? vector(count, NPY_INT64) : NULL;
+    for (; numbers && i < count && (uint64_t)DATA(int64_t, ids)[i] < (uint64_t)all.count; i++)
+        DATA(int64_t, numbers)[i] = all.numbers[DATA(int64_t, ids)[i]];
+    bool is_usual = numbers && i == count;
+    if (is_usual)
+        Py_SETREF(request->rows, PyObject_CallFunctionObjArgs(request->path->Rows, ids, numbers, numbers, NULL));
+    Py_XDECREF(ids);
+    Py_XDECREF(numbers);
+    return PyErr_Occurred() ? ERROR : is_usual ? USUAL : ODD;
+}
+
+static int compare_entries(const void *left, const void *right) {
+    int64_t a = ((const Entry *)left)->row, b = ((const Entry *)right)->row;
+    return (a > b) - (a < b);
+}
+
+static Verdict list_entries(Request *request, int op, PyObject *resetting) {
+    Rows rows = read_rows(request->rows);
+    if (!rows.ids) return ERROR;
+    const npy_bool *resets = NULL;
+    if (resetting != Py_None) {
+        PyArrayObject *mask = (PyArrayObject *)resetting;
+        if (op > STEP || !PyArray_CheckExact(resetting) || !PyArray_ISBOOL(mask) ||
+            !PyArray_ISCARRAY_RO(mask) || PyArray_SIZE(mask) != rows.count)
+            return ODD;
+        resets = PyArray_DATA(mask);
+    }
+    Entry *entries = request->entries = PyMem_New(Entry, rows.count + 1);
+    if (!entries) return PyErr_NoMemory(), ERROR;
+    request->count = rows.count;
+    bool is_ascending = true;
+    for (Py_ssize_t i = 0; i < rows.count; i++) {
+        bool is_reset = op == RESET || (resets && resets[i]);
+        entries[i] = (Entry){rows.numbers[i], is_reset ? i - request->steps : request->steps++,
+                             (int8_t)(is_reset ? RESET : op)};
+        is_ascending &= !i || rows.numbers[i - 1] < rows.numbers[i];
+    }
+    if (is_ascending) return rows.count ? USUAL : ODD;
+    qsort(entries, rows.count, sizeof(Entry), compare_entries);
+    for (Py_ssize_t i = 1; i < rows.count; i++)
+        if (entries[i - 1].row == entries[i].row) return ODD;
+    return USUAL;
+}
+
+static Verdict read_seeds(Request *request, PyObject *seeds) {
+    if (seeds == Py_None) return USUAL;
+    if (!PyList_CheckExact(seeds)) return ODD;
+    if (!(request->seeds = PyList_AsTuple(seeds))) return ERROR;
+    if (PyTuple_GET_SIZE(request->seeds) != request->count - request->steps) return ODD;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(request->seeds); i++) {
+        PyObject *seed = PyTuple_GET_ITEM(request->seeds, i);
+        int overflow;
+        if (seed != Py_None && (!PyLong_CheckExact(seed) || PyLong_AsLongLongAndOverflow(seed, &overflow) < 0))
+            return ODD;
+    }
+    return USUAL;
+}
+
+/* Whole numbers are checked as int64, before a cast can wrap them around. */
+static Verdict convert_actions(Request *request, Py_ssize_t leaf, PyArrayObject *given) {
+    const Column *column = &request->path->actions.at[leaf];
+    int type = PyArray_TYPE(column->array);
+    bool is_whole = request->path->checks[leaf].bounds != NULL;
+    bool fits_int64 = PyArray_ISBOOL(given) || PyArray_ISSIGNED(given) ||
+                      (PyArray_ISUNSIGNED(given) && PyArray_ITEMSIZE(given) < 8);
+    bool is_usual = is_whole ? fits_int64
+                             : (type == NPY_FLOAT || type == NPY_DOUBLE) && (fits_int64 || PyArray_ISFLOAT(given));
+    if (!is_usual || !has_row_shape(given, 1, column) || PyArray_DIM(given, 0) != request->steps) return ODD;
+    int types[] = {is_whole ? NPY_INT64 : type, type};
+    for (int i = 0; i < 2; i++) {
+        given = (PyArrayObject *)PyArray_FromArray(given, PyArray_DescrFromType(types[i]),
+                                                   NPY_ARRAY_CARRAY_RO | NPY_ARRAY_FORCECAST);
+        if (!given) return ERROR;
+        PyList_SET_ITEM(request->actions, 2 * leaf + i, (PyObject *)given);
+    }
+    return USUAL;
+}
+
+static Verdict read_leaf(void *context, Py_ssize_t leaf, PyObject *value) {
+    Request *request = context;
+    if (PyArray_CheckExact(value)) return convert_actions(request, leaf, (PyArrayObject *)value);
+    PyObject *array = PyObject_CallOneArg(request->path->checks[leaf].as_array, value);
+    Verdict verdict = !array ? ERROR : PyArray_CheckExact(array) ? read_leaf(request, leaf, array) : ODD;
+    Py_XDECREF(array);
+    return verdict;
+}
+
+static Verdict read_actions(Request *request, int op, PyObject *actions) {
+    HotPath *path = request->path;
+    if (op == RESET) return USUAL;
+    /* An action that is to be ignored may be anything, so no list of them is made an array here. */
+    if (path->has_pickled_actions || (op == STEP_OR_RESET && PyList_Check(actions))) return ODD;
+    if (!(request->actions = PyList_New(2 * path->actions.count))) return ERROR;
+    return visit_leaves(path->action_tree, actions, read_leaf, request, &(Py_ssize_t){0});
+}
+
+/* Under the lock */
+
+static bool is_legal(const Request *request, Py_ssize_t leaf, Py_ssize_t place) {
+    const ActionCheck *check = &request->path->checks[leaf];
+    PyArrayObject *array = (PyArrayObject *)PyList_GET_ITEM(request->actions, 2 * leaf);
+    const Column *column = &request->path->actions.at[leaf];
+    npy_intp size = column->row_bytes / PyArray_ITEMSIZE(column->array), start = place * size;
+    bool legal = true;
+    for (npy_intp i = 0; i < size; i++) {
+        if (check->bounds) {
+            const int64_t *pair = check->bounds + (check->pairs > 1 ? 2 * i : 0);
+            int64_t value = DATA(int64_t, array)[start + i];
+            legal &= pair[0] <= value && value <= pair[1];
+        } else if (PyArray_TYPE(array) == NPY_FLOAT) {
+            legal &= !isnan(DATA(float, array)[start + i]);
+        } else {
+            legal &= !isnan(DATA(double, array)[start + i]);
+        }
+    }
+    return legal;
+}
+
+static Verdict check_entries(Request *request) {
+    HotPath *path = request->path;
+    bool any_lost = PyDict_Size(path->lost);
+    for (Entry *entry = request->entries; entry < request->entries + request->count; entry++) {
+        int8_t state = path->states[entry->row];
+        if (entry->op == STEP_OR_RESET) entry->op = state == ENDED ? RESET : STEP;
+        if (state > (entry->op == RESET ? ENDED : IDLE)) return ODD;
+        if (any_lost && is_among(path->lost, entry->row)) return ODD;
+        for (Py_ssize_t leaf = 0; entry->op != RESET && leaf < path->actions.count; leaf++)
+            if (!is_legal(request, leaf, entry->place)) return ODD;
+    }
+    return USUAL;
+}
+
+static PyObject *seed_of(const Request *request, const Entry *entry) {
+    return request->seeds ? PyTuple_GET_ITEM(request->seeds, entry->place) : Py_None;
+}
+
+static void enter(const Request *request, const Entry *entry) {
+    HotPath *path = request->path;
+    int64_t row = entry->row;
+    path->states[row] = BUSY;
+    path->ops[row] = entry->op;
+    path->tickets[row] = request->ticket;
+    path->owners[row] = request->owner;
+    if (entry->op == RESET) Py_SETREF(path->seeds[row], Py_NewRef(seed_of(request, entry)));
+    for (Py_ssize_t leaf = 0; entry->op != RESET && leaf < path->actions.count; leaf++) {
+        const Column *column = &path->actions.at[leaf];
+        const char *given = DATA(char, PyList_GET_ITEM(request->actions, 2 * leaf + 1));
+        memcpy(row_of(column, row), given + entry->place * column->row_bytes, column->row_bytes);
+    }
+}
+
+/* Pack one worker's resets, or its steps, at `end`. Return the new end. */
+static int64_t *pack(const Request *request, const Entry *from, const Entry *to, Py_ssize_t worker,
+                     bool resets, int64_t *end) {
+    const int64_t *starts = request->path->starts + worker;
+    WorkHead head = {.ticket = request->ticket, .eager = request->eager, .seeded = resets && request->seeds};
+    int64_t *rows = end + sizeof(WorkHead) / 8, count = 0;
+    for (const Entry *entry = from; entry < to; entry++)
+        if ((entry->op == RESET) == resets) {
+            head.op = entry->op;
+            rows[count++] = entry->row - starts[0];
+        }
+    if (!count) return end;
+    for (const Entry *entry = from; head.seeded && entry < to; entry++)
+        if (entry->op == RESET) {
+            PyObject *seed = seed_of(request, entry);
+            rows[count++] = seed == Py_None ? NO_SEED : PyLong_AsLongLong(seed);
+        }
+    if (!head.seeded && count == starts[1] - starts[0]) count = 0;
+    head.negative_size = 8 - (int64_t)sizeof(WorkHead) - 8 * count;
+    memcpy(end, &head, sizeof head);
+    return rows + count;
+}
+
+static bool queue(PyObject *outbox, const void *data, Py_ssize_t size) {
+    PyObject *bytes = PyBytes_FromStringAndSize(data, size);
+    PyObject *result = bytes ? PyObject_CallMethodOneArg(outbox, names.append, bytes) : NULL;
+    Py_XDECREF(bytes);
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+/* As `Link.outbox` says. What is left there is for `Supervisor.flush`. */
+static Verdict deliver(HotPath *path, Py_ssize_t worker, const int64_t *start, const int64_t *end) {
+    PyObject *link = PyList_GET_ITEM(path->links, worker);
+    PyObject *outbox = PyObject_GetAttr(link, names.outbox);
+    if (!outbox) return ERROR;
+    int pipe = (int)int_at(link, names.pipe);
+    ssize_t size = (end - start) * 8, written = 0;
+    if (pipe >= 0 && !PyObject_Length(outbox)) written = write(pipe, start, size);
+    if (written < 0) written = 0;
+    if (written < size) {
+        if (pipe >= 0) queue(outbox, (const char *)start + written, size - written);
+        for (; pipe < 0 && start < end && queue(outbox, start + 1, -start[0]);) start += 1 - start[0] / 8;
+        PyObject *key = PyErr_Occurred() ? NULL : PyLong_FromSsize_t(worker);
+        if (key) PySet_Add(path->backlogged, key);
+        Py_XDECREF(key);
+    }
+    Py_DECREF(outbox);
+    return PyErr_Occurred() ? ERROR : USUAL;
+}
+
+/* Each worker is sent its rows as soon as they are entered. None is lost, so each has a link. */
+static Verdict enter_and_send(Request *request) {
+    HotPath *path = request->path;
+    int64_t *packed = PyMem_New(int64_t, 2 * (request->count + sizeof(WorkHead) / 8));
+    PyObject *ticket = packed ? PyIter_Next(path->numbers) : PyErr_NoMemory();
+    Verdict verdict = ticket ? USUAL : ERROR;
+    request->ticket = ticket ? PyLong_AsLongLong(ticket) : 0;
+    const Entry *from = request->entries, *last = from + request->count;
+    for (Py_ssize_t worker = 0; verdict == USUAL && from < last; worker++) {
+        const Entry *to = from;
+        for (; to < last && to->row < path->starts[worker + 1]; to++) enter(request, to);
+        int64_t *end = pack(request, from, to, worker, true, packed);
+        end = pack(request, from, to, worker, false, end);
+        if (end > packed) verdict = deliver(path, worker, packed, end);
+        from = to;
+    }
+    Py_XDECREF(ticket);
+    PyMem_Free(packed);
+    return verdict;
+}
+
+static Verdict try_post(Request *request, PyObject *const *args) {
+    PyObject *scope = args[0], *ids = args[1], *actions = args[3], *resetting = args[4];
+    PyObject *seeds = args[5], *options = args[6];
+    int op = (int)PyLong_AsLong(args[2]);
+    request->owner = PyLong_AsLongLong(args[7]);
+    request->eager = args[8] == Py_True;
+    if (PyErr_Occurred()) return ERROR;
+    if (options != Py_None || (op == STEP_OR_RESET && seeds != Py_None) || !is_at(scope, names.closed, Py_False))
+        return ODD;
+    Verdict verdict;
+    if ((verdict = select_rows(request, scope, ids)) != USUAL ||
+        (verdict = list_entries(request, op, resetting)) != USUAL ||
+        (verdict = read_seeds(request, seeds)) != USUAL ||
+        (verdict = read_actions(request, op, actions)) != USUAL ||
+        (verdict = lock(request->path)) != USUAL)
+        return verdict;
+    if ((verdict = check_entries(request)) == USUAL) verdict = enter_and_send(request);
+    unlock(request->path);
+    return verdict;
+}
+
+static PyObject *post(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    Request request = {.path = (HotPath *)self};
+    PyObject *memory = count == 9 ? hold_memory(request.path) : NULL;
+    Verdict verdict = memory ? try_post(&request, args) : ODD;
+    PyMem_Free(request.entries);
+    Py_XDECREF(request.seeds);
+    Py_XDECREF(request.actions);
+    Py_XDECREF(memory);
+    if (verdict == USUAL) return request.rows;
+    Py_XDECREF(request.rows);
+    return PyErr_Occurred() ? NULL : PyObject_Vectorcall(request.path->twin_post, args, count, NULL);
+}

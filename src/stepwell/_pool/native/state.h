@@ -1,0 +1,150 @@
+/* What the caller's hot path points to. The Python objects own all of it. */
+#ifndef STEPWELL_POOL_STATE_H
+#define STEPWELL_POOL_STATE_H
+
+#include "stepwell/_transport/native.h"
+
+enum { IDLE, ENDED, NEW, FAILED, BUSY }; /* ledger.py */
+
+/* The attributes that are read at each call, by their interned names. */
+#define NAMES(X)                                                                                   \
+    X(all) X(append) X(closed) X(deadline) X(ids) X(listener) X(news) X(next_patrol) X(numbers)    \
+    X(outbox) X(owner) X(pipe) X(refusal) X(release) X(rows) X(until) X(wanted) X(watched)
+#define DECLARE(name) PyObject *name;
+static struct {
+    NAMES(DECLARE)
+} names;
+
+typedef struct {
+    PyObject *as_array;
+    const int64_t *bounds; /* For whole numbers: pairs, of which there is one, or one per entry. */
+    npy_intp pairs;
+} ActionCheck;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *kept;
+    PyObject *twin_post, *twin_wait, *twin_take, *twin_close;
+    PyObject *Rows, *Batch, *Finals, *Infos, *Blobs;
+
+    PyObject *supervisor, *waiters, *acquire, *release, *links, *backlogged, *sleepers;
+    int64_t *starts; /* The first row of each worker, and the end. */
+    int bell;
+
+    PyObject *numbers, *lost, *errors, *strikes, *cut, *options;
+    int8_t *states, *ops;
+    int64_t *tickets, *owners, *lengths, *steps, *episodes;
+    PyObject **seeds;
+    Column returns;
+
+    PyObject *layout, *action_tree;
+    bool has_pickled_actions, has_pickled_obs;
+    ActionCheck *checks;
+    Columns last_good;
+
+    /* Shared memory. `mapped` owns it until the pool closes, and so does each call meanwhile. */
+    PyObject *mapped;
+    Alarm alarm;
+    Columns actions;
+    Frame now, final;
+    Column rewards;
+    const npy_bool *terminated, *truncated;
+    const double *answered_at;
+    Mark *answered;
+} HotPath;
+
+/* On an error these give -1, NaN and false. None is -1 too. */
+
+static inline int64_t int_at(PyObject *object, PyObject *name) {
+    PyObject *value = PyObject_GetAttr(object, name);
+    int64_t number = value && value != Py_None ? PyLong_AsLongLong(value) : -1;
+    Py_XDECREF(value);
+    return number;
+}
+
+static inline double float_at(PyObject *object, PyObject *name) {
+    PyObject *value = PyObject_GetAttr(object, name);
+    double number = value ? PyFloat_AsDouble(value) : NAN;
+    Py_XDECREF(value);
+    return number;
+}
+
+static inline bool is_at(PyObject *object, PyObject *name, PyObject *expected) {
+    PyObject *value = PyObject_GetAttr(object, name);
+    Py_XDECREF(value);
+    return value == expected;
+}
+
+/* A reference to the shared memory for the length of a call; NULL, and no error, once closed. */
+static inline PyObject *hold_memory(HotPath *self) {
+    PyObject *mapped = PySequence_GetItem(self->mapped, 0);
+    if (mapped == Py_None) Py_CLEAR(mapped);
+    return mapped;
+}
+
+/* The pool's lock. No Python code runs while this file's functions hold it, and so no signal
+ * handler. A pool that is closed, or is the parent's in a forked child, is for the twin. */
+static inline void unlock(HotPath *self) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    Py_XDECREF(PyObject_CallNoArgs(self->release));
+    PyErr_Restore(type, error, traceback);
+}
+
+static inline Verdict lock(HotPath *self) {
+    if (PyErr_Occurred()) return ERROR;
+    if (!is_at(self->supervisor, names.refusal, Py_None)) return ODD;
+    PyObject *acquired = PyObject_CallNoArgs(self->acquire);
+    if (!acquired) return ERROR;
+    Py_DECREF(acquired);
+    if (is_at(self->supervisor, names.refusal, Py_None)) return USUAL;
+    unlock(self);
+    return ODD;
+}
+
+/* Whether a row is in one of the ledger's dicts or sets, which are mostly empty. */
+static inline bool is_among(PyObject *rows, int64_t row) {
+    PyObject *key = PyLong_FromLongLong(row);
+    int found = key ? PySequence_Contains(rows, key) : -1;
+    Py_XDECREF(key);
+    return found != 0;
+}
+
+static inline bool is_ready(HotPath *self, int64_t row, int64_t owner) {
+    return self->owners[row] == owner &&
+           atomic_load_explicit(&self->answered[row], memory_order_acquire) == self->tickets[row];
+}
+
+/* The arrays of a `Rows`, which it keeps alive and never changes. */
+typedef struct {
+    const int64_t *ids, *numbers;
+    Py_ssize_t count;
+} Rows;
+
+static inline const int64_t *ints_at(PyObject *object, PyObject *name, Py_ssize_t *count) {
+    PyObject *value = object ? PyObject_GetAttr(object, name) : NULL;
+    if (!value) return NULL;
+    Py_DECREF(value);
+    PyArrayObject *array = (PyArrayObject *)value;
+    if (!PyArray_CheckExact(value) || PyArray_TYPE(array) != NPY_INT64 || !PyArray_ISCARRAY_RO(array)) {
+        PyErr_SetString(PyExc_TypeError, "rows must be contiguous arrays of int64");
+        return NULL;
+    }
+    *count = PyArray_SIZE(array);
+    return PyArray_DATA(array);
+}
+
+static inline Rows read_rows(PyObject *object) {
+    Rows rows = {0};
+    rows.ids = ints_at(object, names.ids, &rows.count);
+    rows.numbers = rows.ids ? ints_at(object, names.numbers, &rows.count) : NULL;
+    return rows.numbers ? rows : (Rows){0};
+}
+
+static inline PyObject *vector(Py_ssize_t count, int type) {
+    return PyArray_SimpleNew(1, &(npy_intp){count}, type);
+}
+
+#define DATA(type, array) ((type *)PyArray_DATA((PyArrayObject *)(array)))
+
+#endif

@@ -1,0 +1,240 @@
+/* `take`: copy the ready rows out, make their `Batch`, and only then enter that in the ledger.
+ * So an exception from a signal handler leaves the rows for the next call. */
+#include "state.h"
+
+typedef struct {
+    int64_t row, id, ticket;
+    Py_ssize_t position; /* In the rows of the wait. */
+    double answered_at;
+} Pick;
+
+/* Some rows of a frame. */
+typedef struct {
+    PyObject *leaves, *ids, *info_sizes, *info_data;
+} Copied;
+
+enum { IDS, REWARDS, TERMINATED, TRUNCATED, DONE, FIRST, INTERRUPTED, RETURNS, LENGTHS, FIELDS };
+
+typedef struct {
+    Pick *picks, *ended; /* The second are those whose env ended and was reset. */
+    Py_ssize_t count, ended_count;
+    int64_t owner;
+    PyObject *fields[FIELDS], *ended_positions;
+    Copied now, final;
+} Taking;
+
+static int by_position(const void *left, const void *right) {
+    Py_ssize_t a = ((const Pick *)left)->position, b = ((const Pick *)right)->position;
+    return (a > b) - (a < b);
+}
+
+static int by_age(const void *left, const void *right) {
+    double a = ((const Pick *)left)->answered_at, b = ((const Pick *)right)->answered_at;
+    return a == b ? by_position(left, right) : a < b ? -1 : 1;
+}
+
+static Verdict pick_rows(HotPath *self, Taking *taking, Rows rows, Py_ssize_t most) {
+    PyObject *odd_rows[] = {self->errors, self->strikes, self->cut, self->options};
+    Pick *picks = taking->picks;
+    Py_ssize_t count = 0;
+    for (Py_ssize_t i = 0; i < rows.count; i++) {
+        int64_t row = rows.numbers[i];
+        if (is_ready(self, row, taking->owner))
+            picks[count++] = (Pick){row, rows.ids[i], self->tickets[row], i, self->answered_at[row]};
+    }
+    for (size_t k = 0; k < Py_ARRAY_LENGTH(odd_rows); k++)
+        for (Py_ssize_t i = PyObject_Length(odd_rows[k]) ? 0 : count; i < count; i++)
+            if (is_among(odd_rows[k], picks[i].row)) return ODD;
+    if (count > most) {
+        qsort(picks, count, sizeof(Pick), by_age);
+        qsort(picks, count = most, sizeof(Pick), by_position);
+    }
+    taking->count = count;
+    return USUAL;
+}
+
+/* A new array of the picked rows. With a `width`, only so many bytes of each. */
+static PyObject *gather(const Column *column, const Pick *picks, Py_ssize_t count, npy_intp width) {
+    npy_intp shape[NPY_MAXDIMS], size = width ? width : column->row_bytes;
+    int axes = PyArray_NDIM(column->array);
+    memcpy(shape, PyArray_DIMS(column->array), axes * sizeof(npy_intp));
+    shape[0] = count;
+    if (width) shape[1] = width;
+    Py_INCREF(PyArray_DESCR(column->array));
+    PyObject *array = PyArray_SimpleNewFromDescr(axes, shape, PyArray_DESCR(column->array));
+    for (Py_ssize_t i = 0, run = 1; array && i < count; i += run, run = 1) {
+        while (!width && i + run < count && picks[i + run].row == picks[i].row + run) run++;
+        memcpy(DATA(char, array) + i * size, row_of(column, picks[i].row), run * size);
+    }
+    return array;
+}
+
+static Verdict copy_frame(const Frame *frame, const Pick *picks, Py_ssize_t count, Copied *copied) {
+    int32_t width = 0;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        int32_t size = frame->info_sizes[picks[i].row];
+        if (size < 0 || size > frame->info_data.row_bytes) return ODD; /* It came as a message. */
+        width = Py_MAX(width, size);
+    }
+    for (Py_ssize_t leaf = 0; leaf < frame->leaves.count; leaf++) {
+        PyObject *array = gather(&frame->leaves.at[leaf], picks, count, 0);
+        if (!array) return ERROR;
+        PyList_SET_ITEM(copied->leaves, leaf, array);
+    }
+    if (!width) return USUAL;
+    if (!(copied->info_data = gather(&frame->info_data, picks, count, width)) ||
+        !(copied->info_sizes = vector(count, NPY_INT32)) || !(copied->ids = vector(count, NPY_INT64)))
+        return ERROR;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        DATA(int32_t, copied->info_sizes)[i] = Py_MIN(frame->info_sizes[picks[i].row], width);
+        DATA(int64_t, copied->ids)[i] = picks[i].id;
+    }
+    return USUAL;
+}
+
+/* As `Ledger.results`. */
+static Verdict work_out_results(HotPath *self, Taking *taking) {
+    PyObject **fields = taking->fields;
+    for (int field = 0; field < FIELDS; field++) {
+        const Column *column = field == REWARDS ? &self->rewards : field == RETURNS ? &self->returns : NULL;
+        fields[field] = column ? gather(column, taking->picks, taking->count, 0)
+                               : vector(taking->count, field == IDS || field == LENGTHS ? NPY_INT64 : NPY_BOOL);
+        if (!fields[field]) return ERROR;
+    }
+    Py_ssize_t objectives = self->rewards.row_bytes / 8;
+    for (Py_ssize_t i = 0; i < taking->count; i++) {
+        const Pick *pick = &taking->picks[i];
+        int8_t op = self->ops[pick->row];
+        bool stepped = op != RESET;
+        bool terminated = stepped && self->terminated[pick->row], truncated = stepped && self->truncated[pick->row];
+        bool done = terminated || truncated, renewed = done && op == STEP_WITH_AUTORESET;
+        DATA(int64_t, fields[IDS])[i] = pick->id;
+        DATA(npy_bool, fields[TERMINATED])[i] = terminated;
+        DATA(npy_bool, fields[TRUNCATED])[i] = truncated;
+        DATA(npy_bool, fields[DONE])[i] = done;
+        DATA(npy_bool, fields[FIRST])[i] = renewed || !stepped;
+        DATA(npy_bool, fields[INTERRUPTED])[i] = false;
+        DATA(int64_t, fields[LENGTHS])[i] = stepped ? self->lengths[pick->row] + 1 : 0;
+        double *rewards = DATA(double, fields[REWARDS]), *returns = DATA(double, fields[RETURNS]);
+        for (Py_ssize_t k = i * objectives; k < (i + 1) * objectives; k++) {
+            if (stepped) returns[k] += rewards[k];
+            else returns[k] = rewards[k] = 0.0;
+        }
+        if (renewed) {
+            taking->ended[taking->ended_count] = *pick;
+            taking->ended[taking->ended_count++].position = i;
+        }
+    }
+    return USUAL;
+}
+
+static Verdict copy_out(HotPath *self, Taking *taking, Rows rows, Py_ssize_t most) {
+    Verdict verdict;
+    if ((verdict = pick_rows(self, taking, rows, most)) != USUAL ||
+        (verdict = work_out_results(self, taking)) != USUAL ||
+        (verdict = copy_frame(&self->now, taking->picks, taking->count, &taking->now)) != USUAL ||
+        !taking->ended_count)
+        return verdict;
+    if (!(taking->ended_positions = vector(taking->ended_count, NPY_INTP))) return ERROR;
+    for (Py_ssize_t i = 0; i < taking->ended_count; i++)
+        DATA(npy_intp, taking->ended_positions)[i] = taking->ended[i].position;
+    return copy_frame(&self->final, taking->ended, taking->ended_count, &taking->final);
+}
+
+static PyObject *make_infos(HotPath *self, const Copied *copied, Py_ssize_t count) {
+    if (!copied->info_data) return PyObject_CallFunction(self->Infos, "n", count);
+    PyObject *blobs = PyObject_CallFunction(self->Blobs, "OOO{}", copied->ids, copied->info_sizes, copied->info_data);
+    return blobs ? PyObject_CallFunction(self->Infos, "nN", count, blobs) : NULL;
+}
+
+static PyObject *make_batch(HotPath *self, const Taking *taking) {
+    PyObject *finals = Py_NewRef(Py_None), *const *fields = taking->fields;
+    if (taking->ended_count) {
+        PyObject *infos = make_infos(self, &taking->final, taking->ended_count);
+        Py_SETREF(finals, infos ? PyObject_CallFunction(self->Finals, "OON", taking->ended_positions,
+                                                        taking->final.leaves, infos)
+                                : NULL);
+    }
+    PyObject *infos = finals ? make_infos(self, &taking->now, taking->count) : NULL;
+    PyObject *args[4 + FIELDS] = {fields[IDS], self->layout, taking->now.leaves, infos, finals};
+    memcpy(args + 5, fields + REWARDS, (FIELDS - REWARDS) * sizeof(PyObject *));
+    PyObject *batch = infos ? PyObject_Vectorcall(self->Batch, args, Py_ARRAY_LENGTH(args), NULL) : NULL;
+    Py_XDECREF(infos);
+    Py_XDECREF(finals);
+    return batch;
+}
+
+/* As `Ledger.take`, unless another thread has replaced or taken one of the rows meanwhile. */
+static bool enter_taken(HotPath *self, const Taking *taking) {
+    const Pick *picks = taking->picks;
+    for (Py_ssize_t i = 0; i < taking->count; i++)
+        if (self->tickets[picks[i].row] != picks[i].ticket || self->owners[picks[i].row] != taking->owner)
+            return false;
+    PyObject *const *fields = taking->fields;
+    npy_intp size = self->returns.row_bytes;
+    for (Py_ssize_t i = 0; i < taking->count; i++) {
+        int64_t row = picks[i].row;
+        bool done = DATA(npy_bool, fields[DONE])[i], first = DATA(npy_bool, fields[FIRST])[i];
+        self->states[row] = done && !first ? ENDED : IDLE;
+        self->owners[row] = 0;
+        self->steps[row] += self->ops[row] != RESET;
+        self->episodes[row] += done;
+        self->lengths[row] = first ? 0 : DATA(int64_t, fields[LENGTHS])[i];
+        for (npy_intp k = 0; k < size / 8; k++)
+            ((double *)row_of(&self->returns, row))[k] = first ? 0.0 : DATA(double, fields[RETURNS])[i * size / 8 + k];
+        for (Py_ssize_t leaf = 0; leaf < self->last_good.count; leaf++) {
+            const Column *kept = &self->last_good.at[leaf];
+            memcpy(row_of(kept, row), row_of(&self->now.leaves.at[leaf], row), kept->row_bytes);
+        }
+    }
+    return true;
+}
+
+static Verdict try_take(HotPath *self, Taking *taking, PyObject *wait, Rows rows, Py_ssize_t most, PyObject **batch) {
+    taking->owner = int_at(wait, names.owner);
+    int64_t news = int_at(wait, names.news);
+    bool minds_replacements = is_at(wait, names.until, Py_None);
+    if (!(taking->picks = PyMem_New(Pick, 2 * rows.count + 1))) return PyErr_NoMemory(), ERROR;
+    taking->ended = taking->picks + rows.count;
+    /* Made now, since making a list can start the garbage collector, and so any Python code. */
+    taking->now.leaves = PyList_New(self->now.leaves.count);
+    taking->final.leaves = PyList_New(self->now.leaves.count);
+    Verdict verdict = lock(self);
+    if (verdict != USUAL) return verdict;
+    bool has_news = minds_replacements && news != int_at(self->waiters, names.news);
+    verdict = has_news ? ODD : copy_out(self, taking, rows, most);
+    unlock(self);
+    if (verdict != USUAL) return verdict;
+    if (!(*batch = make_batch(self, taking)) || PyErr_CheckSignals()) return ERROR;
+    if ((verdict = lock(self)) != USUAL) return verdict;
+    verdict = enter_taken(self, taking) ? USUAL : ODD;
+    unlock(self);
+    return verdict;
+}
+
+static void free_copied(Copied *copied) {
+    Py_XDECREF(copied->leaves);
+    Py_XDECREF(copied->ids);
+    Py_XDECREF(copied->info_sizes);
+    Py_XDECREF(copied->info_data);
+}
+
+static PyObject *take(PyObject *object, PyObject *const *args, Py_ssize_t count) {
+    HotPath *self = (HotPath *)object;
+    PyObject *memory = count == 2 && !self->has_pickled_obs ? hold_memory(self) : NULL;
+    PyObject *given = memory ? PyObject_GetAttr(args[0], names.rows) : NULL, *batch = NULL;
+    Rows rows = read_rows(given);
+    Py_ssize_t most = rows.ids ? PyLong_AsSsize_t(args[1]) : -1;
+    Taking taking = {0};
+    Verdict verdict = most >= 0 ? try_take(self, &taking, args[0], rows, most, &batch) : ODD;
+    for (int field = 0; field < FIELDS; field++) Py_XDECREF(taking.fields[field]);
+    Py_XDECREF(taking.ended_positions);
+    free_copied(&taking.now);
+    free_copied(&taking.final);
+    PyMem_Free(taking.picks);
+    Py_XDECREF(given);
+    Py_XDECREF(memory);
+    if (verdict == USUAL) return batch;
+    Py_XDECREF(batch);
+    return PyErr_Occurred() ? NULL : PyObject_Vectorcall(self->twin_take, args, count, NULL);
+}

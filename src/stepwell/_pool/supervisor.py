@@ -1,0 +1,298 @@
+"""Starts, watches, stops and replaces the workers, and carries messages to and from them."""
+
+import os
+import select
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from time import monotonic
+from typing import Protocol
+
+from stepwell._backends import Backend
+from stepwell._backends.base import Link, LocalLink, UnstartedLink
+from stepwell._backends.ray.starvation import explain_stall
+from stepwell._errors import Closed, UsageError
+from stepwell._pool.deadlines import Deadlines
+from stepwell._pool.faults import Loss
+from stepwell._pool.rows import Blocks
+from stepwell._pool.shutdown import dismiss
+from stepwell._pool.waiting import Awaited, Waiters, poll
+from stepwell._seeding import derive_seed
+from stepwell._signals import CriticalSection, DeferredSignals
+from stepwell._transport.messages import Assignment, Reply, Request, Setter
+from stepwell._transport.status import WHOLE_BLOCK, Doing
+
+# A waiter looks up this often. It thereby finds late workers, dead ones whose pipes a child still
+# holds open, and finished rows that a slow env has kept its worker from announcing.
+_PATROL_INTERVAL = 0.02
+_MOST_STACKS = 3
+
+
+class Listener(Protocol):
+    """Is told of the workers' events, under the lock."""
+
+    def on_reply(self, worker: int, reply: Reply) -> None: ...
+
+    def on_loss(self, loss: Loss) -> None: ...
+
+    def introduction(self) -> Request:
+        """What a new worker is asked after its assignment."""
+
+    def awaits(self, worker: int) -> bool: ...
+
+
+class Supervisor:
+    """`post` and `remember` are for the holder of `critical`. The other methods take it."""
+
+    def __init__(
+        self, backend: Backend, blocks: Blocks, assignments: list[Assignment], deadlines: Deadlines
+    ) -> None:
+        self.backend, self.blocks = backend, blocks
+        self.critical = CriticalSection()
+        self.waiters = Waiters(backend.shared.bell, self.critical.lock)
+        self.links: list[Link | None] = [None] * len(assignments)
+        self.backlogged: set[int] = set()  # Workers with requests that `flush` can pass on now.
+        self.blocked: set[int] = set()  # Those that have to read some first.
+        self.watched: list[tuple[int, int]] = []  # The descriptors to poll, with their events.
+        self.next_patrol = 0.0
+        self._assignments, self._deadlines = assignments, deadlines
+        self._borrowed: dict[int, threading.Lock] = {}
+        self.refusal: Callable[[], UsageError] | None = None
+        _SUPERVISORS.add(self)
+
+    def check_open(self) -> None:
+        if self.refusal is not None:
+            raise self.refusal()
+
+    # Requests
+
+    def post(self, worker: int, request: Request, listener: Listener) -> None:
+        """A worker that is not running is started. One in this process waits for `flush`."""
+        link = self.links[worker] or self.start(worker, listener)
+        link.post(request)
+        if isinstance(link, LocalLink):
+            self.backlogged.add(worker)
+        else:
+            self._write(worker)
+
+    def start(self, worker: int, listener: Listener) -> Link:
+        link: Link
+        try:
+            link = self.backend.start(worker)
+        except Exception as error:
+            link = UnstartedLink(error)
+        self.links[worker], assignment = link, self._assignments[worker]
+        self._watch()
+        setters = {row: dict(named) for row, named in assignment.setters.items()}
+        for request in (assignment._replace(setters=setters), listener.introduction()):
+            self.post(worker, request, listener)
+        if assignment.seed is not None:  # Or a successor would draw the same global numbers again.
+            seed = derive_seed(assignment.seed, "successor")
+            self._assignments[worker] = assignment._replace(seed=seed)
+        return link
+
+    def remember(self, worker: int, row: int, name: str, setter: Setter) -> None:
+        """What `set_attr` gave one of a worker's envs, for that worker's successors."""
+        self._assignments[worker].setters.setdefault(row, {})[name] = setter
+
+    def flush(self) -> None:
+        """Pass on what can be now. Workers in this process may do their work in this call."""
+        for worker in sorted(self.backlogged):
+            link = self.links[worker]
+            if not isinstance(link, LocalLink):
+                with self.critical:
+                    self.check_open()
+                    self._write(worker)
+                continue
+            try:
+                self.backlogged.discard(worker)
+                link.flush()
+            except BaseException:
+                self.backlogged.add(worker)
+                raise
+            if link.read_descriptor is None:  # It has rung no bell.
+                self.waiters.announce()
+
+    def _write(self, worker: int) -> None:
+        self.backlogged.discard(worker)
+        link = self._available(worker)
+        if link is not None and link.flush() == (worker in self.blocked):
+            self.blocked ^= {worker}
+            self._watch()
+
+    def _available(self, worker: int) -> Link | None:
+        return None if self.refusal or worker in self._borrowed else self.links[worker]
+
+    def _watch(self) -> None:
+        watched = []
+        for worker, link in enumerate(self.links):
+            if link is not None and worker not in self._borrowed:
+                if link.read_descriptor is not None:
+                    watched.append((link.read_descriptor, select.POLLIN))
+                if link.write_descriptor is not None and worker in self.blocked:
+                    watched.append((link.write_descriptor, select.POLLOUT))
+        self.watched = watched
+        self.waiters.announce()
+
+    # Events
+
+    def attend(self, listener: Listener) -> None:
+        """Do what there is to do for the workers, without waiting for any."""
+        self.flush()
+        late: dict[int, str] = {}
+        with self.critical.lock:
+            self.check_open()
+            stirring, now = poll(self.watched, 0.0), monotonic()
+            patrols = now >= self.next_patrol
+            links = {w: link for w in range(len(self.links)) if (link := self._available(w))}
+            heard = [
+                worker
+                for worker, link in links.items()
+                if not stirring.isdisjoint(_descriptors(link))
+                or ((patrols or link.read_descriptor is None) and link.needs_attention())
+            ]
+            for worker in heard:
+                if not stirring.isdisjoint(_descriptors(links[worker])):
+                    self._deadlines.heard_from(worker)
+            if patrols:
+                self.next_patrol = now + _PATROL_INTERVAL
+                for worker, link in links.items() if self._deadlines.any else ():
+                    activity, owes = link.status.read(), listener.awaits(worker)
+                    if limit := self._deadlines.exceeded(worker, activity, now, owes=owes):
+                        late[worker] = limit
+        for worker in heard:
+            if not self._hear(worker, links[worker], listener):
+                late.pop(worker, None)
+                self._retire(worker, links[worker], None, listener)
+        for worker, limit in late.items():
+            self._retire(worker, links[worker], limit, listener)
+
+    def _hear(self, worker: int, link: Link, listener: Listener) -> bool:
+        """Return whether the worker lives."""
+        with self.critical:
+            if link is not self._available(worker):
+                return True
+            try:
+                replies = link.receive()
+            except EOFError:
+                return False
+            if worker in self.blocked:
+                self._write(worker)
+            if replies is not None:
+                for reply in replies:
+                    listener.on_reply(worker, reply)
+                self.waiters.announce()
+            return link.is_alive()
+
+    @contextmanager
+    def _borrowing(self, worker: int, link: Link) -> Iterator[bool]:
+        """Keep other threads off a link, for slow work without the lock. Say if it could be had."""
+        loan = threading.Lock()
+        with self.critical:
+            if is_ours := link is self._available(worker):
+                loan.acquire()
+                self._borrowed[worker] = loan
+                self._watch()
+        try:
+            yield is_ours
+        finally:
+            if is_ours:
+                with self.critical:
+                    del self._borrowed[worker]
+                    self.backlogged.add(worker)
+                    self._watch()
+                loan.release()
+
+    def _retire(self, worker: int, link: Link, limit: str | None, listener: Listener) -> None:
+        """End a worker that is dead, or past `limit`."""
+        with DeferredSignals(), self._borrowing(worker, link) as is_ours:
+            if not is_ours:
+                return
+            late = (link.status.read(), link.stack()) if limit else None
+            ending = link.kill()
+            activity, stack = late or (link.status.read(), link.stack())
+            with self.critical:
+                if self.refusal is not None:
+                    return
+                with suppress(EOFError):  # What it said before its end still counts.
+                    while (replies := link.receive()) is not None:
+                        for reply in replies:
+                            listener.on_reply(worker, reply)
+                self.links[worker] = None
+                self.blocked.discard(worker)
+                self._deadlines.heard_from(worker)
+                link.close()
+                rows = self.blocks.ranges[worker]
+                listener.on_loss(Loss(worker, rows, activity, ending, stack, limit))
+
+    def describe_stall(self, awaited: Awaited, seconds: float) -> str:
+        lines = [f"still waiting for {awaited.what} after {seconds:.3g} s."]
+        for worker in sorted({self.blocks.worker_of[row] for row in awaited.rows})[:_MOST_STACKS]:
+            if (link := self.links[worker]) is None:
+                continue
+            with DeferredSignals(), self._borrowing(worker, link) as is_ours:
+                if is_ours:
+                    lines += [self._describe_activity(worker, link, awaited), link.stack()]
+        lines.append(explain_stall("\n".join(lines)))
+        return "\n".join(line for line in lines if line)
+
+    def _describe_activity(self, worker: int, link: Link, awaited: Awaited) -> str:
+        doing, row, since, _ = link.status.read()
+        if doing in (Doing.STARTING, Doing.WAITING):
+            return f"Worker {worker} is in none of its envs: starting, or stopped."
+        who = "its envs" if row == WHOLE_BLOCK else awaited.name(self.blocks.ranges[worker][row])
+        return (
+            f"Worker {worker} has been in {doing.label} of {who} for {monotonic() - since:.3g} s."
+        )
+
+    # The end
+
+    def close(self, let_go: Callable[[], None]) -> Sequence[Callable[[], None]] | None:
+        """Return the workers' last notices, or None if this call had nothing to close.
+
+        `let_go` of the shared memory runs under the lock.
+        """
+        with DeferredSignals() as signals:
+            with self.critical:
+                if self.refusal is not None:
+                    return None
+                self.refusal = lambda: Closed("the pool is closed. Make a new one.")
+                self.waiters.announce()
+                let_go()
+                loans = list(self._borrowed.values())
+            for loan in loans:
+                loan.acquire()
+            # No other thread touches the links from here on.
+            links = {worker: link for worker, link in enumerate(self.links) if link}
+            try:
+                return signals.allowing(dismiss, links, self.blocks)
+            finally:
+                for link in links.values():
+                    link.kill()
+                    link.close()
+                self.links[:] = [None] * len(self.links)
+                self.backend.close()
+
+    def _disown(self) -> None:
+        if self.refusal is None:
+            self.refusal = lambda: UsageError(
+                "this pool belongs to the process that this one was forked from. "
+                "Make a new pool in the child."
+            )
+            self.backend.disown()
+
+
+def _descriptors(link: Link) -> tuple[int | None, int | None]:
+    return link.read_descriptor, link.write_descriptor
+
+
+_SUPERVISORS: "weakref.WeakSet[Supervisor]" = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for supervisor in _SUPERVISORS:
+        supervisor._disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,123 @@
+"""What one call waits for, and how any number of threads wait with no reader thread."""
+
+import math
+import select
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
+from typing import NamedTuple
+
+from stepwell._pool.rows import Rows, Scope
+from stepwell._transport.alarm import Bell
+
+NEVER_ENOUGH = 2**40  # As `Wait.wanted`, for a wait that only its `until` ends.
+NO_NEWS_SEEN = -1
+
+
+class Awaited(NamedTuple):
+    """For a stall warning."""
+
+    what: str
+    rows: Sequence[int]
+    name: Callable[[int], str]  # What the caller calls a row.
+
+
+class Wait:
+    """A wait for `wanted` replies to `owner` among `rows`.
+
+    Attributes:
+        news: `Waiters.news` when the waiter last looked at more than its rows.
+        since: A number of the ledger's. Requests that are replaced after it no longer count.
+        until: Ends the wait sooner. It is asked without the lock, whenever there is news.
+        awaited: In place of the rows that are missing.
+    """
+
+    __slots__ = (
+        "awaited", "deadline", "news", "owner", "rows", "scope", "since", "stall_warnings",
+        "started", "until", "wanted",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        scope: Scope,
+        rows: Rows,
+        owner: int,
+        wanted: int,
+        news: int,
+        since: float = math.inf,
+        timeout: float | None = None,
+        until: Callable[[], bool] | None = None,
+        awaited: Callable[[], Awaited] | None = None,
+    ) -> None:
+        self.scope, self.rows, self.owner, self.wanted = scope, rows, owner, wanted
+        self.news, self.since, self.until, self.awaited = news, since, until, awaited
+        self.started = monotonic()
+        self.deadline = math.inf if timeout is None else self.started + timeout
+        self.stall_warnings = 0
+
+
+class Waiters:
+    """One thread listens for all, to the alarm's bell and to the workers. The others sleep.
+
+    When the listener wakes, so do they, and one of them takes its place.
+    """
+
+    __slots__ = ("bell", "listener", "lock", "news", "sleepers")
+
+    def __init__(self, bell: Bell, lock: threading.RLock) -> None:
+        self.bell, self.lock = bell, lock
+        self.news = 0  # Counts the events, other than rows, that a waiter may have to look at.
+        self.listener: int | None = None  # That thread.
+        self.sleepers: list[threading.Lock] = []
+
+    def announce(self) -> None:
+        """Make every waiter look again at what it is waiting for."""
+        with self.lock:
+            self.news += 1
+            if self.listener is not None:
+                self.bell.ring()
+            self.wake_sleepers()
+
+    def wake_sleepers(self) -> None:
+        with self.lock:
+            while self.sleepers:
+                self.sleepers.pop().release()
+
+    def sleep(
+        self, watched: Iterable[tuple[int, int]], seconds: float, set_alarm: Callable[[], bool]
+    ) -> bool:
+        """Return whether one of the `watched` descriptors has its event.
+
+        `set_alarm` runs under the lock, and says whether there is still a reason to sleep.
+        """
+        me, sleeper, leads = threading.get_ident(), None, False
+        try:
+            with self.lock:
+                if not set_alarm():
+                    return False
+                if leads := self.listener is None:
+                    self.listener = me
+                elif self.listener != me:  # Else this is a signal handler, in the listener's wait.
+                    sleeper = threading.Lock()
+                    sleeper.acquire()
+                    self.sleepers.append(sleeper)
+            if sleeper:
+                sleeper.acquire(timeout=seconds)
+                return False
+            bell = self.bell.read_descriptor
+            found = poll([*watched, (bell, select.POLLIN)], seconds)
+            if bell in found:
+                self.bell.silence()
+            return bool(found - {bell})
+        finally:
+            if leads:
+                self.listener = None
+                self.wake_sleepers()
+
+
+def poll(watched: Iterable[tuple[int, int]], seconds: float) -> set[int]:
+    """The descriptors that have their events. Not by select, which fails from number 1024 on."""
+    poller = select.poll()
+    for descriptor, event in watched:
+        poller.register(descriptor, event)
+    return {descriptor for descriptor, _ in poller.poll(seconds * 1000)}

@@ -1,0 +1,39 @@
+"""The pipe on which a worker process waits for requests.
+
+A core that has gone to sleep takes tens of microseconds to wake, which is a third of a lockstep
+call on small envs. But staying awake takes time from the learner, so a worker does it only while
+its last request came soon, and gives way to whoever else wants the core.
+"""
+
+import os
+import select
+from time import monotonic
+
+from stepwell._platform import usable_cores
+from stepwell._transport.channel import READ_BYTES
+from stepwell._transport.messages import Assignment
+
+_LONGEST_AWAKE = 2e-3
+
+
+class Inbox:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.awake_seconds = 0.0
+        self.came_soon = False
+        self._poll = select.poll()
+        self._poll.register(descriptor, select.POLLIN)
+
+    def note_assignment(self, assignment: Assignment) -> None:
+        """Only a worker with a core of its own stays awake."""
+        workers = round((assignment.envs_on_machine or assignment.num_envs) / len(assignment.rows))
+        self.awake_seconds = _LONGEST_AWAKE if max(workers, 2) <= usable_cores() else 0.0
+
+    def read(self) -> bytes:
+        """Wait for the next bytes. There are none once the caller is gone."""
+        until = monotonic() + self.awake_seconds
+        while self.came_soon and not self._poll.poll(0) and monotonic() < until:
+            os.sched_yield()
+        data = os.read(self.descriptor, READ_BYTES)
+        self.came_soon = monotonic() < until
+        return data
