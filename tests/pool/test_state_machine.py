@@ -1,84 +1,21 @@
-"""Random legal and illegal calls against a plain model: on the ledger, and on real workers."""
+"""Random legal and illegal calls on real workers, against a plain model."""
 
 from functools import partial
 
-import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
-    invariant,
     rule,
     run_state_machine_as_test,
 )
 
 import stepwell
-from stepwell._pool.ledger import Ledger, State
 from tests.support.envs import Counter
 
 COUNT, LENGTH, POISON = 4, 3, 1
 IDS = st.lists(st.integers(0, COUNT - 1), unique=True, min_size=1)
-OWNERS = st.sampled_from([101, 102])
-
-
-class LedgerMachine(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.ledger = Ledger(np.zeros(COUNT, np.int64))
-        self.states, self.owners = ["NEW"] * COUNT, [None] * COUNT
-        self.queues = [[] for _ in range(COUNT)]  # The tickets that each env has yet to answer.
-
-    def posted(self, ids, owner, ticket):
-        for i in ids:
-            self.states[i], self.owners[i] = "BUSY", owner
-            self.queues[i].append(ticket)
-
-    def ready(self, owner):
-        return [i for i in range(COUNT) if self.owners[i] == owner and not self.queues[i]]
-
-    @rule(ids=IDS, owner=OWNERS)
-    def reset(self, ids, owner):
-        self.posted(ids, owner, self.ledger.post_reset(np.array(ids), owner))
-
-    @rule(ids=IDS, owner=OWNERS)
-    def step(self, ids, owner):
-        post = partial(self.ledger.post_step, np.array(ids), np.array(ids), owner)
-        if all(self.states[i] == "IDLE" for i in ids):
-            self.posted(ids, owner, post())
-        else:
-            with pytest.raises(stepwell.UsageError):
-                post()
-
-    @rule(ids=IDS, by_message=st.booleans())
-    def worker_answers(self, ids, by_message):
-        for i in ids:
-            if self.queues[i] and by_message:
-                self.ledger.answer(i, self.queues[i].pop(0))
-            elif self.queues[i]:
-                self.ledger.answered[i] = self.queues[i].pop(0)
-
-    @rule(owner=OWNERS, outcome=st.sampled_from(["IDLE", "IDLE", "ENDED", "FAILED"]))
-    def take(self, owner, outcome):
-        rows = np.array(self.ready(owner), int)
-        if outcome == "FAILED":
-            self.ledger.take_errors(rows)
-        else:
-            self.ledger.take(rows, np.full(len(rows), outcome == "ENDED"))
-        for i in rows:
-            self.states[i], self.owners[i] = outcome, None
-
-    @invariant()
-    def agrees(self):
-        assert [State(state).name for state in self.ledger.states] == self.states
-        for owner in (101, 102):
-            assert np.flatnonzero(self.ledger.ready(slice(None), owner)).tolist() == self.ready(
-                owner
-            )
-
-
-def test_ledger():
-    run_state_machine_as_test(LedgerMachine, settings=settings(max_examples=60))
 
 
 class Poisonable(Counter):

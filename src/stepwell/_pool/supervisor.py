@@ -209,9 +209,9 @@ class Supervisor:
         with DeferredSignals(), self._borrowing(worker, link) as is_ours:
             if not is_ours:
                 return
-            late = (link.status.read(), link.stack()) if limit else None
+            late, stack = (link.status.read(), link.stack()) if limit else (None, "")
             ending = link.kill()
-            activity, stack = late or (link.status.read(), link.stack())
+            activity, stack = late or link.status.read(), stack or link.stack()
             with self.critical:
                 if self.refusal is not None:
                     return
