@@ -147,6 +147,9 @@ class Hub:
             if driver.errors_are_due(self._scope):
                 with self.critical:
                     self._deliver_errors(driver.take_errors(self._scope.owner))
+        wait.wanted = 1 + len(
+            driver.ledger.errors
+        )  # Those that wait for their fellows are no news.
 
     def _deliver(self, batch: Batch) -> None:
         if count_nonzero(batch.interrupted):

@@ -111,8 +111,11 @@ class Supervisor:
             except BaseException:
                 self.backlogged.add(worker)
                 raise
-            if link.read_descriptor is None:  # It has rung no bell.
-                self.waiters.announce()
+            if link.read_descriptor is None:  # Nothing else tells of its rows and replies.
+                if link.needs_attention():
+                    self.next_patrol = 0.0
+                if self.waiters.listener is not None:
+                    self.waiters.announce()
 
     def _write(self, worker: int) -> None:
         self.backlogged.discard(worker)
@@ -150,7 +153,7 @@ class Supervisor:
                 worker
                 for worker, link in links.items()
                 if not stirring.isdisjoint(_descriptors(link))
-                or ((patrols or link.read_descriptor is None) and link.needs_attention())
+                or (patrols and link.needs_attention())
             ]
             for worker in heard:
                 if not stirring.isdisjoint(_descriptors(links[worker])):
