@@ -1,21 +1,17 @@
 """A fresh interpreter per worker: the default, and the backend that can enforce time limits."""
 
-import os
+import socket
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from stepwell._backends import process_main
+from stepwell._backends import process_main, stacks
 from stepwell._backends.base import Backend, BackendOptions, Link
 from stepwell._backends.inheritance import Inheritance, worker_environment
 from stepwell._backends.process_link import ProcessLink
-from stepwell._backends.process_main import STACK_SIGNAL, WAITS_HEADING
 from stepwell._backends.warden import GuardedProcess, fill_standard_streams
-from stepwell._platform import nameless_file, usable_cores
-
-_STACK_WAIT = 0.25
+from stepwell._platform import usable_cores
 
 
 class WorkerProcess:
@@ -29,10 +25,10 @@ class WorkerProcess:
         *,
         detached: bool = False,
     ) -> None:
-        with ExitStack() as ours:
-            self._stack_file = nameless_file()
-            ours.callback(os.close, self._stack_file)
-            shared = (self._stack_file, *descriptors)
+        with ExitStack() as ours, ExitStack() as theirs:
+            line, other_end = socket.socketpair()
+            self._stacks = stacks.StackReader(ours.enter_context(line))
+            shared = (theirs.enter_context(other_end).fileno(), *descriptors)
             self._process = GuardedProcess(
                 process_main.__name__, inheritance, environment, shared, detached=detached
             )
@@ -43,30 +39,13 @@ class WorkerProcess:
         return self._process.is_alive()
 
     def stack(self) -> str:
-        if not self.is_alive():
-            return self._read_stack()
-        self._clear_stack()
-        self._process.send_signal(STACK_SIGNAL)
-        # The dump comes in many small writes, with no end mark: it is whole when it stops growing.
-        dump, deadline = "", time.monotonic() + _STACK_WAIT
-        while time.monotonic() < deadline:
-            time.sleep(0.005)
-            previous, dump = dump, self._read_stack()
-            lacks_waits = "in _carry_on" in dump and WAITS_HEADING not in dump
-            if "<module>" in dump and dump == previous and not lacks_waits:
-                break
-        self._clear_stack()
-        return dump
-
-    def _read_stack(self) -> str:
-        dump = os.pread(self._stack_file, 1 << 16, 0).decode(errors="replace")
-        return dump.partition("\nExtension modules:")[0].strip()
-
-    def _clear_stack(self) -> None:
-        os.ftruncate(self._stack_file, 0)
-        os.lseek(self._stack_file, 0, os.SEEK_SET)
+        """Empty while an env keeps the GIL. After a `kill` that follows, it is where that stood."""
+        return self._stacks.ask() if self.is_alive() else self._stacks.last_words()
 
     def kill(self) -> str:
+        if self._stacks.unanswered and self.is_alive():
+            self._process.send_signal(stacks.LAST_SIGNAL)
+            self._process.wait(stacks.ANSWER_WAIT)
         return self._process.kill()
 
     def close(self) -> None:

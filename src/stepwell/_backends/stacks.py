@@ -1,0 +1,116 @@
+"""Where a worker stands, learned without disturbing its env.
+
+A signal would break a system call that the env waits in, and `faulthandler` reads the frames of
+running threads, which can crash. So a thread of the worker answers, under the GIL. An env that
+keeps the GIL can be looked at only as its worker dies: by a crash, or by `LAST_SIGNAL`.
+"""
+
+import _thread
+import contextlib
+import faulthandler
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from time import monotonic
+
+from stepwell._backends.signals import all_blocked
+
+# Seldom used, and fatal without a core dump. The env never runs again after it.
+LAST_SIGNAL = signal.SIGVTALRM
+ANSWER_WAIT = 0.25
+_END = b"\0"
+_MOST_THREADS, _MOST_FRAMES, _MOST_BYTES = 8, 60, 1 << 16
+
+
+class StackReader:
+    """The caller's end. Several threads may look at once, outside the pool's lock."""
+
+    def __init__(self, line: socket.socket) -> None:
+        line.setblocking(False)
+        self._line, self._unread = line, b""
+        self._lock = threading.Lock()
+        self.unanswered = 0
+
+    def ask(self) -> str:
+        deadline = monotonic() + ANSWER_WAIT
+        if not self._lock.acquire(timeout=ANSWER_WAIT):
+            return ""
+        try:
+            self._line.send(b"?")
+            self.unanswered += 1
+            poll = select.poll()
+            poll.register(self._line, select.POLLIN)
+            while poll.poll(max(deadline - monotonic(), 0) * 1000):
+                # The answers to earlier questions come first, and tell of the past.
+                answer = self._read()
+                if not self.unanswered:
+                    return answer
+        except (OSError, EOFError, ValueError):  # The worker has ended, or been closed.
+            pass
+        finally:
+            self._lock.release()
+        return ""
+
+    def last_words(self) -> str:
+        with contextlib.suppress(OSError, EOFError):
+            while True:
+                self._read()
+        return self._unread.decode(errors="replace").partition("\nExtension modules:")[0].strip()
+
+    def _read(self) -> str:
+        if not (data := self._line.recv(_MOST_BYTES)):
+            raise EOFError
+        *answers, self._unread = (self._unread + data).split(_END)
+        self.unanswered = max(self.unanswered - len(answers), 0)
+        return answers[-1].decode(errors="replace").rstrip() if answers else ""
+
+
+def dump_at_death(line: int) -> None:
+    faulthandler.enable(line)
+    signal.signal(LAST_SIGNAL, signal.SIG_DFL)
+    faulthandler.register(LAST_SIGNAL, line, chain=True)
+
+
+def answer_questions(line: int, waits: Callable[[], str]) -> None:
+    """For a worker's main thread to call. `waits` says what its `async def` envs await."""
+    os.set_blocking(line, True)
+    with all_blocked():  # Signals are for the env's threads, and `threading` need not list this.
+        _thread.start_new_thread(_answer, (line, threading.get_ident(), waits))
+
+
+def _answer(line: int, main: int, waits: Callable[[], str]) -> None:
+    with contextlib.suppress(OSError):
+        while questions := os.read(line, 4096):
+            # A collection would run the env's finalizers here, in the wrong thread.
+            collects = gc.isenabled()
+            gc.disable()
+            try:
+                text = _describe(main, waits)
+            except Exception:  # The env has moved on meanwhile.
+                text = ""
+            finally:
+                if collects:
+                    gc.enable()
+            answer = text.encode(errors="replace").replace(_END, b"")[:_MOST_BYTES]
+            os.write(line, _END * (len(questions) - 1) + answer + _END)
+
+
+def _describe(main: int, waits: Callable[[], str]) -> str:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    # All places first: reading their source lets the other threads run on.
+    places = {ident: list(traceback.walk_stack(frame)) for ident, frame in frames.items()}
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    lines = []
+    for ident in sorted(places, key=lambda ident: ident != main)[:_MOST_THREADS]:
+        lines.append(f"{names.get(ident, 'A thread')} (most recent call last):\n")
+        lines += traceback.StackSummary.extract(reversed(places[ident][:_MOST_FRAMES])).format()
+    if awaited := waits():
+        lines.append(f"The env is awaiting (most recent call last):\n{awaited}")
+    return "".join(lines)

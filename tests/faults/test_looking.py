@@ -1,0 +1,65 @@
+"""Looking at a worker's stack never disturbs its env."""
+
+import ctypes
+import re
+import sys
+import threading
+import warnings
+from functools import partial
+
+import pytest
+
+import stepwell
+from tests.support.envs import Scripted
+
+
+def poll_in_c(library, milliseconds):
+    """Unlike Python's own calls, this one is not repeated after a signal."""
+    if library(None).poll(None, 0, milliseconds) != 0:
+        raise InterruptedError
+
+
+def recurse(depth):
+    return depth and recurse(depth - 1)
+
+
+def wait_beside_busy_threads(env):
+    def churn():
+        while not done.is_set():
+            recurse(100)
+
+    done = threading.Event()
+    sys.setswitchinterval(1e-3)
+    for _ in range(2):
+        threading.Thread(target=churn).start()
+    while not env.enough.exists():
+        poll_in_c(ctypes.CDLL, 100)
+    done.set()
+    poll_in_c(ctypes.PyDLL, 300)  # With the GIL.
+
+
+def test_warnings_show_the_stack_and_break_no_system_call(killable_backend, tmp_path):
+    def on_warning(message, *rest):
+        if re.search("(?s)in poll_in_c.*in churn", str(message)):
+            (tmp_path / "enough").touch()
+
+    env = partial(Scripted, wait_beside_busy_threads, nth="every")
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = on_warning
+        with stepwell.Pool(env, 1, stall_after=0.01, backend=killable_backend) as pool:
+            pool.set_attr("enough", [tmp_path / "enough"])
+            pool.reset()
+            assert [pool.step([0]).obs[0] for _ in range(2)] == [1, 2]
+
+
+@pytest.mark.parametrize("library", [ctypes.CDLL, ctypes.PyDLL])
+def test_a_timeout_has_the_stack_and_is_not_turned_into_a_row(killable_backend, library):
+    def wait(env):
+        library(None).poll(None, 0, -1)  # A signal would make the step return.
+
+    envs = partial(Scripted, wait)
+    with stepwell.Pool(envs, 1, step_timeout=0.3, backend=killable_backend) as pool:
+        pool.reset()
+        with pytest.raises(stepwell.EnvTimeout, match=r"(?s)stood.* in wait"):
+            pool.step([0])
+        assert len(pool.recv(timeout=0)) == 0
