@@ -1,7 +1,10 @@
 """Threads make random calls while workers are killed, stopped, made to raise and interrupted.
 
-Every row is checked against its env's own counter. `python -m benchmarks.soak SECONDS [SEED]`
-prints what happened; a wrong row or a hang ends it with a traceback.
+Signal handlers raise in those calls, the whole job is suspended, and the pools warn of a stall
+at nearly every wait. Every row is checked against its env's own counter.
+
+`python -m benchmarks.soak SECONDS [SEED]` prints what happened; a wrong row or a hang ends it with
+a traceback.
 """
 
 import collections
@@ -10,6 +13,7 @@ import faulthandler
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -27,6 +31,22 @@ from benchmarks.tables import table
 ENVS, WORKERS, DRIVERS, EPISODE = 6, 2, 2, 7
 RAISE, FREEZE = -1, -2
 HANG_SECONDS = 60
+STEP_TIMEOUT = 1
+FAULTS = {"killed": 6, "paused": 4, "stopped": 2, "interrupt": 8, "warned": 3, "suspended": 1}
+
+# What a scheduler does to a job, for longer than a step may take.
+SUSPEND = f"""
+import contextlib, os, signal, sys, time
+for number, seconds in [(signal.SIGSTOP, {STEP_TIMEOUT + 0.2}), (signal.SIGCONT, 0)]:
+    for pid in sys.argv[1:]:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(pid), number)
+    time.sleep(seconds)
+"""
+
+
+class Signalled(Exception):
+    """From the handler of another signal than Ctrl-C's."""
 
 
 class Witness(gymnasium.Env):
@@ -80,7 +100,8 @@ class Driver:
             move()
         except stepwell.EnvError as error:
             self.recover_from(error)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Signalled) as error:
+            self.counts["other signals" if type(error) is Signalled else "Ctrl-C"] += 1
             self.recover_from_interrupt(owed_before)
 
     def recover_from(self, error: stepwell.EnvError) -> None:
@@ -91,7 +112,6 @@ class Driver:
 
     def recover_from_interrupt(self, owed_before: dict) -> None:
         """The request may not have left, or its reply may have. What is in flight must be right."""
-        self.counts["Ctrl-C"] += 1
         with contextlib.suppress(stepwell.EnvError):
             batch = self.view.recv(timeout=HANG_SECONDS)
             try:
@@ -174,9 +194,21 @@ def wreak_havoc(drivers: list[Driver], stop: threading.Event, seed: int, gap: fl
         if time.monotonic() - min(driver.last_progress for driver in drivers) > HANG_SECONDS:
             faulthandler.dump_traceback()
             os._exit(1)
-        fault = chance.choice(["killed"] * 3 + ["paused"] * 2 + ["stopped"] + ["interrupt"] * 4)
+        (fault,) = chance.choices(list(FAULTS), FAULTS.values())
+        job = [me, *me.children(recursive=True)]
         if fault == "interrupt":
-            os.kill(me.pid, signal.SIGINT)
+            me.send_signal(chance.choice([signal.SIGINT, signal.SIGALRM]))
+            continue
+        if fault == "warned":
+            for process in job:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGUSR1)
+            counts["job sent SIGUSR1"] += 1
+            continue
+        if fault == "suspended":
+            pids = [str(process.pid) for process in job]
+            subprocess.run([sys.executable, "-S", "-c", SUSPEND, *pids], check=True)
+            counts["job suspended"] += 1
             continue
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
             worker = chance.choice([each for warden in me.children() for each in warden.children()])
@@ -194,7 +226,13 @@ def wreak_havoc(drivers: list[Driver], stop: threading.Event, seed: int, gap: fl
 def soak(seconds: float, seed: int = 0, gap: float = 0.5, pause: float = 0.004) -> dict[str, float]:
     """Run in the main thread. `gap` is the mean time between faults from outside."""
     envs = [partial(Witness, index) for index in range(ENVS)]
-    limits = {"workers": WORKERS, "step_timeout": 1, "reset_timeout": 5, "stall_after": None}
+    limits = {
+        "workers": WORKERS,
+        "step_timeout": STEP_TIMEOUT,
+        "reset_timeout": 5,
+        "stall_after": 1e-3,
+    }
+    signal.signal(signal.SIGUSR1, lambda number, frame: None)
     with (
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),
         stepwell.Pool(envs, on_error="raise", **limits) as raising,
@@ -211,9 +249,17 @@ def soak(seconds: float, seed: int = 0, gap: float = 0.5, pause: float = 0.004) 
         def on_interrupt(number, frame):
             if drivers[0].in_a_call:
                 drivers[0].in_a_call = False
-                raise KeyboardInterrupt
+                raise KeyboardInterrupt if number == signal.SIGINT else Signalled
 
-        signal.signal(signal.SIGINT, on_interrupt)
+        def on_warning(message, category, *where):
+            if category is stepwell.StallWarning:
+                stalls["stall warnings"] += 1
+
+        for number in (signal.SIGINT, signal.SIGALRM, signal.SIGUSR1):
+            signal.signal(number, on_interrupt)
+        stalls: collections.Counter[str] = collections.Counter()
+        warnings.showwarning = on_warning
+        warnings.simplefilter("always", stepwell.StallWarning)
         stop, me = threading.Event(), psutil.Process()
 
         def watch_memory() -> dict[str, float]:
@@ -232,7 +278,7 @@ def soak(seconds: float, seed: int = 0, gap: float = 0.5, pause: float = 0.004) 
         drivers[0].run(stop)
         for other in others:
             other.result()
-    counts = sum((driver.counts for driver in drivers), havoc.result())
+    counts = sum((driver.counts for driver in drivers), havoc.result() + stalls)
     return {"seconds": seconds, **dict(sorted(counts.items())), **memory.result()}
 
 

@@ -19,3 +19,4 @@ def test_soak(tmp_path):
     counts = json.loads(result.stdout)
     assert counts["rows checked"] > 0
     assert counts["workers killed"] > 0
+    assert counts["stall warnings"] > 0
