@@ -40,6 +40,7 @@ def libraries(session: nox.Session) -> None:
         ".[test,fast,mujoco,atari,minari,parquet,plot]",
         *("dm-env", "dm-tree", "absl-py"),  # Old pips overlook the extra that names these.
         "envpool",
+        "hydra-core",
         "joblib",
         "minigrid",
         "mo-gymnasium",

@@ -223,7 +223,9 @@ def test_observation_modes(make):
 
 def test_asyncs_arguments_are_taken_in_its_order():
     env_fns = (Counter for _ in range(3))
-    with closing(VectorEnv(env_fns, False, False, "fork", False, None, "same", "Disabled", 1)) as e:
+    with closing(
+        VectorEnv(env_fns, False, False, "spawn", False, None, "same", "Disabled", 1)
+    ) as e:
         kept = e.reset()[0]
         assert e.step([0] * 3)[0].tolist() == [1, 1, 1]
         assert e.reset(options=mask(1, 0, 0))[0].tolist() == [0, 1, 1]

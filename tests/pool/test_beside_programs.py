@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import pty
 import shutil
 import signal
@@ -10,11 +11,14 @@ import sys
 import tracemalloc
 from functools import partial
 
+import numpy as np
 import psutil
 import pytest
 
 import stepwell
 from stepwell._platform import LINUX
+from stepwell._sources.shared_data import SharingPickler
+from stepwell._transport.pickling import dump_by_value
 from tests.support.envs import Counter, pid
 from tests.support.processes import assert_ended, run_script
 
@@ -70,6 +74,7 @@ def test_workers_outlive_the_signals_that_the_caller_handles_and_no_others(handl
         assert pool.recv().obs.tolist() == [0]
 
 
+@pytest.mark.slow
 def test_a_worker_ends_with_its_warden_and_is_replaced():
     with stepwell.Pool(Counter, 1) as pool:
         ((worker, warden),) = pool.call(lambda env: (os.getpid(), os.getppid()))
@@ -83,17 +88,19 @@ def test_a_worker_ends_with_its_warden_and_is_replaced():
 def test_what_multiprocessing_shares_by_name_works_and_outlives_the_pool(tmp_path):
     source = """
         import multiprocessing, stepwell
+        from multiprocessing.managers import SyncManager
         from multiprocessing.shared_memory import SharedMemory
         from tests.support.envs import Counter
 
         def read(env, levels, name):
             levels["seen"] = True
             memory = SharedMemory(name)
-            return levels["level"], memory.buf[0]
+            return levels["level"], memory.buf[0], env.length
 
-        with multiprocessing.get_context("fork").Manager() as manager:
-            levels = manager.dict(level=3)
-            with stepwell.Pool(Counter, 1) as pool:
+        fork = multiprocessing.get_context("fork")
+        with fork.Manager() as manager, SyncManager(authkey=b"own", ctx=fork) as keyed:
+            levels, length = manager.dict(level=3), keyed.Value("i", 5)
+            with stepwell.Pool(lambda: Counter(length.value), 1) as pool:
                 memory = SharedMemory(create=True, size=1)
                 memory.buf[0] = 7
                 print(pool.call(read, levels, memory.name))
@@ -101,7 +108,7 @@ def test_what_multiprocessing_shares_by_name_works_and_outlives_the_pool(tmp_pat
             memory.unlink()
     """
     result = run_script(tmp_path, source)
-    assert (result.stdout, result.stderr) == ("[(3, 7)]\nTrue 1\n", "")
+    assert (result.stdout, result.stderr) == ("[(3, 7, 5)]\nTrue 1\n", "")
 
 
 def test_modules_that_were_loaded_by_file_path(tmp_path):
@@ -119,11 +126,11 @@ def test_modules_that_were_loaded_by_file_path(tmp_path):
             spec.loader.exec_module(module)
             return module.Maze
 
-        with stepwell.Pool([load("maze")], workers=1) as pool:
+        with stepwell.Pool([load("maze"), load("plugins.mazes.small")], workers=1) as pool:
             print(pool.call(lambda env: type(env).__module__))
     """
     result = run_script(tmp_path, source)
-    assert (result.stdout, result.stderr) == ("['maze']\n", "")
+    assert (result.stdout, result.stderr) == ("['maze', 'plugins.mazes.small']\n", "")
 
 
 def test_workers_share_a_hash_seed_unless_one_is_set(monkeypatch):
@@ -148,6 +155,7 @@ def test_a_worker_is_replaced_after_its_directory_was_deleted(tmp_path, monkeypa
 
 
 @linux_only
+@pytest.mark.slow
 def test_workers_weigh_as_their_caller_does_and_keep_off_its_terminal(tmp_path):
     source = """
         import os, sys, stepwell
@@ -189,3 +197,35 @@ def test_equal_factories_are_kept_once():
     finally:
         tracemalloc.stop()
     assert peak < 8 * len(data)
+
+
+@pytest.mark.parametrize("mode", ["r", "r+", "c"])
+def test_a_mapped_file_stays_mapped_unless_it_may_differ(tmp_path, mode):
+    np.save(file := tmp_path / "data.npy", np.arange(24).reshape(4, 6))
+    data = np.load(file, mode)
+    parts = [data, data[::-2, 1:], np.asarray(data).T]
+    ours = pickle.loads(blob := dump_by_value(parts, SharingPickler))
+    for copy, part in zip(ours, parts, strict=True):
+        np.testing.assert_array_equal(copy, part, strict=True)
+        assert (type(copy), copy.flags.writeable) == (type(part), part.flags.writeable)
+    assert np.shares_memory(ours[0], pickle.loads(blob)[1]) == (mode != "c")
+
+
+def test_the_envs_of_a_worker_share_one_mapping(tmp_path):
+    def make(data):
+        env = Counter()
+        env.data = data
+        return env
+
+    np.save(file := tmp_path / "data.npy", np.arange(5))
+    with stepwell.Pool(make, 2, workers=1, env_kwargs={"data": np.load(file, "r")}) as pool:
+        first, second = pool.call(lambda env: (env.data.ctypes.data, env.data.filename))
+    assert first == second
+    assert first[1] == str(file)
+
+
+@pytest.mark.parametrize("backend", ["thread", "inline"])
+def test_one_instance_is_refused_for_two_workers(backend):
+    env = Counter()
+    with pytest.raises(stepwell.EnvError, match="same env twice"):
+        stepwell.Pool(lambda: env, 2, workers=2, backend=backend)

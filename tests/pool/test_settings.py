@@ -1,6 +1,7 @@
 """A setting that stays behind in the caller gets a warning, and nothing else does."""
 
 import importlib
+import os
 import sys
 import textwrap
 import warnings
@@ -8,6 +9,9 @@ import warnings
 import pytest
 
 import stepwell
+from stepwell.compat.gymnasium import VectorEnv
+from tests.support.envs import Counter, kill_own_process
+from tests.support.processes import run_script
 
 MODULES = {
     "my_settings": """
@@ -126,3 +130,73 @@ def test_each_setting_is_named_once_and_no_other_value(program):
     ]
     assert "initializer=" in early
     assert "my_late_settings.WIND is 5 here, but 0" in late
+
+
+def test_with_an_initializer_the_settings_hold_and_nothing_warns(program):
+    assert play(program, initializer=program.configure) == ([5.25, 5.25], [])
+
+
+def test_an_initializer_sets_the_scripts_own_variables_also_in_a_successor(tmp_path):
+    source = """
+        import os, stepwell
+        from tests.support.envs import Counter
+
+        MODEL, CONFIG, LATER = None, {"size": 1}, 0
+
+        class Env(Counter):
+            lives = 3
+
+            def __init__(self):
+                super().__init__()
+                self.seen = MODEL, CONFIG["size"], self.lives
+
+        def prepare():
+            global MODEL
+            MODEL, CONFIG["size"], Env.lives = "loaded", 2 + LATER, 9
+
+        with stepwell.Pool(Env, 2, workers=1, initializer=prepare) as pool:
+            LATER = 7
+            print(*pool.get_attr("seen"), *pool.call(lambda env: LATER))
+            try:
+                pool.call(lambda env: os._exit(1))
+            except stepwell.WorkerDied:
+                pool.reset()
+                print(pool.get_attr("seen")[1], MODEL)
+    """
+    result = run_script(tmp_path, source)
+    seen = "('loaded', 2, 9)"
+    assert (result.stdout, result.stderr) == (f"{seen} {seen} 7 7\n{seen} None\n", "")
+
+
+def needs_a_resolver():
+    if "RESOLVER" not in os.environ:
+        raise LookupError("no resolver")
+    return Counter()
+
+
+def test_an_env_that_lacks_its_set_up_is_pointed_to_the_initializer(killable_backend):
+    with pytest.raises(stepwell.EnvError, match=r"(?s)no resolver.*pass it as initializer="):
+        stepwell.Pool(needs_a_resolver, 1, backend=killable_backend)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:worker 0")
+def test_an_initializer_that_fails(killable_backend, tmp_path):
+    def prepare():
+        (tmp_path / "once").mkdir()
+        os.environ["RESOLVER"] = "1"
+
+    options = {"initializer": prepare, "backend": killable_backend}
+    with stepwell.Pool(needs_a_resolver, 1, on_error="restart", **options) as pool:
+        with pytest.raises(stepwell.WorkerDied):
+            pool.call(kill_own_process)
+        with pytest.raises(stepwell.WorkerDied, match=r"(?s)in the initializer.*FileExistsError"):
+            pool.reset()  # It is not tried for ever.
+    with pytest.raises(stepwell.EnvError, match="the initializer failed: FileExists") as caught:
+        stepwell.Pool(needs_a_resolver, 1, **options)
+    assert isinstance(caught.value.__cause__, FileExistsError)
+
+
+def test_asking_an_adapter_for_a_fork_gets_a_warning():
+    with pytest.raises(RuntimeWarning, match=r"context='fork' has no effect.*initializer="):
+        VectorEnv([Counter], context="fork")

@@ -16,6 +16,7 @@ from stepwell._agents.cast import Role
 from stepwell._agents.records import Status, lay_out
 from stepwell._agents.role_rows import RoleRows
 from stepwell._batch import Batch
+from stepwell._pool.clock import RunningClock
 from stepwell._pool.faults import Fault
 from stepwell._pool.pool import Pool
 from stepwell._pool.waiting import NO_NEWS_SEEN, Awaited, Wait
@@ -40,6 +41,7 @@ class Hub:
         self, core: Pool, roles: Sequence[Role], autoreset: bool, seat_timeout: float | None
     ) -> None:
         self.core, self.roles, self.seat_timeout = core, roles, seat_timeout
+        self.clock = RunningClock(ticks_itself=seat_timeout is not None)
         self.driver, self._scope = core._driver, core._scope
         self.critical = CriticalSection()
         self.seating = Seating([frozenset(role.slots) for role in roles], autoreset)

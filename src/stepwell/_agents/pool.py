@@ -63,8 +63,10 @@ class MultiAgentPool:
         on_error: Literal["raise", "restart"] = "raise",
         step_timeout: float | None = None,
         reset_timeout: float | None = None,
+        call_timeout: float | None = None,
         stall_after: float | None = 60,
         isolate_rng: bool | None = None,
+        initializer: Callable[[], object] | None = None,
         worker_env: WorkerEnv | None = None,
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -94,8 +96,10 @@ class MultiAgentPool:
                 on_error=on_error,
                 step_timeout=step_timeout,
                 reset_timeout=reset_timeout,
+                call_timeout=call_timeout,
                 stall_after=stall_after,
                 isolate_rng=isolate_rng,
+                initializer=initializer,
                 worker_env=worker_env,
                 ray_options=ray_options,
             )

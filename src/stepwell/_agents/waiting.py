@@ -153,8 +153,8 @@ class SeatWait:
         if not missing:
             return None
         oldest = min(moments, key=self._needed_since.__getitem__)
-        seconds = now - self._needed_since[oldest]
-        if hub.seat_timeout is not None and seconds >= hub.seat_timeout:
+        seconds = now - (since := self._needed_since[oldest])
+        if hub.seat_timeout is not None and hub.clock.since(since) >= hub.seat_timeout:
             reason = f"which has not come within seat_timeout={hub.seat_timeout:g} s."
             raise self._error(min(missing[oldest[0]]), reason)
         # From `stall_after` on, the driver's own warning says the same.

@@ -5,6 +5,7 @@ the roles' action leaves, each with an axis for the agents. Its info holds their
 An agent's part changes only when the agent is due or ends, so it is always that agent's latest row.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from stepwell._transport.spaces import (
     Array,
     Layout,
     ObjectSpace,
+    conform_flag,
     conform_observation,
     conform_reward,
 )
@@ -103,7 +105,9 @@ class World(Proxy):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
         actions = {player.agent: player.act(action) for player in self._due}
         over = self._play_on(self._game.step(actions))
-        return self._obs, 0.0, over, False, self._infos
+        # A world has no reward of its own, but this one gets the pool's warning.
+        has_nan = over and any(math.isnan(each.total) for each in self._players.values())
+        return self._obs, math.nan if has_nan else 0.0, over, False, self._infos
 
     def _play_on(self, outcome: Outcome) -> bool:
         """Step with no actions while nobody is due. Return whether the episode is over."""
@@ -125,8 +129,10 @@ class World(Proxy):
         for agent, player in self._players.items():
             if player.ended:
                 continue
-            status = _TERMINATED if terminated.get(agent) else 0
-            if truncated.get(agent):
+            status = 0
+            if (flag := terminated.get(agent)) and conform_flag(flag, f"terminated[{agent!r}]"):
+                status = _TERMINATED
+            if (flag := truncated.get(agent)) and conform_flag(flag, f"truncated[{agent!r}]"):
                 status |= _TRUNCATED
             if status or over:
                 status, player.ended = status or _TERMINATED, True
@@ -161,7 +167,7 @@ class _Player:
 
     def begin_episode(self) -> None:
         self.ended = self._appeared = False
-        self._earned = self._return = self._length = 0.0
+        self._earned = self.total = self._length = 0.0
         self._status[0] = 0
         self._tally[0] = self._tally[1] = self._tally[2] = 0.0
 
@@ -188,10 +194,10 @@ class _Player:
             raise ValueError("it is due, but has no observation")
         # A first row has no reward, so what was earned before it waits for the second.
         if self._appeared:
-            self._return += self._earned
+            self.total += self._earned
             self._length += 1
             tally = self._tally
-            tally[0], tally[1], tally[2] = self._earned, self._return, self._length
+            tally[0], tally[1], tally[2] = self._earned, self.total, self._length
             self._earned = 0.0
         self._appeared = True
         return True

@@ -14,12 +14,14 @@ from stepwell._transport.status import STATUS_BYTES, WorkerStatus
 
 
 class Connection:
-    def __init__(self, descriptors: Sequence[int]) -> None:
+    def __init__(self, descriptors: Sequence[int], settle_in: Callable[[], None]) -> None:
         requests, replies, status_memory, memory, bell = descriptors
         self._channel, self._inbox = Channel(requests, replies), Inbox(requests)
         status = WorkerStatus(SharedMemory(status_memory).map(STATUS_BYTES))
         self.writer = RowWriter(status, self._send, bell)
-        self._worker = Worker(self.writer, SharedMemory(memory).map, remote=True)
+        self._worker = Worker(
+            self.writer, SharedMemory(memory).map, remote=True, settle_in=settle_in
+        )
         # An env may print from any thread, from a forked child, or from a finalizer during a send.
         self._sending = threading.RLock()
         self._pid = os.getpid()
@@ -50,7 +52,7 @@ class Connection:
             if threading.current_thread() is threading.main_thread():
                 self.writer.send_notice(issue)
             else:
-                self._send(Notice(issue))
+                self.writer.send_from_other_thread(Notice(issue))
         return True
 
     def _send(self, reply: Reply) -> None:

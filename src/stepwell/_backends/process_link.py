@@ -36,6 +36,7 @@ class ProcessLink(Link):
             theirs.callback(os.close, replies)
             ours.callback(os.close, self.read_descriptor)
             status_memory = SharedMemory()
+            theirs.callback(status_memory.close_descriptor)
             ours.callback(status_memory.close)
             self.status = WorkerStatus(status_memory.map(STATUS_BYTES))
             ours.callback(self.status.detach)

@@ -1,5 +1,6 @@
 """The program that a worker process runs."""
 
+import sys
 from functools import partial
 
 from stepwell._backends import stacks
@@ -14,10 +15,13 @@ def main() -> None:
     inheritance, (stack_line, *of_connection) = Inheritance.receive()
     stacks.dump_at_death(stack_line)
     yield_to_the_caller()
-    connection = Connection(of_connection)
+    connection = Connection(of_connection, partial(import_registrations, inheritance.registrations))
     stacks.answer_questions(stack_line, lambda: connection.writer.waits())
     inheritance.output.apply_in_worker(connection.forward)
-    import_registrations(inheritance.registrations)
     tell = partial(settings.tell, inheritance.token, inheritance.module_files)
     settings.expect(inheritance.settings, lambda found: connection.forward(partial(tell, found)))
-    connection.serve()
+    try:
+        connection.serve()
+    except Exception:  # Such as that of a successor's initializer.
+        stacks.leave_traceback(stack_line)
+        sys.exit(1)

@@ -29,19 +29,16 @@ _MOST_THREADS, _MOST_FRAMES, _MOST_BYTES = 8, 60, 1 << 16
 
 
 class StackReader:
-    """The caller's end. Several threads may look at once, outside the pool's lock."""
+    """The caller's end."""
 
     def __init__(self, line: socket.socket) -> None:
         line.setblocking(False)
         self._line, self._unread = line, b""
-        self._lock = threading.Lock()
         self.unanswered = 0
 
     def ask(self) -> str:
         deadline = monotonic() + ANSWER_WAIT
-        if not self._lock.acquire(timeout=ANSWER_WAIT):
-            return ""
-        try:
+        with contextlib.suppress(OSError, EOFError):  # The worker has ended.
             self._line.send(b"?")
             self.unanswered += 1
             poll = select.poll()
@@ -51,10 +48,6 @@ class StackReader:
                 answer = self._read()
                 if not self.unanswered:
                     return answer
-        except (OSError, EOFError, ValueError):  # The worker has ended, or been closed.
-            pass
-        finally:
-            self._lock.release()
         return ""
 
     def last_words(self) -> str:
@@ -77,6 +70,14 @@ def dump_at_death(line: int) -> None:
     faulthandler.register(LAST_SIGNAL, line, chain=True)
 
 
+def leave_traceback(line: int) -> None:
+    os.write(line, _encode(traceback.format_exc()))
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="replace").replace(_END, b"")[:_MOST_BYTES]
+
+
 def answer_questions(line: int, waits: Callable[[], str]) -> None:
     """For a worker's main thread to call. `waits` says what its `async def` envs await."""
     os.set_blocking(line, True)
@@ -97,8 +98,7 @@ def _answer(line: int, main: int, waits: Callable[[], str]) -> None:
             finally:
                 if collects:
                     gc.enable()
-            answer = text.encode(errors="replace").replace(_END, b"")[:_MOST_BYTES]
-            os.write(line, _END * (len(questions) - 1) + answer + _END)
+            os.write(line, _END * (len(questions) - 1) + _encode(text) + _END)
 
 
 def _describe(main: int, waits: Callable[[], str]) -> str:

@@ -8,6 +8,7 @@ from stepwell._engines.base import Abandoned, Engine, RowWriter
 from stepwell._engines.global_rng import GlobalSeeder
 from stepwell._transport.board import Board
 from stepwell._transport.inbox import Inbox
+from stepwell._transport.initializer import initialize
 from stepwell._transport.messages import (
     Assignment,
     Call,
@@ -27,13 +28,20 @@ from stepwell._transport.messages import (
 )
 from stepwell._transport.pickling import Sealed
 from stepwell._transport.spaces import Layout
-from stepwell._transport.status import ROW, Doing
+from stepwell._transport.status import ROW, WHOLE_BLOCK, Doing
 
 
 class Worker:
     def __init__(
-        self, writer: RowWriter, get_memory: Callable[[int], mmap.mmap], *, remote: bool
+        self,
+        writer: RowWriter,
+        get_memory: Callable[[int], mmap.mmap],
+        *,
+        remote: bool,
+        settle_in: Callable[[], None] = lambda: None,
     ) -> None:
+        """`settle_in` runs after the pool's initializer, and before any env is built."""
+        self._settle_in = settle_in
         self.writer = writer
         self.closed = False
         self._get_memory, self._remote = get_memory, remote
@@ -56,9 +64,15 @@ class Worker:
             _HANDLERS[type(request)](self, request)
         except Abandoned:
             pass
-        finally:
-            self.writer.rest()
-            self.writer.report()
+        except BaseException:
+            if not self._remote:  # A process ends of this, and its status has to say during what.
+                self._rest()
+            raise
+        self._rest()
+
+    def _rest(self) -> None:
+        self.writer.rest()
+        self.writer.report()
 
     @property
     def engine(self) -> Engine:
@@ -73,8 +87,15 @@ class Worker:
         # The generators of a worker that is no process are the caller's.
         self._seeder = GlobalSeeder(request.rows.start, request.seed) if self._remote else None
 
+    def _initialize(self) -> None:
+        if (sealed := self._assignment.initializer) is not None:
+            self.writer.begin(Doing.INITIALIZING, WHOLE_BLOCK)
+            initialize(sealed.open)
+        self._settle_in()
+
     def _on_describe(self, request: Describe) -> None:
         try:
+            self._initialize()
             description = Sealed(self.engine.describe(), remote=self._remote)
         except BaseException as error:
             self._fail_to_start(error)
@@ -82,6 +103,8 @@ class Worker:
             self.writer.send(Described(description))
 
     def _on_open(self, request: Open) -> None:
+        if not request.build:
+            self._initialize()
         # Loading the spaces can run the user's code, so a death here counts as a failure.
         self.writer.begin(Doing.BUILDING, 0)
         description, assignment = request.description.open(), self._assignment
@@ -90,6 +113,7 @@ class Worker:
         self.writer.attach(board, assignment)
         try:
             self.engine.open(assignment.envs_on_machine or assignment.num_envs, build=request.build)
+            own_spaces = Sealed(self.engine.own_spaces(), remote=self._remote)
         except BaseException as error:
             if (
                 not request.build
@@ -99,7 +123,7 @@ class Worker:
         else:
             self._is_open = True
             if request.build:
-                self.writer.send(Opened())
+                self.writer.send(Opened(own_spaces))
 
     def _fail_to_start(self, error: BaseException) -> None:
         row = max(int(self.writer.status[ROW]), 0)

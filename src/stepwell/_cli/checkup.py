@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -22,6 +23,7 @@ from stepwell._episodes.policy import Policy
 from stepwell._episodes.rollouts import rollouts
 from stepwell._errors import EnvError, EnvTimeout
 from stepwell._pool.envs import Envs
+from stepwell._pool.hot_path import NAN_IS_TOLD_ONCE
 from stepwell._pool.pool import Pool
 from stepwell._transport.spaces import Layout, Leaf
 
@@ -57,7 +59,8 @@ class Checkup:
         except EnvError as error:
             yield _broken("build", "It cannot be built in a worker", error)
             return
-        with pool:
+        with pool, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", f".*{NAN_IS_TOLD_ONCE}")  # It is a finding.
             seconds = monotonic() - started
             yield Finding("build", "ok", f"It is built in a worker, in {seconds:.1f} s.")
             try:
@@ -80,7 +83,9 @@ class Checkup:
         yield from self._check_memory_and_cost(pool)
 
     def _pool(self, num_envs: int, **options: Any) -> Pool:
-        limits: dict[str, Any] = {"step_timeout": self.timeout, "reset_timeout": self.timeout}
+        limits: dict[str, Any] = {
+            f"{kind}_timeout": self.timeout for kind in ("step", "reset", "call")
+        }
         options |= {"env_kwargs": self.env_kwargs, "backend": "process", "stall_after": None}
         return Pool(self.env, num_envs, **limits, **options)
 

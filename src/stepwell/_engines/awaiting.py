@@ -7,7 +7,8 @@ side by side, whichever requests they belong to. Plain envs run outside the even
 
 import inspect
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
@@ -29,6 +30,7 @@ class _Call:
     ticket: int
     doing: Doing
     since: float = field(default_factory=monotonic)
+    held_up: float = 0.0  # The writer's total at that time.
     task: Any = None
 
 
@@ -38,6 +40,7 @@ class AwaitingLoop(EnvLoop):
         self._async_envs: dict[int, AsyncEnv] = {}
         self._calls: dict[int, _Call] = {}  # By row, with the oldest clock first.
         self._report_is_due = self._stops_when_done = False
+        self._left_loop = monotonic(), 0.0  # When, and the writer's total then.
 
     def reset(self, rows: Sequence[int], request: Work) -> None:
         members = self._roster.members
@@ -100,7 +103,8 @@ class AwaitingLoop(EnvLoop):
     def _start(
         self, call: _Call, work: Callable[..., Coroutine[Any, Any, None]], *args: Any
     ) -> None:
-        self._calls[call.row] = call
+        self._note_absence()
+        self._calls[call.row], call.held_up = call, self.writer.seconds_held_up
         call.task = self.writer.event_loop.create_task(self._answer(call, work, args))
         self.writer.unfinished = self._carry_on
         self.writer.waits = self._describe_waits
@@ -127,7 +131,8 @@ class AwaitingLoop(EnvLoop):
 
     async def _reset(self, call: _Call, request: Work) -> None:
         self._begin(call, Doing.RESETTING)
-        arguments = self._reset_arguments(call.row, self._roster.members[call.row], request)
+        member = self._roster.members[call.row]
+        arguments = member.reset_defaults | self._reset_arguments(call.row, member, request)
         result = await self._async_envs[call.row].call("reset", **arguments)
         self._show(call)
         self._stepper.record_reset(call.row, result, call.since)
@@ -139,7 +144,7 @@ class AwaitingLoop(EnvLoop):
         self._show(call)
         if self._stepper.record_step(row, result, request.autoreset, call.since):
             self._begin(call, Doing.AUTORESETTING)
-            result = await env.call("reset")
+            result = await env.call("reset", **self._roster.members[row].reset_defaults)
             self._show(call)
             self._stepper.record_reset(row, result, call.since)
 
@@ -154,6 +159,7 @@ class AwaitingLoop(EnvLoop):
 
     def _begin(self, call: _Call, doing: Doing) -> None:
         call.doing, call.since = doing, self.writer.begin(doing, call.row)
+        call.held_up = self.writer.seconds_held_up
         self._calls[call.row] = self._calls.pop(call.row)
         self._show(call)
 
@@ -161,7 +167,8 @@ class AwaitingLoop(EnvLoop):
         status = self.writer.status
         self.writer.rest()  # Lest one env be seen with another's clock.
         status[TICKET] = call.ticket
-        status[ROW], status[SINCE] = call.row, call.since
+        status[ROW] = call.row
+        status[SINCE] = call.since + (self.writer.seconds_held_up - call.held_up)
         status[DOING] = call.doing
 
     def _show_oldest(self) -> None:
@@ -199,8 +206,23 @@ class AwaitingLoop(EnvLoop):
 
     def _finish(self, row: int) -> None:
         if (call := self._calls.get(row)) is not None:
-            self._show_oldest()
-            self.writer.event_loop.run_until_complete(call.task)
+            with self._in_loop():
+                self.writer.event_loop.run_until_complete(call.task)
+
+    @contextmanager
+    def _in_loop(self) -> Iterator[None]:
+        self._note_absence()
+        self._show_oldest()
+        try:
+            yield
+        finally:
+            self._left_loop = monotonic(), self.writer.seconds_held_up
+
+    def _note_absence(self) -> None:
+        """While the worker is busy with a plain env or a call, the awaiting envs' clocks stop."""
+        now, (left, held_up) = monotonic(), self._left_loop
+        self.writer.seconds_held_up = held_up + (now - left)
+        self._left_loop = now, self.writer.seconds_held_up
 
     def _carry_on(self, interruption: int | None) -> None:
         loop = self.writer.event_loop
@@ -209,8 +231,8 @@ class AwaitingLoop(EnvLoop):
         self._stops_when_done = True
         try:
             if self._calls:
-                self._show_oldest()
-                loop.run_forever()
+                with self._in_loop():
+                    loop.run_forever()
         finally:
             self._stops_when_done = False
             if interruption is not None:

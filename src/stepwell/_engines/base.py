@@ -22,6 +22,7 @@ from stepwell._transport.messages import (
     Notice,
     Reply,
     Setter,
+    Spaces,
     Spilled,
     Work,
 )
@@ -70,6 +71,7 @@ class RowWriter:
         # descriptor that it is given is readable.
         self.unfinished: Callable[[int | None], None] | None = None
         self.waits: Callable[[], str] = str  # Says where they stand.
+        self.seconds_held_up = 0.0  # In all, while envs that await something could not go on.
         self._runner: asyncio.Runner | None = None
         self._send = send
         self._hears_signals = hears_signals
@@ -129,9 +131,21 @@ class RowWriter:
         # A full pipe is the caller's doing, and must not count against an env's time limit.
         doing = self.status[DOING]
         self.rest()
+        started = monotonic()
         self._send(message)
-        self.status[SINCE] = monotonic()
+        self.status[SINCE] = now = monotonic()
+        self.seconds_held_up += now - started
         self.status[DOING] = doing
+
+    def send_from_other_thread(self, message: Reply) -> None:
+        """The env that is running may be waiting for this thread, so its clock stops too."""
+        status, started = self.status, monotonic()
+        since, status[SINCE] = status[SINCE], _NEVER
+        self._send(message)
+        seconds = monotonic() - started
+        self.seconds_held_up += seconds
+        if status[SINCE] == _NEVER:
+            status[SINCE] = since + seconds
 
     def send_notice(self, issue: Callable[[], None]) -> None:
         """Send from within an env's call, whose clock stops meanwhile and then runs on."""
@@ -225,6 +239,10 @@ class Engine(ABC):
     @abstractmethod
     def open(self, num_envs: int, *, build: bool) -> None:
         """`writer.board` is there now. Without `build`, an env may be built at its first use."""
+
+    def own_spaces(self) -> dict[int, Spaces]:
+        """Once it is open: the spaces of the envs where they are not env 0's."""
+        return {}
 
     @abstractmethod
     def reset(self, rows: Sequence[int], work: Work) -> None: ...

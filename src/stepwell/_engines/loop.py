@@ -7,7 +7,7 @@ from stepwell._engines.base import Engine, RowWriter
 from stepwell._engines.roster import Env, Member, Roster
 from stepwell._engines.stepper import Stepper
 from stepwell._transport.inbox import Inbox
-from stepwell._transport.messages import Description, Failure, Setter, Work
+from stepwell._transport.messages import Description, Failure, Setter, Spaces, Work
 from stepwell._transport.pickling import Sealed
 from stepwell._transport.status import Doing
 
@@ -21,9 +21,10 @@ class EnvLoop(Engine):
         factories: Sequence[Sealed[Callable[[], Env]]],
         isolate_rng: bool | None,
         seeds: Sequence[int | None],
+        instances: dict[int, object],
     ) -> None:
         super().__init__(writer, setters)
-        self._roster = Roster(writer, setters, factories, isolate_rng, seeds)
+        self._roster = Roster(writer, setters, factories, isolate_rng, seeds, instances)
 
     def describe(self) -> Description:
         return self._roster.describe()
@@ -33,6 +34,9 @@ class EnvLoop(Engine):
         self._hot_path = self._stepper.accelerated()
         if build:
             self._roster.build_all(num_envs)
+
+    def own_spaces(self) -> dict[int, Spaces]:
+        return self._roster.own_spaces()
 
     def env(self, row: int) -> Env:
         return self._roster.member(row).env

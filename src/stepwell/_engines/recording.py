@@ -7,7 +7,9 @@ import numpy as np
 from stepwell._engines.base import RowWriter
 from stepwell._transport.board import BlobColumn, Frame, cells
 from stepwell._transport.pickling import dump_result, encode_info
-from stepwell._transport.spaces import conform_observation, conform_reward
+from stepwell._transport.spaces import conform_flag, conform_observation, conform_reward
+
+_BOOLS = (bool, np.bool_)
 
 
 class Recorder:
@@ -31,6 +33,9 @@ class Recorder:
             self._rewards[row] = conform_reward(reward) if type(reward) is np.ndarray else reward
         except TypeError:
             self._rewards[row] = conform_reward(reward)
+        if type(terminated) not in _BOOLS or type(truncated) not in _BOOLS:
+            terminated = conform_flag(terminated, "terminated")
+            truncated = conform_flag(truncated, "truncated")
         self._terminated[row] = terminated
         self._truncated[row] = truncated
         needs_reset = autoreset and bool(terminated or truncated)

@@ -1,11 +1,15 @@
 """Builds, rebuilds and closes the Python envs of one worker."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
 import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Space
 
 from stepwell._engines import gl_contexts, settings
 from stepwell._engines.base import RowWriter
@@ -13,9 +17,9 @@ from stepwell._engines.global_rng import IsolatedGlobals
 from stepwell._errors import SpacesDiffer, UsageError
 from stepwell._platform import resident_memory, usable_memory
 from stepwell._seeding import derive_seed
-from stepwell._transport.messages import Description, Failure, Setter
+from stepwell._transport.messages import Description, Failure, Setter, Spaces
 from stepwell._transport.pickling import Sealed
-from stepwell._transport.spaces import Layout
+from stepwell._transport.spaces import Layout, Leaf
 from stepwell._transport.status import Doing
 
 Env = gymnasium.Env[Any, Any]
@@ -31,6 +35,7 @@ class Member:
     reset: Callable[..., Any]
     step: Callable[[Any], Any]
     isolated: IsolatedGlobals | None
+    reset_defaults: dict[str, Any]  # What `reset` here adds for an env that declares none.
     newly_built: bool = True
     failed: bool = False
 
@@ -43,11 +48,13 @@ class Roster:
         factories: Sequence[Sealed[Callable[[], Env]]],
         isolate_rng: bool | None,
         seeds: Sequence[int | None],
+        instances: dict[int, object],
     ) -> None:
+        """`instances` is shared by the pool's rosters in this process: who has which env."""
         self.members: dict[int, Member] = {}
         self._writer, self._setters, self._factories = writer, setters, factories
         self._isolate_rng, self._seeds = isolate_rng, seeds
-        self._instances: set[int] = set()
+        self._instances = instances
 
     def describe(self) -> Description:
         env = self.member(0).env
@@ -63,6 +70,15 @@ class Roster:
                 sizes.append(resident_memory())
             if row == _ENVS_TO_WEIGH - 1:
                 _check_memory(min(b - a for a, b in pairwise(sizes)), num_envs)
+
+    def own_spaces(self) -> dict[int, Spaces]:
+        board = self._writer.board
+        layouts = board.observation_layout, board.action_layout
+        spaces = {
+            row: Spaces(member.env.observation_space, member.env.action_space)
+            for row, member in self.members.items()
+        }
+        return {row: own for row, own in spaces.items() if not all(map(_is_space_of, own, layouts))}
 
     def member(self, row: int) -> Member:
         if row not in self.members:
@@ -95,7 +111,7 @@ class Roster:
 
     def _close(self, row: int) -> Failure | None:
         env = self.members.pop(row).env
-        self._instances.discard(_identity(env))
+        self._instances.pop(_identity(env), None)
         try:
             self._writer.awaited(env.close())  # type: ignore[func-returns-value]
         except BaseException as error:
@@ -108,16 +124,16 @@ class Roster:
         factory = self._factories[row].open(renew_classes=True)
         isolated = self._isolation(row) if self._isolate_rng else None
         env = isolated.around(factory)() if isolated else factory()
-        if _identity(env) in self._instances:
+        if self._instances.setdefault(_identity(env), claim := object()) is not claim:
             raise UsageError("the factory returned the same env twice. Make a new one per call.")
-        self._instances.add(_identity(env))
         settings.compare()
         gl_contexts.keep_apart()
         if self._isolate_rng is None and getattr(env.unwrapped, "uses_global_rng", False):
             isolated = self._isolation(row)
-        calls: list[Any] = [env.reset, env.step]
+        defaults = _reset_defaults(getattr(env.reset, "__func__", None))
+        calls: list[Any] = [partial(env.reset, **defaults) if defaults else env.reset, env.step]
         reset, step = map(isolated.around, calls) if isolated else calls
-        self.members[row] = Member(env, reset, step, isolated)
+        self.members[row] = Member(env, reset, step, isolated, defaults)
         for setter in self._setters.get(row, {}).values():
             setter.open()(env)
 
@@ -136,6 +152,26 @@ class Roster:
                     f"its {kind} space is {space}, but env 0's is {layout.space}. "
                     "The envs of one pool need equal shapes and dtypes."
                 )
+
+
+def _is_space_of(space: Space[Any], layout: Layout) -> bool:
+    """`Box.__eq__` allows for rounding, which takes longer than building many an env."""
+    return all(map(_is_same, Layout(space).leaves, layout.leaves))
+
+
+def _is_same(leaf: Leaf, other: Leaf) -> bool:
+    a, b = leaf.space, other.space
+    if isinstance(a, Box) and isinstance(b, Box):
+        return np.array_equal(a.low, b.low) and np.array_equal(a.high, b.high)
+    return bool(a == b)
+
+
+@lru_cache(maxsize=64)
+def _reset_defaults(method: Any) -> dict[str, Any]:
+    """Gymnasium's vector envs and wrappers always pass both, so some envs give no defaults."""
+    parameters = inspect.signature(method).parameters.values() if method else ()
+    required = {each.name for each in parameters if each.default is each.empty}
+    return dict.fromkeys(required & {"seed", "options"})
 
 
 def _identity(env: Env) -> int:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stepwell._errors import UsageError
-from stepwell._transport.spaces import Array, has_rows, object_column
+from stepwell._transport.spaces import Array, has_rows, object_column, to_array
 
 _UNREADABLE = TypeError, ValueError, RuntimeError
 
@@ -92,7 +92,7 @@ def as_ragged(array: Array, axes: int) -> Array:
 
 
 def _as_array(value: Any) -> Array:
-    array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    array = to_array(value)
     # An array of strings is only as wide as its longest, and would cut later ones short.
     return np.array(value, object) if array.dtype.kind in "SU" else array
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-from gymnasium import Space
 
 from stepwell._batch import Batch
 from stepwell._episodes.extras import Extras
 from stepwell._errors import UsageError
+from stepwell._pool.envs import Envs
 from stepwell._transport.actions import ActionChecker
 from stepwell._transport.spaces import Array, Layout
 
@@ -41,9 +41,9 @@ def actions_of(answer: Any) -> Any:
 class AnswerColumns:
     """Takes each answer of one policy apart into columns: the actions' leaves, then the extras."""
 
-    def __init__(self, action_space: Space[Any]) -> None:
-        self.layout = Layout(action_space)
-        self._checker = ActionChecker(self.layout)
+    def __init__(self, envs: Envs) -> None:
+        self.layout = Layout(envs.action_space)
+        self._checker = ActionChecker(self.layout, envs._own_action_spaces)
         self._extras: Extras | None = None
         self._only_arrays = False  # The space is one array, and the policy gives no extras.
 

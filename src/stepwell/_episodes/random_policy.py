@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -22,6 +22,19 @@ _AHEAD = 64
 _MASK = "action_mask"
 
 
+class _Sampler(NamedTuple):
+    layout: Layout
+    ahead: list[Space[Any]]  # For each leaf, the space of many steps' actions.
+
+    @classmethod
+    def of(cls, space: Space[Any]) -> "_Sampler":
+        layout = Layout(copy.deepcopy(space))  # Sampling seeds the space.
+        ahead = [batch_space(leaf.space, _AHEAD) for leaf in layout.leaves]
+        for each in ahead:
+            each.seed(0)  # It may have inherited a generator of another kind than PCG64.
+        return cls(layout, ahead)
+
+
 class RandomPolicy:
     def __init__(self, envs: Envs) -> None:
         self._envs = envs
@@ -29,7 +42,7 @@ class RandomPolicy:
         self._seeds = [0] * envs.num_envs
         self._steps = np.zeros(envs.num_envs, np.int64)
         self._generators: dict[int, np.random.Generator] = {}
-        self._layout = Layout(copy.deepcopy(envs.action_space))  # Sampling seeds the space.
+        self._layout = Layout(envs.action_space)
         self._obs_layout = Layout(envs.observation_space)
         if self._by_game:
             return
@@ -38,9 +51,8 @@ class RandomPolicy:
                 "these envs declare no action space, so there is nothing to sample actions from. "
                 "Pass a policy, or give the pool an action_space."
             )
-        self._ahead_spaces = [batch_space(leaf.space, _AHEAD) for leaf in self._layout.leaves]
-        for space in self._ahead_spaces:
-            space.seed(0)  # It may have inherited a generator of another kind than PCG64.
+        self._usual = _Sampler.of(envs.action_space)
+        self._own = {env: _Sampler.of(space) for env, space in envs._own_action_spaces.items()}
         self._drawn = [
             np.empty((envs.num_envs, _AHEAD, *leaf.shape), leaf.dtype)
             for leaf in self._layout.leaves
@@ -71,7 +83,8 @@ class RandomPolicy:
         return self._layout.join(columns)
 
     def _draw_ahead(self, env: int) -> None:
-        for place, (space, drawn) in enumerate(zip(self._ahead_spaces, self._drawn, strict=True)):
+        ahead = self._own.get(env, self._usual).ahead
+        for place, (space, drawn) in enumerate(zip(ahead, self._drawn, strict=True)):
             # Derived, or the actions would repeat the numbers that the env itself draws.
             label = f"actions {place} {self._steps.item(env)}"
             if drawn.dtype.kind == "O":
@@ -97,14 +110,15 @@ class RandomPolicy:
         return [info.get(_MASK) for info in batch.infos]
 
     def _obey(self, mask: Any, env: int, columns: list[Array], row: int) -> None:
+        layout = self._own.get(env, self._usual).layout
         try:
-            parts = self._layout.split(mask, _MASK)
-            for leaf, column, part in zip(self._layout.leaves, columns, parts, strict=True):
+            parts = layout.split(mask, _MASK)
+            for leaf, column, part in zip(layout.leaves, columns, parts, strict=True):
                 if part is not None:
                     column[row] = _sample_legal(leaf.space, part, self._generator(env))
         except Exception as error:  # Gymnasium checks masks by assertions.
             raise UsageError(
-                f"the {_MASK} of env {env} does not fit the action space {self._layout.space} "
+                f"the {_MASK} of env {env} does not fit the action space {layout.space} "
                 f"({error}). Mend the mask, or pass a policy."
             ) from None
 

@@ -76,7 +76,7 @@ def rollouts(
 
 
 def _roll(envs: Envs, policy: Policy, steps: int, seed: int | None) -> Iterator[Rollout]:
-    layout, answers = Layout(envs.observation_space), AnswerColumns(envs.action_space)
+    layout, answers = Layout(envs.observation_space), AnswerColumns(envs)
     before, decided = _Latest(envs.num_envs), _Latest(envs.num_envs)
     batch = envs.reset(seed=seed)
     # A seat's batch may lack some rows. A transition is then written down when its reply comes.

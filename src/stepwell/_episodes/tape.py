@@ -65,7 +65,7 @@ class Tape:
 class EpisodeRecorder(Recorder[Episode]):
     def __init__(self, envs: Envs) -> None:
         self._layout = Layout(envs.observation_space)
-        self._answers = AnswerColumns(envs.action_space)
+        self._answers = AnswerColumns(envs)
         self._seen, self._done = Tape(envs.num_envs), Tape(envs.num_envs)
         self._infos: defaultdict[int, dict[int, Info]] = defaultdict(dict)  # By env and step.
         self._reward_shape: tuple[int, ...] = ()

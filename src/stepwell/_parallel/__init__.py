@@ -10,6 +10,7 @@ from stepwell._errors import EnvTimeout, UsageError, WorkerDied
 from stepwell._parallel.jobs import Death, Job, Runner, open_outcome, pack, plain_function, spell
 from stepwell._platform import LONGEST_SLEEP, usable_cores
 from stepwell._pool.arguments import check_count, check_seconds
+from stepwell._pool.clock import RunningClock
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -73,14 +74,14 @@ def _runner() -> Runner:
 def _run(
     runner: Runner, jobs: list[Job], items: list[Any], workers: int, seconds: float
 ) -> list[Any]:
-    deadline = monotonic() + seconds
+    began, clock = monotonic(), RunningClock(ticks_itself=seconds < math.inf)
     results: dict[int, Any] = {}
     started = 0
     while len(results) < len(jobs):
         while started < min(len(jobs), len(results) + workers):
             runner.start(started, jobs[started])
             started += 1
-        left = deadline - monotonic()
+        left = seconds - clock.since(began)
         if left <= 0:
             running = [index for index in range(started) if index not in results]
             named = ", ".join(spell(index, items[index]) for index in running[:_MOST_NAMED])

@@ -1,16 +1,20 @@
 """Runs functions on envs inside their workers: `call`, `get_attr`, `set_attr` and `render`."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from stepwell._errors import EnvError
+from stepwell._errors import EnvError, did_you_mean, warn
 from stepwell._pool.faults import Fault
+from stepwell._sources.proxy import layers
 from stepwell._transport.messages import Call, Failure, Unsendable
 from stepwell._transport.pickling import Sealed, Unloadable
 
 Function: TypeAlias = Sealed[Callable[[Any], Any]]
 Result: TypeAlias = Sealed[Any] | Failure | Unsendable
+
+_MISSING = object()
 
 
 @dataclass
@@ -42,6 +46,11 @@ def open_result(result: Result, env_id: int, what: str) -> Any:
     raise error
 
 
+def warn_of_near_names(name: str, guesses: list[str]) -> None:
+    if guess := next(filter(None, guesses), None):
+        warn(f"set_attr has added {name!r}, which the env did not have. {guess}")
+
+
 # What the calls do to an env. These run in the worker.
 
 
@@ -60,5 +69,15 @@ def get_attribute(name: str, env: Any) -> Any:
     return env.get_wrapper_attr(name)
 
 
-def set_attribute(name: str, value: Any, env: Any) -> None:
+def set_attribute(name: str, value: Any, env: Any) -> str:
+    guess = near_name(name, env)
     env.set_wrapper_attr(name, value)
+    return guess
+
+
+def near_name(name: str, env: Any) -> str:
+    """For an attribute that is new to an env, a question that names one very like it, if any."""
+    if any(inspect.getattr_static(layer, name, _MISSING) is not _MISSING for layer in layers(env)):
+        return ""
+    known = {each for layer in layers(env) for each in dir(layer)}
+    return did_you_mean(name, (each for each in known if each.lstrip("_") != name), cutoff=0.75)

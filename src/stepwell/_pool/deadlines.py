@@ -1,43 +1,52 @@
 """Decides from a worker's status whether it is late."""
 
-from dataclasses import dataclass, field
+from time import monotonic
 
+from stepwell._pool.arguments import check_seconds
+from stepwell._pool.clock import RunningClock
 from stepwell._transport.status import Activity, Doing
 
+_LIMIT_OF = {
+    Doing.STEPPING: "step_timeout",
+    Doing.INITIALIZING: "reset_timeout",
+    Doing.BUILDING: "reset_timeout",
+    Doing.RESETTING: "reset_timeout",
+    Doing.AUTORESETTING: "reset_timeout",
+    Doing.CALLING: "call_timeout",
+}
 # A worker that is in none of its envs is given this long at least, whatever the limits are.
 _LEAST_SILENCE = {Doing.WAITING: 2.0, Doing.STARTING: 30.0}
 
 
-@dataclass
 class Deadlines:
-    step_timeout: float | None
-    reset_timeout: float | None
-    _silent_since: dict[int, tuple[Activity, float]] = field(default_factory=dict)
+    """`limits` has those that are set, by the name of the pool's option."""
 
-    @property
-    def any(self) -> bool:
-        return self.step_timeout is not None or self.reset_timeout is not None
+    def __init__(self, **limits: float | None) -> None:
+        checked = {name: check_seconds(seconds, name) for name, seconds in limits.items()}
+        self.limits = {name: seconds for name, seconds in checked.items() if seconds is not None}
+        self._clock = RunningClock(ticks_itself=bool(self.limits))
+        self._silent_since: dict[int, tuple[Activity, float]] = {}
 
     def heard_from(self, worker: int) -> None:
         self._silent_since.pop(worker, None)
 
-    def exceeded(self, worker: int, activity: Activity, now: float, *, owes: bool) -> str | None:
+    def exceeded(self, worker: int, activity: Activity, *, owes: bool) -> str | None:
         """Name the limit that the worker is past, if any. `owes`: a request waits for it."""
         if activity.doing in _LEAST_SILENCE:
-            return self._too_silent(worker, activity, now) if owes else None
-        if activity.doing is Doing.STEPPING:
-            name, limit = "step_timeout", self.step_timeout
-        elif activity.doing in (Doing.BUILDING, Doing.RESETTING, Doing.AUTORESETTING):
-            name, limit = "reset_timeout", self.reset_timeout
-        else:
-            return None
-        return f"{name}={limit:g}" if limit is not None and now - activity.since > limit else None
+            return self._too_silent(worker, activity) if owes else None
+        name = _LIMIT_OF.get(activity.doing)
+        if name in self.limits and self._clock.since(activity.since) > self.limits[name]:
+            return f"{name}={self.limits[name]:g}"
+        return None
 
-    def _too_silent(self, worker: int, activity: Activity, now: float) -> str | None:
+    def close(self) -> None:
+        self._clock = RunningClock(ticks_itself=False)
+
+    def _too_silent(self, worker: int, activity: Activity) -> str | None:
         """A stopped or frozen worker starts no env's clock, and would be waited for for ever."""
-        seen, since = self._silent_since.get(worker, (None, now))
+        seen, since = self._silent_since.get(worker, (None, 0.0))
         if seen != activity:
-            self._silent_since[worker] = activity, now
+            self._silent_since[worker] = activity, monotonic()
             return None
-        limit = max(self.step_timeout or self.reset_timeout or 0, _LEAST_SILENCE[activity.doing])
-        return f"no sign of life for {limit:g} s" if now - since > limit else None
+        limit = max(next(iter(self.limits.values())), _LEAST_SILENCE[activity.doing])
+        return f"no sign of life for {limit:g} s" if self._clock.since(since) > limit else None

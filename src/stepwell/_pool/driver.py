@@ -6,7 +6,7 @@ critical section.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -22,7 +22,7 @@ from stepwell._pool.rows import Ids, Rows, Scope
 from stepwell._pool.supervisor import Supervisor
 from stepwell._pool.waiting import NEVER_ENOUGH, NO_NEWS_SEEN, Awaited, Wait
 from stepwell._transport.board import Board
-from stepwell._transport.messages import Description, Op
+from stepwell._transport.messages import Description, Op, Spaces
 from stepwell._transport.pickling import Sealed
 from stepwell._transport.spaces import Array, count_nonzero
 
@@ -33,12 +33,13 @@ class Driver:
         supervisor: Supervisor,
         board: Board,
         description: Sealed[Description],
+        own_spaces: Mapping[int, Spaces],
         first_seeds: Sequence[int | None],
         *,
         restart: bool,
         stall_after: float | None,
     ) -> None:
-        self.supervisor, self.board = supervisor, board
+        self.supervisor, self.board, self.own_spaces = supervisor, board, own_spaces
         self.ledger = Ledger(
             board.answered, board.answered_at, first_seeds, monotonic, restart=restart
         )
@@ -50,7 +51,12 @@ class Driver:
         self._dispatch = Dispatch(supervisor, board, self.ledger, description, restart=restart)
         self._notices = self._dispatch.notices
         self._twin = HotPath(
-            supervisor, board, self.ledger, self._dispatch.last_good, self._dispatch.carry_out
+            supervisor,
+            board,
+            self.ledger,
+            self._dispatch.last_good,
+            self._dispatch.carry_out,
+            {row: own.action_space for row, own in own_spaces.items()},
         )
         self._hot_path = self._twin.accelerated()
         self.is_native = self._hot_path is not self._twin

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -12,7 +12,13 @@ from gymnasium import Space
 from stepwell._batch import Batch
 from stepwell._errors import Error, UsageError
 from stepwell._pool.arguments import ResetOptions
-from stepwell._pool.calls import call_function, call_method, get_attribute, set_attribute
+from stepwell._pool.calls import (
+    call_function,
+    call_method,
+    get_attribute,
+    set_attribute,
+    warn_of_near_names,
+)
 from stepwell._pool.faults import JUST_RESET
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids, check_ids
@@ -28,8 +34,8 @@ class Envs(ABC):
 
     Attributes:
         num_envs: How many envs there are.
-        observation_space: Of one env.
-        action_space: Of one env.
+        observation_space: The first env's. The others' have the same shapes and dtypes.
+        action_space: Likewise. Each env's actions are checked against its own.
         autoreset: Whether an env whose episode ends is reset in the same step.
         render_mode: The first env's.
         metadata: The first env's.
@@ -42,6 +48,7 @@ class Envs(ABC):
     render_mode: str | None
     metadata: dict[str, Any]
     _origin: Origin
+    _own_action_spaces: Mapping[int, Space[Any]] = {}  # By id, where it may not be the first env's.
 
     @abstractmethod
     def async_reset(
@@ -124,7 +131,7 @@ class Envs(ABC):
                 f"but got {values!r:.80}. For one value, pass [value] * {count}."
             )
         setters = [partial(set_attribute, name, value) for value in values]
-        self._apply(setters, ids, f"set_attr({name!r})", sets=name)
+        warn_of_near_names(name, self._apply(setters, ids, f"set_attr({name!r})", sets=name))
 
     def render(self, ids: Ids | None = None) -> list[Any]:
         """What each env's `render` returns."""

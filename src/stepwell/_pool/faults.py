@@ -11,6 +11,11 @@ _MOST_DETAILS = 3
 _MOST_HEADLINES = 20
 
 JUST_RESET = "Call reset() to go on: it builds what failed again."
+TRY_INITIALIZER = (
+    "A worker process does not run your script. If the env needs something that the script sets "
+    "up, such as a resolver or a flag, do that in a function and pass it as initializer=."
+)
+_LACKS_SET_UP = ("UnsupportedInterpolationType", "UnparsedFlagAccessError")  # OmegaConf, Abseil.
 
 
 @dataclass(eq=False)
@@ -27,6 +32,10 @@ class Fault:
     @classmethod
     def raised(cls, row: int, failure: Failure) -> "Fault":
         headline = f"{{env}} failed in {failure.doing.label}: {failure.summary}"
+        if failure.doing is Doing.INITIALIZING:
+            headline = f"the initializer failed: {failure.summary}"
+        elif failure.summary.startswith(_LACKS_SET_UP):
+            headline += f"\n{TRY_INITIALIZER}"
         return cls(EnvError, headline, row, f"In the worker:\n{failure.traceback}", failure)
 
     def tell(self, name: Callable[[int], str] = "env {}".format) -> str:
@@ -59,7 +68,9 @@ class Loss:
     def fault(self) -> Fault:
         doing = self.activity.doing
         who = "its block of envs" if self.culprit is None else "{env}"
-        if self.was_working:
+        if doing is Doing.INITIALIZING:
+            moment = f"in {doing.label}"
+        elif self.was_working:
             moment = f"while {who} was in {doing.label}"
         else:
             moment = "during start-up" if doing is Doing.STARTING else "while no env was running"

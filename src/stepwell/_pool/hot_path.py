@@ -5,16 +5,19 @@ The C does only the usual case. Every other call it passes on to here, untouched
 
 import copy
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from gymnasium import Space
 
 from stepwell._batch import Batch, Finals
 from stepwell._errors import EnvError, Replaced, name_envs
 from stepwell._native import is_built
 from stepwell._pool.faults import Fault
-from stepwell._pool.ledger import Ledger, Outcome, Results
+from stepwell._pool.ledger import Ledger, Outcome, Results, Warn
 from stepwell._pool.rows import Ids, Rows, Scope
 from stepwell._pool.supervisor import Supervisor
 from stepwell._pool.waiting import Wait, poll
@@ -26,6 +29,8 @@ from stepwell._transport.memory import fence
 from stepwell._transport.messages import Op
 from stepwell._transport.pickling import Sealed, Unloadable, load_result, seal
 from stepwell._transport.spaces import Array, count_nonzero, object_column
+
+NAN_IS_TOLD_ONCE = "It is passed on, and the pool will not say so again."
 
 Seeds: TypeAlias = Sequence[int | None] | None
 Options: TypeAlias = Sequence[Sealed[dict[str, Any]] | None] | None
@@ -73,13 +78,15 @@ class HotPath:
         ledger: Ledger,
         last_good: Frame | None,
         carry_out: CarryOut,
+        action_spaces: Mapping[int, Space[Any]],
     ) -> None:
         self.supervisor, self.board, self.ledger = supervisor, board, ledger
         self.last_good = last_good
         self.layout, self.action_layout = board.observation_layout, board.action_layout
-        self.checker = ActionChecker(board.action_layout)
+        self.checker = ActionChecker(board.action_layout, action_spaces, self._observed_nan)
         self.alarm = Alarm(board.alarm_cells, len(supervisor.links))
         self._carry_out = carry_out
+        self._has_warned_of_nan = False
 
     def accelerated(self) -> Exchanging:
         """The native twin, where there is one."""
@@ -117,7 +124,7 @@ class HotPath:
                 with self.supervisor.critical.lock:
                     due = ledger.needs_reset(rows)
                 op, used = Op.STEP, ~due if count_nonzero(due) else None
-            columns = self.checker.columns(actions, steps.ids, used)
+            columns = self.checker.columns(actions, steps.ids, used, steps.numbers)
             if used is not None:
                 steps, resets = rows.divide(due)
             attached = self._seal_objects(steps, columns) if self.action_layout.has_pickled else {}
@@ -136,6 +143,13 @@ class HotPath:
             if concerns_others:
                 self.supervisor.waiters.announce()
         return rows
+
+    def _observed_nan(self, row: int) -> bool:
+        with self.supervisor.critical.lock:
+            self.supervisor.check_open()
+            return any(
+                a.dtype.kind == "f" and np.isnan(a[row]).any() for a in self.board.now.arrays
+            )
 
     def _seal_objects(self, rows: Rows, columns: list[Array]) -> dict[int, Sealed[Any]]:
         remote = self.supervisor.backend.remote
@@ -208,10 +222,21 @@ class HotPath:
             if fault is not None:
                 self._carry_out(ledger.on_unreadable(row, fault), False, {})
                 return None
+            if not self._has_warned_of_nan and self._warn_of_nan(wait.scope, rows, results.rewards):
+                return None  # A filter may make the warning an error, which must lose no row.
             ledger.take(rows, results)
             if self.last_good is not None:
                 self.last_good.copy_observations_from(self.board.now, rows.index)
         return batch
+
+    def _warn_of_nan(self, scope: Scope, rows: Rows, rewards: Array) -> bool:
+        if not count_nonzero(is_nan := np.isnan(rewards)):
+            return False
+        self._has_warned_of_nan = True
+        row = int(rows.numbers[is_nan.nonzero()[0][0]])
+        message = f"{scope.name(row)} returned a reward that is NaN. {NAN_IS_TOLD_ONCE}"
+        self._carry_out([Warn([row], message)], False, {})
+        return True
 
     def _read(self, rows: Rows) -> tuple[Results, Copied, Array, Copied | None]:
         """Also the positions of the rows that ended and were reset, and what their steps gave."""

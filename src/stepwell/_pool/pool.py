@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from time import monotonic
 from typing import Any, Literal
 
@@ -31,6 +32,7 @@ from stepwell._seeding import Seed, seeds_for
 from stepwell._sources import resolve
 from stepwell._sources.base import Recipe, Source
 from stepwell._transport.messages import Assignment
+from stepwell._transport.pickling import seal
 
 EnvSource = str | Callable[..., Any]
 
@@ -52,8 +54,10 @@ class Pool(View):
         on_error: "raise", or "restart" to build a failed env again and cut its episode.
         step_timeout: Seconds that one env's own step may take before its worker is killed.
         reset_timeout: The same for its construction or reset.
+        call_timeout: The same for `call`, `get_attr`, `set_attr` and `render`.
         stall_after: Seconds of waiting before a `StallWarning`. None is silent.
         isolate_rng: Whether each env gets its own state of `random` and `numpy.random`.
+        initializer: Called in each worker process, before anything of the env's is unpickled.
         worker_env: Environment variables for workers, or a function from a worker's index to them.
         ray_options: Options of each Ray actor.
     """
@@ -74,8 +78,10 @@ class Pool(View):
         on_error: Literal["raise", "restart"] = "raise",
         step_timeout: float | None = None,
         reset_timeout: float | None = None,
+        call_timeout: float | None = None,
         stall_after: float | None = 60,
         isolate_rng: bool | None = None,
+        initializer: Callable[[], object] | None = None,
         worker_env: WorkerEnv | None = None,
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -83,13 +89,13 @@ class Pool(View):
         check_type(wrappers, "wrappers", Sequence, "a list of callables")
         check_type(observation_space, "observation_space", Space, "a Gymnasium space")
         check_type(action_space, "action_space", Space, "a Gymnasium space")
+        check_type(initializer, "initializer", Callable, "a function that takes no arguments")
         autoreset = check_flag(autoreset, "autoreset")
         isolate_rng = None if isolate_rng is None else check_flag(isolate_rng, "isolate_rng")
         if on_error not in ("raise", "restart"):
             raise UsageError(f"on_error must be 'raise' or 'restart', not {on_error!r}.")
         deadlines = Deadlines(
-            check_seconds(step_timeout, "step_timeout"),
-            check_seconds(reset_timeout, "reset_timeout"),
+            step_timeout=step_timeout, reset_timeout=reset_timeout, call_timeout=call_timeout
         )
         stall_after = check_seconds(stall_after, "stall_after")
         is_list = isinstance(env, Sequence) and not isinstance(env, str)
@@ -105,33 +111,50 @@ class Pool(View):
 
         name = source.default_backend if backend is None else backend
         kind = backend_class(name)
-        _check_backend(name, kind, source, deadlines, recipe, worker_env, ray_options)
+        _check_backend(
+            name,
+            kind,
+            source,
+            deadlines,
+            recipe,
+            ray_options,
+            worker_env=worker_env,
+            initializer=initializer,
+        )
         if name == "thread":
             recipe = recipe.for_threads()
+        elif name == "process":
+            recipe = replace(recipe, on_this_machine=True)
         if workers is None:
             workers = kind.default_workers(count, source.step_seconds)
         workers = min(check_count(workers, "workers"), count)
         check_workers_fit(kind, count, workers)
 
         blocks, seeds = Blocks(count, workers), seeds_for(seed, range(count))
+        prepare = None if initializer is None else seal(initializer, "initializer", remote=True)
         assignments = []
         for worker, rows in enumerate(blocks.ranges):
             own_seeds = seeds[rows.start : rows.stop]
             maker = source.engine_maker(rows, recipe, own_seeds, remote=kind.remote)
-            assignments.append(Assignment(maker, rows, count, own_seeds[0], {}, (worker, workers)))
+            assignments.append(
+                Assignment(
+                    maker, rows, count, own_seeds[0], {}, (worker, workers), initializer=prepare
+                )
+            )
         options = BackendOptions(
             variables_by_worker(worker_env, workers), ray_options, source.step_seconds
         )
         origin = Origin(env, recipe.env_kwargs, source, is_list, name, workers, seeds[0])
 
         supervisor = Supervisor(kind(options), blocks, assignments, deadlines)
-        startup = Startup(supervisor, stall_after)
+        startup = Startup(supervisor, stall_after, suggests_initializer=kind.remote and not prepare)
         try:
             description, board = startup.run(seeds)
             driver = Driver(
                 supervisor,
                 board,
                 description,
+                startup.own_spaces,
                 seeds if source.takes_seeds else (),
                 restart=on_error == "restart",
                 stall_after=stall_after,
@@ -150,7 +173,7 @@ class Pool(View):
     def close(self) -> None:
         """Close every env and end the workers. A second call does nothing.
 
-        A step in progress gets 2 s and the envs' own `close` 10 s; then the workers are killed.
+        A step in progress gets 2 s and each env's own `close` 10 s; then the workers are killed.
         """
         self._driver.close()
 
@@ -171,17 +194,18 @@ def _check_backend(
     source: Source,
     deadlines: Deadlines,
     recipe: Recipe,
-    worker_env: WorkerEnv | None,
     ray_options: Mapping[str, Any] | None,
+    **for_processes: object,
 ) -> None:
     """Refuse what a backend cannot do, rather than ignore it."""
     if ray_options is not None and name != "ray":
         raise UsageError(f"ray_options needs backend='ray', not {name!r}.")
     reason = None
-    if deadlines.any and not kind.remote:
-        reason = "step_timeout and reset_timeout need a worker that can be killed"
-    elif worker_env is not None and not kind.remote:
-        reason = "worker_env needs workers that are processes"
+    given = [option for option, value in for_processes.items() if value is not None]
+    if deadlines.limits and not kind.remote:
+        reason = f"{next(iter(deadlines.limits))} needs a worker that can be killed"
+    elif given and not kind.remote:
+        reason = f"{given[0]} needs workers that are processes"
     elif name == "thread" and recipe.isolate_rng:
         reason = "isolate_rng swaps generators that all threads share"
     elif name == "thread":

@@ -6,25 +6,30 @@ from functools import partial
 from time import monotonic
 
 from stepwell._backends.base import Link
-from stepwell._errors import warn
+from stepwell._errors import name_envs, warn
+from stepwell._pool.clock import RunningClock
 from stepwell._pool.rows import Blocks
 from stepwell._pool.waiting import poll
 from stepwell._transport.messages import Close, EnvsClosed, Notice
 from stepwell._transport.status import STOP, Doing
 
 STEP_GRACE = 2.0
-CLOSE_GRACE = 10.0
+CLOSE_GRACE = 10.0  # For each env.
 _EXIT_GRACE = 3.0  # For the interpreter's own exit, which a thread of an env's can hold up.
 
 
 class _Leaving:
-    def __init__(self, link: Link, rows: range) -> None:
-        self.link, self._rows = link, rows
+    def __init__(self, link: Link, rows: range, clock: RunningClock) -> None:
+        self.link, self._rows, self._clock = link, rows, clock
         self.notices: list[Callable[[], None]] = []
-        self._closing = self._envs_closed = False
+        self._closing: int | None = None  # The row of the latest env that was seen to close.
+        self._envs_closed = False
         link.status.cells[STOP] = 1
         link.post(Close())
-        self._deadline = monotonic() + STEP_GRACE
+        self._allow(STEP_GRACE)
+
+    def _allow(self, seconds: float) -> None:
+        self._since, self._allowed = monotonic(), seconds
 
     def is_over(self) -> bool:
         """Whether the worker has ended or its time is up."""
@@ -35,12 +40,14 @@ class _Leaving:
         except EOFError:
             return True
         activity = self.link.status.read()
-        if activity.doing is Doing.CLOSING and not self._closing:
-            self._closing, self._deadline = True, monotonic() + CLOSE_GRACE
-        late = monotonic() > self._deadline
-        if late and self._closing and not self._envs_closed:
-            row = self._rows[max(activity.row, 0)]
-            self._complain(f"gave up on env {row}'s close() after {CLOSE_GRACE:g} s.")
+        if activity.doing is Doing.CLOSING and activity.row != self._closing:
+            self._closing = activity.row
+            self._allow(CLOSE_GRACE)
+        late = self._clock.since(self._since) > self._allowed
+        if late and self._closing is not None and not self._envs_closed:
+            row, *rest = self._rows[max(self._closing, 0) :]
+            unclosed = f" That leaves {name_envs(rest)} unclosed." if rest else ""
+            self._complain(f"gave up on env {row}'s close() after {CLOSE_GRACE:g} s.{unclosed}")
         return late or not alive
 
     def _read_replies(self) -> None:
@@ -49,7 +56,8 @@ class _Leaving:
                 if type(reply) is Notice:
                     self.notices.append(reply.issue)
                 elif type(reply) is EnvsClosed:
-                    self._envs_closed, self._deadline = True, monotonic() + _EXIT_GRACE
+                    self._envs_closed = True
+                    self._allow(_EXIT_GRACE)
                     for row, failure in reply.failures.items():
                         self._complain(
                             f"env {self._rows[row]} failed in close():\n{failure.traceback}"
@@ -61,7 +69,8 @@ class _Leaving:
 
 def dismiss(links: Mapping[int, Link], blocks: Blocks) -> list[Callable[[], None]]:
     """Return the warnings and output to issue. Whoever is left is for the caller to kill."""
-    everyone = [_Leaving(link, blocks.ranges[worker]) for worker, link in links.items()]
+    clock = RunningClock(ticks_itself=False)
+    everyone = [_Leaving(link, blocks.ranges[worker], clock) for worker, link in links.items()]
     remaining = everyone
     while remaining := [leaving for leaving in remaining if not leaving.is_over()]:
         descriptors = (leaving.link.read_descriptor for leaving in remaining)

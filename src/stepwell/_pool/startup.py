@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from time import monotonic
 
-from stepwell._errors import StallWarning, name_envs, warn
-from stepwell._pool.faults import Fault, Loss, compose_error
+from stepwell._errors import StallWarning, UsageError, name_envs, warn
+from stepwell._pool.faults import TRY_INITIALIZER, Fault, Loss, compose_error
 from stepwell._pool.limits import check_board_fits
 from stepwell._pool.supervisor import Supervisor
 from stepwell._pool.waiting import Awaited, poll
@@ -19,6 +19,7 @@ from stepwell._transport.messages import (
     Opened,
     Reply,
     Request,
+    Spaces,
 )
 from stepwell._transport.pickling import Sealed
 from stepwell._transport.spaces import Layout
@@ -31,7 +32,12 @@ class Startup:
     env, the board is sized from env 0, and then the workers build the rest.
     """
 
-    def __init__(self, supervisor: Supervisor, stall_after: float | None) -> None:
+    def __init__(
+        self, supervisor: Supervisor, stall_after: float | None, *, suggests_initializer: bool
+    ) -> None:
+        self.own_spaces: dict[int, Spaces] = {}
+        self._suggests_initializer = suggests_initializer
+        self._opened: dict[int, Opened] = {}
         self._supervisor, self._stall_after = supervisor, stall_after
         self._blocks = supervisor.blocks.ranges
         self._board: Board | None = None
@@ -51,6 +57,9 @@ class Startup:
         self._board = supervisor.backend.board = board
         board.seeds[:] = [0 if seed is None else seed % 2**62 + 1 for seed in seeds]
         self._ask_all(lambda worker: supervisor.post(worker, Open(sealed, build=True), self))
+        for worker, opened in self._opened.items():
+            rows = self._blocks[worker]
+            self.own_spaces |= {rows[row]: own for row, own in opened.own_spaces.open().items()}
         return sealed, board
 
     def abandon(self) -> None:
@@ -71,7 +80,7 @@ class Startup:
             while self._notices:
                 self._notices.pop(0)()
             if self._faults:
-                raise compose_error(self._faults, sorted, _name, "The pool was not started.")
+                raise compose_error(self._faults, sorted, _name, self._advice())
             if not self._pending:
                 return
             if stall_after and (seconds := monotonic() - started) >= stall_after:
@@ -80,6 +89,16 @@ class Startup:
                 awaited = Awaited(f"{name_envs(rows)} to be built", rows, _name)
                 warn(supervisor.describe_stall(awaited, seconds), StallWarning)
             poll(supervisor.watched, max(supervisor.next_patrol - monotonic(), 0.0))
+
+    def _advice(self) -> str:
+        unexplained = any(
+            fault.failure is not None
+            and not isinstance(fault.failure.exception(), UsageError)
+            and TRY_INITIALIZER not in fault.headline
+            for fault in self._faults.values()
+        )
+        hint = f" {TRY_INITIALIZER}" if unexplained and self._suggests_initializer else ""
+        return f"The pool was not started.{hint}"
 
     def introduction(self) -> Request:
         return Describe()
@@ -90,6 +109,8 @@ class Startup:
             self._faults[row] = Fault.raised(row, reply.failure)
         elif type(reply) is Described:
             self._descriptions[worker] = reply.description
+        elif type(reply) is Opened:
+            self._opened[worker] = reply
         elif type(reply) is Notice:
             self._notices.append(reply.issue)
         if type(reply) in (Failed, Described, Opened):

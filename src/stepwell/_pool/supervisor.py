@@ -160,9 +160,9 @@ class Supervisor:
                     self._deadlines.heard_from(worker)
             if patrols:
                 self.next_patrol = now + _PATROL_INTERVAL
-                for worker, link in links.items() if self._deadlines.any else ():
+                for worker, link in links.items() if self._deadlines.limits else ():
                     activity, owes = link.status.read(), listener.awaits(worker)
-                    if limit := self._deadlines.exceeded(worker, activity, now, owes=owes):
+                    if limit := self._deadlines.exceeded(worker, activity, owes=owes):
                         late[worker] = limit
         for worker in heard:
             if not self._hear(worker, links[worker], listener):
@@ -244,6 +244,8 @@ class Supervisor:
         doing, row, since, _ = link.status.read()
         if doing in (Doing.STARTING, Doing.WAITING):
             return f"Worker {worker} is in none of its envs: starting, or stopped."
+        if doing is Doing.INITIALIZING:
+            return f"Worker {worker} has been in {doing.label} for {monotonic() - since:.3g} s."
         who = "its envs" if row == WHOLE_BLOCK else awaited.name(self.blocks.ranges[worker][row])
         return (
             f"Worker {worker} has been in {doing.label} of {who} for {monotonic() - since:.3g} s."
@@ -275,6 +277,7 @@ class Supervisor:
                     link.kill()
                     link.close()
                 self.links[:] = [None] * len(self.links)
+                self._deadlines.close()
                 self.backend.close()
 
     def _disown(self) -> None:

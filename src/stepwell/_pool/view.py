@@ -19,7 +19,7 @@ from stepwell._pool.hot_path import Options, Seeds
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids
 from stepwell._seeding import Seed, seeds_for
-from stepwell._transport.messages import Description, Op
+from stepwell._transport.messages import Description, Op, Spaces
 from stepwell._transport.pickling import seal
 from stepwell._transport.spaces import Array
 
@@ -41,8 +41,13 @@ class View(Envs):
         parent: "View | None" = None,
     ) -> None:
         self.num_envs = len(numbers)
-        self.observation_space = description.observation_space
-        self.action_space = description.action_space
+        usual = Spaces(description.observation_space, description.action_space)
+        own = driver.own_spaces
+        self.observation_space, self.action_space = first = own.get(int(numbers[0]), usual)
+        spaces = (own.get(number, usual) for number in (numbers.tolist() if own else ()))
+        self._own_action_spaces = {
+            i: each.action_space for i, each in enumerate(spaces) if each is not first
+        }
         self.render_mode, self.metadata = description.render_mode, description.metadata
         self._driver, self._scope, self._op = driver, driver.new_scope(numbers), op
         self._description, self._origin = description, origin

@@ -15,8 +15,9 @@ from stepwell._engines.base import Engine
 from stepwell._engines.block import BlockEngine, Simulator
 from stepwell._engines.roster import Env
 from stepwell._sources.foreign import as_gymnasium, with_spaces
+from stepwell._sources.shared_data import SharingPickler
 from stepwell._sources.thread_gate import ThreadGate
-from stepwell._transport.pickling import Sealed, seal
+from stepwell._transport.pickling import Sealed, ValuePickler, seal
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Recipe:
     action_space: Space[Any] | None = None
     isolate_rng: bool | None = None
     gate: ThreadGate | None = None
+    on_this_machine: bool = False  # The workers are processes that can open the caller's files.
 
     def for_threads(self) -> "Recipe":
         """Threads share the global generators, so no env gets its own by default."""
@@ -73,10 +75,14 @@ class PythonSource(Source):
     _pickles: dict[bytes, Sealed[Callable[[], Env]]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
+    _instances: dict[int, object] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def engine_maker(
         self, rows: range, recipe: Recipe, seeds: Sequence[int | None], *, remote: bool
     ) -> Callable[..., Engine]:
+        pickler = SharingPickler if recipe.on_this_machine else ValuePickler
         by_id: dict[int, Sealed[Callable[[], Env]]] = {}
 
         def sealed(index: int) -> Sealed[Callable[[], Env]]:
@@ -84,7 +90,7 @@ class PythonSource(Source):
             if id(factory) not in by_id:
                 what = f"the factory of env {index}, with its env_kwargs and wrappers,"
                 build: Callable[[], Env] = partial(recipe.build, factory)
-                packed = seal(build, what, remote=remote)
+                packed = seal(build, what, remote=remote, pickler=pickler)
                 if remote:
                     digest = hashlib.sha256(pickle.dumps(packed)).digest()
                     packed = self._pickles.setdefault(digest, packed)
@@ -94,7 +100,11 @@ class PythonSource(Source):
         shared = len(self.factories) == 1
         factories = [sealed(0)] * len(rows) if shared else [sealed(row) for row in rows]
         return partial(
-            AwaitingLoop, factories=factories, isolate_rng=recipe.isolate_rng, seeds=seeds
+            AwaitingLoop,
+            factories=factories,
+            isolate_rng=recipe.isolate_rng,
+            seeds=seeds,
+            instances=self._instances,
         )
 
 

@@ -8,7 +8,7 @@ from gymnasium import Space, spaces
 
 from stepwell._errors import UsageError
 from stepwell._sources.proxy import Proxy, class_names, layers
-from stepwell._transport.spaces import ObjectSpace
+from stepwell._transport.spaces import ObjectSpace, conform_flag
 
 
 class OldGymEnv(Proxy):
@@ -72,8 +72,9 @@ class OldGymEnv(Proxy):
         if isinstance(done, Mapping):
             raise TypeError("step() returned a `done` for each agent. Use a MultiAgentPool.")
         info = {} if info is None else info
+        done = conform_flag(done, "done")
         truncated = bool(done and isinstance(info, Mapping) and info.get("TimeLimit.truncated"))
-        return obs, reward, bool(done) and not truncated, truncated, info
+        return obs, reward, done and not truncated, truncated, info
 
     def render(self, *args: Any, **kwargs: Any) -> Any:
         # Before 0.26 the mode is an argument, and its default opens a window.

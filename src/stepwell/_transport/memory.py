@@ -35,8 +35,14 @@ class SharedMemory:
             self._mapping = mmap.mmap(self.descriptor, size)
         return self._mapping
 
+    def close_descriptor(self) -> None:
+        """For when no further process has to inherit it. The mapping stays."""
+        if self.descriptor >= 0:
+            descriptor, self.descriptor = self.descriptor, -1
+            os.close(descriptor)
+
     def close(self) -> None:
-        os.close(self.descriptor)
+        self.close_descriptor()
         if self._mapping is not None:
             # While an array still points into it, the mapping lives on and goes with that array.
             with contextlib.suppress(BufferError):

@@ -18,6 +18,11 @@ from stepwell._transport.status import Doing
 Setter: TypeAlias = Sealed[Callable[[Any], Any]]
 
 
+class Spaces(NamedTuple):
+    observation_space: Space[Any]
+    action_space: Space[Any]
+
+
 @dataclass(frozen=True)
 class Description:
     """What the caller needs to know about an env that it never builds."""
@@ -71,6 +76,7 @@ class Assignment(NamedTuple):
     place: tuple[int, int]  # Its index among the workers that share an alarm, and their number.
     envs_on_machine: int | None = None  # Where that is not all of them.
     report_every: float = 0.0  # The least seconds between two reports of rows in async use.
+    initializer: Sealed[Callable[[], object]] | None = None
 
 
 class Describe(NamedTuple):
@@ -149,7 +155,7 @@ class Described(NamedTuple):
 
 
 class Opened(NamedTuple):
-    pass
+    own_spaces: Sealed[dict[int, Spaces]]  # Of the envs whose spaces are not env 0's.
 
 
 class Failed(NamedTuple):

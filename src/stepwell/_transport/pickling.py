@@ -4,12 +4,13 @@ import contextlib
 import io
 import pickle
 import struct
+import sys
 import weakref
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -17,6 +18,7 @@ import numpy as np
 
 from stepwell._errors import UsageError
 from stepwell._signals import pass_on_if_from_handler
+from stepwell._transport.initializer import on_arrival
 from stepwell._transport.spaces import Array
 
 T = TypeVar("T")
@@ -37,7 +39,11 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:
             return _make_code, (*self.dispatch_table[CodeType](value), value.co_filename)
+        if isinstance(value, type | FunctionType):
+            _send_orphan_by_value(value.__module__)
         reduced = super().reducer_override(value)
+        if type(value) is FunctionType and type(reduced) is tuple and len(reduced) == _WITH_SETTER:
+            return *reduced[:-1], partial(_fill_function, reduced[-1])
         if isinstance(value, type) and type(reduced) is tuple and len(reduced) == _WITH_SETTER:
             _DEFINED_HERE.setdefault(value, True)
             return *reduced[:-1], partial(_fill_class, reduced[-1])
@@ -48,16 +54,28 @@ def _fill_class(set_state: Any, kind: type, state: Any) -> None:
     is_new = kind not in _DEFINED_HERE
     if not _DEFINED_HERE.setdefault(kind, False) and (is_new or _RENEW_CLASSES.get()):
         set_state(kind, state)
+        on_arrival(kind)
+
+
+def _fill_function(set_state: Any, function: FunctionType, state: Any) -> None:
+    set_state(function, state)
+    on_arrival(function)
+
+
+def _send_orphan_by_value(name: str | None) -> None:
+    """A file can be loaded as `plugins.maze` where there is no `plugins` to import it from."""
+    if name in sys.modules and name.partition(".")[0] not in sys.modules:
+        cloudpickle.register_pickle_by_value(sys.modules[name])
 
 
 def _make_code(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:
     return make(*arguments).replace(co_filename=filename)
 
 
-def dump_by_value(value: Any) -> bytes:
+def dump_by_value(value: Any, pickler: type[ValuePickler] = ValuePickler) -> bytes:
     """Pickle anything that can be: lambdas, closures and the classes of the main script too."""
     file = io.BytesIO()
-    ValuePickler(file).dump(value)
+    pickler(file).dump(value)
     return file.getvalue()
 
 
@@ -70,9 +88,11 @@ class Sealed(Generic[T]):
 
     __slots__ = ("_content", "_remote")
 
-    def __init__(self, value: T, *, remote: bool) -> None:
+    def __init__(
+        self, value: T, *, remote: bool, pickler: type[ValuePickler] = ValuePickler
+    ) -> None:
         self._remote = remote
-        self._content: Any = dump_by_value(value) if remote else value
+        self._content: Any = dump_by_value(value, pickler) if remote else value
 
     def open(self, *, renew_classes: bool = False, result_of: str | None = None) -> T:
         """A class that came by value before keeps its attributes and globals, unless renewed.
@@ -90,10 +110,12 @@ class Sealed(Generic[T]):
         return value
 
 
-def seal(value: T, what: str, *, remote: bool) -> Sealed[T]:
+def seal(
+    value: T, what: str, *, remote: bool, pickler: type[ValuePickler] = ValuePickler
+) -> Sealed[T]:
     """Seal an argument of the caller's, or refuse it by the name `what`."""
     try:
-        return Sealed(value, remote=remote)
+        return Sealed(value, remote=remote, pickler=pickler)
     except Exception as error:
         pass_on_if_from_handler(error)
         raise UsageError(

@@ -1,6 +1,7 @@
 """A space as a flat list of leaves, worked out once so that a step only walks a list."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import singledispatch
 from typing import Any, TypeAlias
@@ -224,9 +225,33 @@ def conform_observation(leaf: Leaf, value: Any) -> Array:
     return cast
 
 
+def to_array(value: Any) -> Array:
+    """Also of a CPU tensor, or a list of them, that has a gradient or a dtype that NumPy lacks."""
+    if hasattr(value, "detach"):
+        value = value.detach()
+        if str(getattr(value, "dtype", "")).startswith(("torch.bfloat", "torch.float8")):
+            value = value.float()
+    elif type(value) in (list, tuple) and value and hasattr(value[0], "detach"):
+        value = [to_array(each) for each in value]
+    return np.asarray(value)
+
+
+def conform_flag(flag: Any, name: str) -> bool:
+    """Python takes `[False, False]`, `"no"` and NaN for true, which would end the episode."""
+    if type(flag) is bool:
+        return flag
+    if flag is None or (isinstance(flag, dict | list | tuple) and not flag):
+        return False
+    with suppress(ValueError):  # A ragged list.
+        array = to_array(flag)
+        if array.size == 1 and array.dtype.kind in "biuf" and not np.isnan(array).any():
+            return bool(array.item())
+    raise TypeError(f"{name} must be one bool, not {flag!r:.80}")
+
+
 def conform_reward(reward: Any) -> float:
     """Return a reward that comes in an array, a tensor or a list as the one number it holds."""
-    array = np.asarray(reward)
+    array = to_array(reward)
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise TypeError(f"the reward must be one number, not {reward!r:.80}") from None
     return float(array.item())

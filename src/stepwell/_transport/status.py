@@ -14,6 +14,7 @@ class Doing(IntEnum):
     AUTORESETTING = 5  # The step's own results are on the board.
     CALLING = 6
     CLOSING = 7
+    INITIALIZING = 8
 
     @property
     def label(self) -> str:
@@ -29,6 +30,7 @@ _LABELS = {
     Doing.AUTORESETTING: "reset()",
     Doing.CALLING: "a call",
     Doing.CLOSING: "close()",
+    Doing.INITIALIZING: "the initializer",
 }
 
 # The cells of a status. The worker writes all but STOP, by which the caller calls its work off.

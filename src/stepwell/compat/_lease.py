@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from stepwell._agents.fixed import fixed_view
-from stepwell._errors import EnvError, Replaced, UsageError
+from stepwell._errors import EnvError, Replaced, UsageError, warn
 from stepwell._pool.envs import Envs
 from stepwell._pool.faults import JUST_RESET
 from stepwell._pool.pool import EnvSource, Pool
@@ -50,6 +50,19 @@ class Lease:
 def rows_missing() -> Replaced:
     """For a `recv` that has returned with no time limit, but without some of the round's rows."""
     return Replaced("another thread has reset some of these envs meanwhile. Reset to go on.")
+
+
+def warn_of_fork(
+    option: str, method: str | None, source: EnvsOrFactories, pool_options: Mapping[str, Any]
+) -> None:
+    """A program that asks for a fork may count on its envs to inherit its state."""
+    if method != "fork" or isinstance(source, Envs) or pool_options.get("initializer"):
+        return
+    if pool_options.get("backend") not in ("thread", "inline"):
+        warn(
+            f"{option}='fork' has no effect: workers are fresh interpreters, and do not inherit "
+            f"what this program has set up. Pass initializer= for that, or leave {option} out."
+        )
 
 
 def as_env_raised(error: EnvError) -> Exception:

@@ -4,6 +4,8 @@ from typing import Any
 
 import gymnasium
 
+from stepwell._pool.calls import near_name
+
 
 def has_attribute(name: str, env: Any) -> bool:
     try:
@@ -13,11 +15,13 @@ def has_attribute(name: str, env: Any) -> bool:
     return True
 
 
-def set_on_outermost(name: str, value: Any, env: Any) -> None:
+def set_on_outermost(name: str, value: Any, env: Any) -> str:
+    guess = near_name(name, env)
     if isinstance(env, gymnasium.Env):
         setattr(env, name, value)
     else:  # A stand-in for one env of a block, which would take the value and forget it.
         env.set_wrapper_attr(name, value)
+    return guess
 
 
 def run_method(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], env: Any) -> Any:

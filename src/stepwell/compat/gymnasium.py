@@ -20,7 +20,7 @@ from stepwell._errors import UsageError
 from stepwell._pool.arguments import check_count
 from stepwell._pool.calls import call_method
 from stepwell._transport.messages import Op
-from stepwell.compat._lease import POOL_OPTIONS, EnvsOrFactories, Lease, unwrapping
+from stepwell.compat._lease import POOL_OPTIONS, EnvsOrFactories, Lease, unwrapping, warn_of_fork
 from stepwell.compat._vector_arguments import (
     ObservationMode,
     observation_spaces,
@@ -47,7 +47,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         env_fns: A factory per env; or a pool, a view or a seat, which is closed with this object.
         shared_memory: Has no effect: each part of an observation travels the fastest way it can.
         copy: False saves a copy of the observations, which must then be left unchanged.
-        context: Has no effect: workers are always fresh interpreters.
+        context: Workers are always fresh interpreters, so "fork" gets a warning.
         daemon: Has no effect: workers end with their parent, and may have children.
         worker: Must be None.
         observation_mode: "same", "different", or the batched and the single observation space.
@@ -76,6 +76,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self.env_fns, self.copy, self.observation_mode = env_fns, copy, observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
 
+        warn_of_fork("context", context, env_fns, pool_options)
         self._lease: Lease = unwrapping(Lease, env_fns, pool_options, _OPS[self.autoreset_mode])
         self._envs = envs = self._lease.envs
         try:

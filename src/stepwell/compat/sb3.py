@@ -8,13 +8,13 @@ import numpy as np
 from stable_baselines3.common import vec_env
 
 from stepwell._errors import UsageError, warn
-from stepwell._pool.calls import get_attribute
+from stepwell._pool.calls import get_attribute, warn_of_near_names
 from stepwell._transport.infos import Infos
 from stepwell._transport.messages import Op
 from stepwell._transport.spaces import Array
 from stepwell.compat import _sb3_calls
 from stepwell.compat._endings import endings
-from stepwell.compat._lease import EnvsOrFactories, Lease, rows_missing, unwrapping
+from stepwell.compat._lease import EnvsOrFactories, Lease, rows_missing, unwrapping, warn_of_fork
 
 __all__ = ["VecEnv"]
 
@@ -28,13 +28,14 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
 
     Args:
         env_fns: A factory per env; or a pool, a view or a seat, which is closed with this object.
-        start_method: Has no effect: workers are always fresh interpreters.
+        start_method: Workers are always fresh interpreters, so "fork" gets a warning.
         **pool_options: As for `stepwell.Pool`.
     """
 
     def __init__(
         self, env_fns: EnvsOrFactories, start_method: str | None = None, **pool_options: Any
     ) -> None:
+        warn_of_fork("start_method", start_method, env_fns, pool_options)
         self._lease: Lease = unwrapping(Lease, env_fns, pool_options, Op.STEP_WITH_AUTORESET)
         self._envs = envs = self._lease.envs
         try:
@@ -101,7 +102,8 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
     def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
         """Set an attribute on each env's outermost wrapper, as SB3 does."""
         function = partial(_sb3_calls.set_on_outermost, attr_name, value)
-        self._apply(function, indices, f"set_attr({attr_name!r})", sets=attr_name)
+        guesses = self._apply(function, indices, f"set_attr({attr_name!r})", sets=attr_name)
+        warn_of_near_names(attr_name, guesses)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: _Indices = None, **method_kwargs: Any

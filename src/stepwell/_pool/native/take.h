@@ -119,6 +119,7 @@ static Verdict work_out_results(HotPath *self, Taking *taking) {
         for (Py_ssize_t k = i * objectives; k < (i + 1) * objectives; k++) {
             if (stepped) returns[k] += rewards[k];
             else returns[k] = rewards[k] = 0.0;
+            if (isnan(rewards[k])) return ODD;
         }
         if (renewed) {
             taking->ended[taking->ended_count] = *pick;

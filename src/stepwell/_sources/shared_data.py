@@ -1,0 +1,61 @@
+"""Pickles a factory so that what it shares with other processes stays shared."""
+
+import mmap
+import os
+import sys
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepwell._transport.pickling import ValuePickler
+
+
+class _Region(NamedTuple):
+    file: str
+    mode: Any
+    offset: int
+    size: int
+
+
+class SharingPickler(ValuePickler):
+    """For workers on this machine."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (np.ndarray, np.memmap) and value.size:
+            return self._reduce_array(value)
+        managers = sys.modules.get("multiprocessing.managers")
+        if managers and isinstance(value, managers.BaseProxy):
+            rebuild, (*arguments, options) = value.__reduce__()  # It leaves its manager's key out.
+            return rebuild, (*arguments, options | {"authkey": bytes(value._authkey)})
+        return super().reducer_override(value)
+
+    def _reduce_array(self, value: Any) -> Any:
+        """A mapped file goes by name. A copy-on-write map may differ from its file, so not that."""
+        whole = value
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        is_map = isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap)
+        if not is_map or whole.mode == "c" or not os.path.isfile(whole.filename or ""):
+            return NotImplemented
+        mode = "r" if whole.mode == "r" else "r+"  # "w+" would empty the file.
+        region = _Region(os.fspath(whole.filename), mode, whole.offset, whole.nbytes)
+        start = value.ctypes.data - whole.ctypes.data
+        form = value.shape, value.dtype, start, value.strides
+        return _map, (region, type(value), *form, value.flags.writeable)
+
+
+_maps: "weakref.WeakValueDictionary[_Region, np.memmap[Any, Any]]" = weakref.WeakValueDictionary()
+
+
+def _map(
+    region: _Region, kind: type, shape: Any, dtype: Any, start: int, strides: Any, writeable: bool
+) -> Any:
+    if (whole := _maps.get(region)) is None:
+        whole = np.memmap(region.file, np.uint8, region.mode, region.offset, region.size)
+        _maps[region] = whole
+    array: Any = np.ndarray.__new__(kind, shape, dtype, whole, start, strides)
+    if kind is np.memmap:
+        vars(array).update(vars(whole))
+    array.flags.writeable = writeable
+    return array

@@ -1,0 +1,125 @@
+"""A time limit counts an env's own time, and no other."""
+
+import asyncio
+import signal
+import threading
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+import stepwell
+from stepwell._pool import clock, shutdown
+from tests.support.envs import Counter, Gate, Scripted, freeze
+from tests.support.processes import started_script
+
+
+def test_call_timeout(killable_backend):
+    with stepwell.Pool(Counter, 2, workers=1, call_timeout=0.5, backend=killable_backend) as pool:
+        with pytest.raises(stepwell.EnvTimeout, match=r"env 1 was in a call \(call_timeout=0.5"):
+            pool.call(freeze, ids=[1])
+        assert pool.reset().obs.tolist() == [0, 0]
+
+
+def test_a_clock_leaves_out_each_standstill(monkeypatch):
+    readings = iter([0.0, 0.1, 10.1, 10.2, 20.2, 20.3, 20.3])
+    monkeypatch.setattr(clock, "monotonic", readings.__next__)
+    running = clock.RunningClock(ticks_itself=False)
+    seconds = [running.since(start) for start in (0, 0, 0, 0, 0, 15)]
+    assert seconds == pytest.approx([0.1, 0.15, 0.25, 0.3, 0.4, 0.1])
+
+
+SUSPENDED = """
+    import pathlib, sys, stepwell
+    from functools import partial
+    from tests.support.envs import Gate, Scripted
+
+    here = pathlib.Path()
+    with stepwell.Pool(partial(Scripted, Gate(here)), 1, step_timeout=2) as pool:
+        pool.reset()
+        pool.send([0])
+        if sys.argv[1] == "working":
+            Gate(here, "work")(None)
+        print(len(pool.recv(timeout=0.1)), flush=True)
+        print(pool.recv().obs)
+"""
+
+
+@pytest.mark.parametrize("caller", ["working", pytest.param("waiting", marks=pytest.mark.slow)])
+def test_time_in_which_the_job_stood_still_does_not_count(tmp_path, caller):
+    with started_script(tmp_path, SUSPENDED, caller) as script:
+        Gate(tmp_path).wait_until_reached()
+        job = [process := psutil.Process(script.pid), *process.children(recursive=True)]
+        for number, seconds in [(signal.SIGSTOP, 2.2), (signal.SIGCONT, 0)]:
+            for process in job:
+                process.send_signal(number)
+            time.sleep(seconds)
+        Gate(tmp_path, "work").open()
+        assert script.stdout.readline() == "0\n"
+        Gate(tmp_path).open()
+        assert (script.stdout.readline(), script.wait(60)) == ("[1]\n", 0)
+
+
+def test_time_in_which_the_caller_worked_does_count(tmp_path):
+    gate = Gate(tmp_path)
+    with stepwell.Pool(partial(Scripted, gate), 1, step_timeout=0.3) as pool:
+        pool.reset()
+        pool.send([0])
+        with pytest.raises(stepwell.EnvTimeout):  # noqa: PT012
+            while True:
+                pool.recv(timeout=0)
+                time.sleep(0.25)
+
+
+class Awaiting(Counter):
+    """Its step ends once the file `go` is there."""
+
+    def __init__(self, go, bulk=0):
+        super().__init__()
+        self.go, self.bulk = go, bulk
+
+    async def step(self, action):
+        while not self.bulk and not self.go.exists():
+            await asyncio.sleep(0.005)
+        return *super().step(action)[:4], {"bulk": bytes(self.bulk)}
+
+
+def test_an_awaiting_env_does_not_pay_for_a_full_pipe_or_for_its_neighbours(tmp_path):
+    go = tmp_path / "go"
+    envs = [partial(Awaiting, go), partial(Awaiting, go, 2_000_000)]
+    with stepwell.Pool(envs, workers=1, step_timeout=1) as pool:
+        pool.reset()
+        pool.send([0, 0])
+        time.sleep(1.1)
+        assert pool.recv(1).ids.tolist() == [1]
+        pool.call(lambda env: time.sleep(1.1), ids=[1])
+        assert len(pool.recv(timeout=0.1)) == 0
+        go.touch()
+        assert pool.recv().ids.tolist() == [0]
+
+
+@pytest.mark.slow
+def test_an_env_does_not_pay_for_a_thread_whose_prints_fill_the_pipe(capsys):
+    def print_in_a_thread(env):
+        thread = threading.Thread(target=print, args=("x" * 2_000_000,))
+        thread.start()
+        thread.join()
+
+    with stepwell.Pool(partial(Scripted, print_in_a_thread), 1, step_timeout=1) as pool:
+        pool.reset()
+        pool.send([0])
+        time.sleep(1.5)
+        assert pool.recv().obs.tolist() == [1]
+    assert capsys.readouterr().out.count("x") == 2_000_000
+
+
+def test_the_time_to_close_is_per_env(tmp_path, monkeypatch):
+    def save(number, env):
+        time.sleep(0.1)
+        (tmp_path / str(number)).touch()
+
+    monkeypatch.setattr(shutdown, "CLOSE_GRACE", 1.0)
+    envs = [partial(Scripted, partial(save, number), "close") for number in range(13)]
+    stepwell.Pool(envs, workers=1).close()
+    assert len(list(tmp_path.iterdir())) == 13
