@@ -94,3 +94,9 @@ def test_one_thread_drives_an_economy():
 def test_self_play_learns_tic_tac_toe():
     scores = [float(line.split()[-1]) for line in run("self_play")]
     assert scores[0] < 0 < 0.4 <= scores[-1]
+
+
+@pytest.mark.timeout(600)
+def test_mappo_learns_to_spread():
+    scores = [float(line.split()[-1]) for line in run("mappo")]
+    assert scores[3] < -19 < -17 <= scores[-1]

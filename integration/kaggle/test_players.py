@@ -78,6 +78,13 @@ def test_connectx_goes_by_turns_between_two_seats():
     assert batches[-1].step_infos[0]["ranks"] == [1, 2]
 
 
+def test_a_random_fallback_is_the_games_own_agent():
+    with make_pool("connectx", 2, roles={"red": ["0"], "blue": ["1"]}) as pool:
+        pool.set_fallback("red", "random")
+        result = stepwell.evaluate(pool.seat("blue"), episodes=4, seed=0)
+    assert [info["statuses"] for info in result.final_infos] == [["DONE", "DONE"]] * 4
+
+
 def test_a_player_that_forfeits_ends_alone_and_is_last():
     def policy(batch):
         return [{"x": "FLY"} if (obs.player, obs.step) == (2, 1) else {} for obs in batch.obs]

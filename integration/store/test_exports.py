@@ -60,6 +60,12 @@ def test_groups_failures_and_ragged_extras(exported):
     assert [list(row) for row in table["extras"][2]["tokens"]] == [[0], [0, 1]]
 
 
+def test_several_objectives(exported):
+    table = exported(stepwell.EpisodeStore(test_format_2.FIXTURE.with_name("objectives")))
+    assert np.stack(table["rewards"][0]).shape == (3, 3)
+    assert list(table["total_reward"][0]) == [6, -3, 0]
+
+
 def test_format_1_with_every_kind_of_value(exported):
     table = exported(stepwell.EpisodeStore(test_format_1.FIXTURES / "seat"))
     assert np.array_equal(list(table["obs"][0]["image"][1][1][1]), [255, 128, 1])

@@ -51,6 +51,11 @@ def test_groups_tasks_and_failures():
     assert_same([extras], [test_format_2.expected(2).extras])
 
 
+def test_several_objectives():
+    store = stepwell.EpisodeStore(test_format_2.FIXTURE.with_name("objectives"))
+    assert_same([exported(store)[0].rewards], [store[0].rewards])
+
+
 def test_pong_is_small_and_exact_in_both(tmp_path):
     played = partial(play, env="ALE/Pong-v5", episodes=1, num_envs=1, seed=0)
     store, [expected] = played(tmp_path), played(None)

@@ -19,13 +19,33 @@ class Finals(NamedTuple):
     infos: Infos
 
 
+class States(NamedTuple):
+    """The state of each row's world: to go with `obs`, and with `step_obs`."""
+
+    layout: Layout
+    columns: list[Array]
+    step_columns: list[Array]
+
+    def select(self, positions: Array) -> "States":
+        parts = ([column[positions] for column in each] for each in self[1:])
+        return States(self.layout, *parts)
+
+
+def with_rows(columns: list[Array], positions: Array, rows: list[Array]) -> list[Array]:
+    """Copies of the columns, with other rows at some positions."""
+    columns = [column.copy() for column in columns]
+    for column, replacement in zip(columns, rows, strict=True):
+        column[positions] = replacement
+    return columns
+
+
 class Batch:
     """One row per reply. The arrays belong to the caller: no later call changes them.
 
     Attributes:
         ids: Which env each row is.
         obs: What to act on now, batched as Gymnasium batches it.
-        rewards: Of the step, as float64; 0 in the reply to a reset.
+        rewards: Of the step, as float64 in the pool's `reward_shape`; 0 in the reply to a reset.
         terminated: The step reached a terminal state.
         truncated: The step ended the episode in some other way.
         done: Either of those.
@@ -40,6 +60,7 @@ class Batch:
         "_finals",
         "_infos",
         "_layout",
+        "_states",
         "_step_infos",
         "_step_obs",
         "done",
@@ -84,6 +105,7 @@ class Batch:
         self._columns = columns
         self._infos = infos
         self._finals = finals
+        self._states: States | None = None
         self._step_obs = self.obs if finals is None else None
         self._step_infos = infos if finals is None else None
 
@@ -107,13 +129,20 @@ class Batch:
             self._step_infos = self._infos.replace(self._finals.positions, self._finals.infos)
         return self._step_infos
 
+    @property
+    def state(self) -> Any:
+        """Under `MultiAgentPool(state=True)`, the world's `state()` to go with `obs`. Else None."""
+        return self._states and self._states.layout.batch(self._states.columns)
+
+    @property
+    def step_state(self) -> Any:
+        """Likewise, to go with `step_obs`."""
+        return self._states and self._states.layout.batch(self._states.step_columns)
+
     def _step_columns(self) -> list[Array]:
         if self._finals is None:
             return self._columns
-        columns = [column.copy() for column in self._columns]
-        for column, final in zip(columns, self._finals.columns, strict=True):
-            column[self._finals.positions] = final
-        return columns
+        return with_rows(self._columns, self._finals.positions, self._finals.columns)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -123,7 +152,7 @@ class Batch:
     def __getitem__(self, rows: slice | Sequence[int] | Array) -> "Batch":
         """Select rows by a mask, a slice or a list of positions."""
         positions = np.arange(len(self))[rows if isinstance(rows, slice) else _selector(rows)]
-        return Batch(
+        batch = Batch(
             self.ids[positions],
             self._layout,
             [column[positions] for column in self._columns],
@@ -138,6 +167,8 @@ class Batch:
             self.episode_returns[positions],
             self.episode_lengths[positions],
         )
+        batch._states = self._states and self._states.select(positions)
+        return batch
 
     def _select_finals(self, positions: Array) -> Finals | None:
         if self._finals is None:

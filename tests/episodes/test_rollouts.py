@@ -34,7 +34,7 @@ def test_rollouts_are_those_of_a_plain_loop(backend, autoreset):
     for i, (env, seed) in enumerate(zip(envs, spread_seed(5, range(3)), strict=True)):
         loop = plain_loop(env(), seed)
         for rollout in kept:
-            *fields, extras, _, _, _ = vars(rollout).values()
+            *fields, extras = list(vars(rollout).values())[:9]
             expected = zip(*itertools.islice(loop, 4), strict=True)
             for field, column in zip([*fields, extras["twice"]], expected, strict=True):
                 np.testing.assert_array_equal(field[:, i], column, strict=True)

@@ -7,7 +7,7 @@ import logging
 import operator
 import re
 import threading
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -86,6 +86,15 @@ def test_equal_content_is_accepted_and_other_content_is_refused(tmp_path, make):
     with pytest.raises(UsageError, match=r"cannot resume .*config.* was "):
         play_with(tmp_path, make(2), 2)
     assert len(play_with(tmp_path, make(1), 2)) == 2
+
+
+def test_a_long_chain_of_objects_is_the_same_from_any_depth_of_the_stack(tmp_path):
+    def nested(depth):
+        return nested(depth - 1) if depth else play_with(tmp_path, chain, 2)
+
+    chain = reduce(lambda link, _: Slotted(link), range(2000), None)
+    play_with(tmp_path, chain, 1)
+    assert len(nested(100)) == 2
 
 
 def test_the_fields_of_an_object_are_not_written_out(tmp_path):

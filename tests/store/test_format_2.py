@@ -11,6 +11,7 @@ import pytest
 
 import stepwell
 from stepwell._episodes.store.writer import open_writer
+from tests.pool.test_objectives import PAID, idle, traders
 from tests.support.stores import Scripted, assert_same, contents, file_of, reader_in_the_docs
 
 FIXTURE = Path(__file__).parent / "format_2" / "tasks"
@@ -58,6 +59,15 @@ def write(folder, words="abc", **changes):
 
 def test_it_opens():
     assert_same(stepwell.EpisodeStore(FIXTURE), map(expected, range(4)))
+
+
+def test_rewards_with_several_objectives(tmp_path):
+    fixture = FIXTURE.with_name("objectives")
+    assert_same([episode.rewards for episode in stepwell.EpisodeStore(fixture)], [PAID])
+    assert reader_in_the_docs()(file_of(fixture, 0))[0]["total_reward"] == [6, -3, 0]
+    folder = shutil.copytree(fixture, tmp_path / "copy")
+    with traders() as pool:
+        assert len(stepwell.collect(pool, idle, episodes=2, store=folder, resume=True)) == 2
 
 
 def test_it_resumes(tmp_path):

@@ -1,7 +1,8 @@
 """Who plays in a world: its agents, grouped into roles, and the spaces of each role."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,6 +12,7 @@ from gymnasium import Space, spaces
 
 from stepwell._errors import UsageError
 from stepwell._sources.game import Agent, Game
+from stepwell._sources.old_gym import from_gym_space
 from stepwell._transport.spaces import ObjectSpace
 
 
@@ -21,6 +23,8 @@ class Role:
     slots: range  # A world numbers its agents role by role.
     observation_space: Space[Any]
     action_space: Space[Any]
+    reward_shape: tuple[int, ...]
+    state_space: Space[Any] | None  # Of the world, if each row is to have its state.
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Casting:
     roles: Mapping[str, Sequence[Agent]] | None
     observation_spaces: Mapping[str, Space[Any]]
     action_spaces: Mapping[str, Space[Any]]
+    reward_shape: tuple[int, ...]
+    state: bool
 
     def cast(self, game: Game) -> list[Role]:
         @cache
@@ -56,6 +62,7 @@ class Casting:
         ]:
             raise UsageError(f"spaces are given for {unknown}, but the roles are {list(groups)}.")
 
+        state = _state_space(game, first_obs) if self.state else None
         roles, start = [], 0
         for name, members in groups.items():
             observations = _shared(
@@ -63,8 +70,24 @@ class Casting:
             )
             actions = _shared("action", name, members, self.action_spaces, game.action_space)
             slots = range(start, start := start + len(members))
-            roles.append(Role(name, tuple(members), slots, observations, actions))
+            roles.append(
+                Role(name, tuple(members), slots, observations, actions, self.reward_shape, state)
+            )
         return roles
+
+
+def _state_space(game: Game, reset_once: Callable[[], object]) -> Space[Any]:
+    declared = from_gym_space(getattr(game.env, "state_space", None))
+    if callable(getattr(game.env, "state", None)):
+        if isinstance(declared, Space):
+            return declared
+        reset_once()
+        with suppress(NotImplementedError):  # From PettingZoo's base classes.
+            return infer_space(game.env.state(), game.number_type)
+    raise UsageError(
+        "state=True needs an env with a state() method, and this one has none. Add it in a "
+        "wrapper, or give the critic every agent's observation."
+    )
 
 
 def check_roles(roles: Any) -> dict[str, list[Agent]] | None:

@@ -54,7 +54,8 @@ class FixedSeat(Envs):
         )
         self._infos: list[Info] = [{} for _ in range(count)]
         self._last_infos = list(self._infos)
-        kinds = (np.float64, np.bool_, np.bool_, np.bool_, np.bool_, np.float64, np.int64)
+        reward: Any = np.dtype((np.float64, self._origin.reward_shape))
+        kinds = (reward, np.bool_, np.bool_, np.bool_, np.bool_, reward, np.int64)
         self._fields: dict[str, Array] = {
             name: np.zeros(count, kind) for name, kind in zip(_FIELDS + _TOTALS, kinds, strict=True)
         }

@@ -17,9 +17,17 @@ from stepwell._agents.seat import Seat
 from stepwell._agents.world import NEEDS_ISOLATION, OWN_METADATA, ROLES, build_world
 from stepwell._batch import Batch
 from stepwell._errors import EnvError, UsageError
-from stepwell._pool.arguments import WorkerEnv, check_flag, check_seconds, check_type
+from stepwell._pool.arguments import (
+    WorkerEnv,
+    check_flag,
+    check_reward_shape,
+    check_seconds,
+    check_type,
+)
 from stepwell._pool.pool import EnvSource, Pool
-from stepwell._seeding import Seed
+from stepwell._pool.random_policy import RandomPolicy
+from stepwell._pool.stats import Stats
+from stepwell._seeding import Seed, spread_seed
 from stepwell._sources import kaggle, registry
 from stepwell._sources.base import Recipe
 from stepwell._sources.kaggle_env import GAME_KEY, UNSAFE_IN_THREADS
@@ -35,6 +43,7 @@ class MultiAgentPool:
         roles: The agents of each role. By default those with equal spaces form a role, which is
             named after the first.
         seat_timeout: Seconds that a world may wait for one seat before the others get `SeatError`.
+        state: Whether each row also has its world's `state()`, as for a central critic.
         observation_space: By role, in place of the env's own.
         action_space: Likewise.
 
@@ -52,10 +61,12 @@ class MultiAgentPool:
         *,
         roles: Mapping[str, Sequence[Any]] | None = None,
         seat_timeout: float | None = None,
+        state: bool = False,
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Callable[[Any], Any]] = (),
         observation_space: Mapping[str, Space[Any]] | None = None,
         action_space: Mapping[str, Space[Any]] | None = None,
+        reward_shape: tuple[int, ...] = (),
         seed: Seed = None,
         workers: int | None = None,
         backend: str | None = None,
@@ -78,6 +89,8 @@ class MultiAgentPool:
             check_roles(roles),
             _check_spaces(observation_space, "observation_space"),
             _check_spaces(action_space, "action_space"),
+            check_reward_shape(reward_shape),
+            check_flag(state, "state"),
         )
         kwargs = dict(env_kwargs or {})
 
@@ -114,10 +127,10 @@ class MultiAgentPool:
         self._hub = Hub(core, core.metadata[ROLES], autoreset, seat_timeout)
         # Every role draws the same seeds for its runs of episodes, in whatever order they ask.
         shared = core._origin.next_seed()
-        self._origins = [
-            replace(core._origin, env=env, env_kwargs=kwargs, seed=shared, _draws=count())
-            for _ in self._hub.roles
-        ]
+        origin = replace(
+            core._origin, env=env, env_kwargs=kwargs, reward_shape=casting.reward_shape
+        )
+        self._origins = [replace(origin, seed=shared, _draws=count()) for _ in self._hub.roles]
         self.num_envs = core.num_envs
         self.roles = {role.name: list(role.agents) for role in self._hub.roles}
 
@@ -135,17 +148,29 @@ class MultiAgentPool:
                 )
             hub.seating.taken.add(number)
             hub.departures.pop(number, None)
-            claim = Claim(hub, number, np.arange(self.num_envs * hub.role_rows[number].size), None)
+            seat = self._new_seat(number)
             hub.reseat()
+        return seat
+
+    def _new_seat(self, number: int) -> Seat:
+        hub = self._hub
+        claim = Claim(hub, number, np.arange(self.num_envs * hub.role_rows[number].size), None)
         return Seat(claim, self._origins[number], hub.seating.autoreset)
 
-    def set_fallback(self, role: str, policy: Callable[[Batch], Any] | None) -> None:
+    def set_fallback(
+        self, role: str, policy: Callable[[Batch], Any] | Literal["random"] | None
+    ) -> None:
         """Let `policy(batch)` play the role whenever its seat is free. None takes it away.
 
-        It runs in the thread of a seat that waits for it, and agrees to every reset.
+        It runs in the thread of a seat that waits for it, and agrees to every reset. "random"
+        plays the legal actions that `policy=None` would.
         """
         hub, number = self._hub, self._number(role)
-        check_type(policy, "policy", Callable, "a function from a batch to actions, or None")
+        if isinstance(policy, str) and policy == "random":
+            policy = _RandomFallback(self._new_seat(number))
+        check_type(
+            policy, "policy", Callable, "a function from a batch to actions, 'random' or None"
+        )
         with hub.critical:
             hub.driver.check_open()
             if policy is None:
@@ -154,6 +179,10 @@ class MultiAgentPool:
                 hub.fallbacks[number] = policy
             hub.seating.with_fallback = set(hub.fallbacks)
             hub.reseat()
+
+    def stats(self) -> Stats:
+        """As `Pool.stats`, with a world for an env."""
+        return self._hub.core.stats()
 
     def close(self) -> None:
         """Close every world. A seat that is waiting gets `Closed`. A second call does nothing."""
@@ -176,6 +205,22 @@ class MultiAgentPool:
 
     def __reduce__(self) -> Any:
         return self._hub.core.__reduce__()
+
+
+class _RandomFallback:
+    """`seat` is not taken: it only numbers the role's rows, and carries calls to their worlds."""
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat, self._policy = seat, RandomPolicy(seat)
+        for row, seed in enumerate(spread_seed(seat._origin.seed or 0, range(seat.num_envs))):
+            self._policy.start(row, seed)
+
+    def __call__(self, batch: Batch) -> Any:
+        # An episode's seed decides these actions too, whichever world plays it.
+        for row in batch.ids[batch.first].tolist():
+            if (seed := self._seat._hub.barriers[self._seat.agents[row][0]].seed) is not None:
+                self._policy.start(row, seed)
+        return self._policy(batch)
 
 
 def _why_no_threads(metadata: Mapping[str, Any], isolate_rng: bool | None) -> str | None:

@@ -24,22 +24,26 @@ class Records:
 
     def __init__(self, role: Role, start: int) -> None:
         self.layout = Layout(role.observation_space)
-        fixed = [("", leaf.dtype, leaf.shape) for leaf in self.layout.leaves if not leaf.pickled]
-        self._dtype = np.dtype([("", np.uint8), ("", np.float64, (3,)), *fixed], align=True)
+        # The state is in each record, since an agent's row may be older than its world's.
+        self.state_layout = None if role.state_space is None else Layout(role.state_space)
+        self._leaves = self.layout.leaves + (self.state_layout.leaves if self.state_layout else [])
+        fixed = [("", leaf.dtype, leaf.shape) for leaf in self._leaves if not leaf.pickled]
+        tally = "", np.float64, (3, *role.reward_shape)
+        self._dtype = np.dtype([("", np.uint8), tally, *fixed], align=True)
         self.size = len(role.agents) * self._dtype.itemsize
         self.span = slice(start, start + self.size)
 
     def columns(self, data: Array) -> list[Array]:
-        """A row per record in `data`: the status, the tally, and each leaf of the observation.
+        """A row per record in `data`: the status, the tally, and the leaves of obs and state.
 
-        A tally is the row's reward, and the episode's return and length. The columns are views
-        of `data`, but for the pickled leaves, which get arrays of their own.
+        A tally is the row's reward, and the episode's return and length, each in the shape of a
+        reward. The columns are views of `data`, but for the pickled leaves, which get their own.
         """
         records = data.reshape(-1).view(self._dtype)
         status, tally, *fixed = (records[name] for name in self._dtype.names or ())
         leaves = [
             np.empty(len(records), object) if leaf.pickled else fixed.pop(0)
-            for leaf in self.layout.leaves
+            for leaf in self._leaves
         ]
         return [status, tally, *leaves]
 

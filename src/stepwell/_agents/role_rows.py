@@ -9,7 +9,7 @@ import numpy as np
 from stepwell._agents.barrier import Reply
 from stepwell._agents.cast import Role
 from stepwell._agents.records import Records, Status
-from stepwell._batch import Batch, Finals
+from stepwell._batch import Batch, Finals, States, with_rows
 from stepwell._transport.actions import ActionChecker
 from stepwell._transport.infos import Blobs, Infos
 from stepwell._transport.pickling import seal
@@ -92,6 +92,9 @@ class RoleRows:
     def batch(self, ids: Array, rows: Array, replies: Sequence[Reply]) -> Batch:
         status, tallies, *columns = (column[rows] for column in self._now)
         first, renewed, interrupted = _MEANINGS.take(np.frombuffer(bytes(replies), np.uint8), 1)
+        count = len(self.layout.leaves)
+        columns, states = columns[:count], columns[count:]
+        step_states = states
         infos = Infos(len(rows))
         if self._infos:
             kinds = zip(rows.tolist(), replies, strict=True)
@@ -105,16 +108,21 @@ class RoleRows:
             last_infos = _lazy(
                 ids[positions], [b"" if cut else self._last_infos[row] for row, cut in cuts]
             )
-            finals = Finals(positions, last, last_infos)
+            finals = Finals(positions, last[:count], last_infos)
+            step_states = with_rows(states, positions, last[count:])
 
-        rewards, returns, lengths = tallies.T.copy()
+        rewards, returns, lengths = tallies.swapaxes(0, 1).copy()
+        lengths = (lengths[:, 0] if lengths.ndim > 1 else lengths).astype(np.int64)
         rewards[interrupted] = 0.0
         terminated = (status & _TERMINATED).astype(np.bool_)
         truncated = (status & _TRUNCATED).astype(np.bool_) | interrupted
-        return Batch(
+        batch = Batch(
             ids, self.layout, columns, infos, finals, rewards, terminated, truncated,
-            terminated | truncated, first, interrupted, returns, lengths.astype(np.int64),
+            terminated | truncated, first, interrupted, returns, lengths,
         )  # fmt: skip
+        if layout := self._records.state_layout:
+            batch._states = States(layout, states, step_states)
+        return batch
 
 
 def _lazy(ids: Array, encoded: Sequence[bytes]) -> Infos:

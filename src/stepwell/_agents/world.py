@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from stepwell._agents.cast import Casting, Role
-from stepwell._agents.records import Status, lay_out
+from stepwell._agents.records import Records, Status, lay_out
 from stepwell._errors import UsageError
 from stepwell._sources.game import Agent, Game, Outcome
 from stepwell._sources.multi_agent import as_game
@@ -33,6 +33,7 @@ from stepwell._transport.spaces import (
 ROLES, OWN_METADATA, NEEDS_ISOLATION = "roles", "own metadata", "needs isolation"
 
 _DUE, _TERMINATED, _TRUNCATED = int(Status.DUE), int(Status.TERMINATED), int(Status.TRUNCATED)
+_NUMBERS = (float, int, np.floating, np.integer)
 
 
 def build_world(
@@ -48,7 +49,7 @@ def build_world(
 class World(Proxy):
     def __init__(self, game: Game, roles: Sequence[Role]) -> None:
         super().__init__(game.env)
-        self._game = game
+        self._game, self._has_state = game, roles[0].state_space is not None
         self.render_mode = getattr(game.env, "render_mode", None)
         self.metadata = {
             ROLES: roles,
@@ -71,7 +72,7 @@ class World(Proxy):
                 for leaf in Layout(role.action_space).leaves
             ]
             for place, agent in enumerate(role.agents):
-                self._players[agent] = _Player(role, place, columns, first_action)
+                self._players[agent] = _Player(role, own, place, columns, first_action)
         # Bytes alone would let worlds with different agents or shapes into one pool.
         self._obs = {_signature(roles): data} | dict(
             zip(map(str, range(len(pickled))), pickled, strict=True)
@@ -106,7 +107,9 @@ class World(Proxy):
         actions = {player.agent: player.act(action) for player in self._due}
         over = self._play_on(self._game.step(actions))
         # A world has no reward of its own, but this one gets the pool's warning.
-        has_nan = over and any(math.isnan(each.total) for each in self._players.values())
+        has_nan = (
+            over and np.isnan(np.hstack([each.total for each in self._players.values()])).any()
+        )
         return self._obs, math.nan if has_nan else 0.0, over, False, self._infos
 
     def _play_on(self, outcome: Outcome) -> bool:
@@ -126,6 +129,7 @@ class World(Proxy):
                 "role. List all that can ever appear in the env's possible_agents, or in roles=."
             )
         self._due.clear()
+        state = self._real.state() if self._has_state else None
         for agent, player in self._players.items():
             if player.ended:
                 continue
@@ -140,7 +144,7 @@ class World(Proxy):
                 status = _DUE
                 self._due.append(player)
             try:
-                if not player.record(status, obs.get(agent), rewards.get(agent, 0.0)):
+                if not player.record(status, obs.get(agent), rewards.get(agent, 0.0), state):
                     continue
                 if info := infos.get(agent):
                     self._infos[player.slot] = encode_info(info)
@@ -153,16 +157,18 @@ class World(Proxy):
 class _Player:
     """One agent: its record, and its part of the world's action."""
 
-    def __init__(self, role: Role, place: int, columns: list[Array], first_action: int) -> None:
+    def __init__(
+        self, role: Role, records: Records, place: int, columns: list[Array], first_action: int
+    ) -> None:
         self.agent, self.slot, self._place = role.agents[place], role.slots[place], place
-        self._observations, self._actions = (
-            Layout(role.observation_space),
-            Layout(role.action_space),
-        )
-        self._first_action = first_action
+        self._actions, self._first_action = Layout(role.action_space), first_action
+        self._reward_shape = role.reward_shape
         status, tally, *targets = (column[place, ...] for column in columns)
-        self._status, self._tally = cells(status.reshape(1)), cells(tally)
-        self._cells = list(zip(targets, self._observations.leaves, strict=True))
+        self._status = cells(status.reshape(1))
+        self._tally = tally if role.reward_shape else cells(tally)
+        count, states = len(records.layout.leaves), records.state_layout
+        self._obs = _Cells("obs", records.layout, targets[:count])
+        self._state = states and _Cells("state", states, targets[count:])
         self.begin_episode()
 
     def begin_episode(self) -> None:
@@ -182,16 +188,20 @@ class _Player:
             ]
         )
 
-    def record(self, status: int, obs: Any, reward: Any) -> bool:
+    def record(self, status: int, obs: Any, reward: Any, state: Any) -> bool:
         """Return whether this makes a row."""
-        self._earned += float(reward) if isinstance(reward, float) else _as_number(reward)
+        # A plain 0 stands for no reward in any shape: PettingZoo's turns begin with it.
+        is_plain = isinstance(reward, _NUMBERS) and not (self._reward_shape and reward)
+        self._earned += float(reward) if is_plain else _as_floats(reward, self._reward_shape)
         self._status[0] = status
         if not (status == _DUE or (status and self._appeared)):
             return False
         if obs is not None:
-            self._write(obs)
+            self._obs.write(obs)
         elif not self._appeared:
             raise ValueError("it is due, but has no observation")
+        if self._state:
+            self._state.write(state)
         # A first row has no reward, so what was earned before it waits for the second.
         if self._appeared:
             self.total += self._earned
@@ -202,25 +212,37 @@ class _Player:
         self._appeared = True
         return True
 
-    def _write(self, obs: Any) -> None:
-        parts = self._observations.split(obs, "obs")
+
+class _Cells:
+    """Where the leaves of an observation, or of a state, lie in a record."""
+
+    def __init__(self, name: str, layout: Layout, cells: Sequence[Array]) -> None:
+        self._name, self._layout = name, layout
+        self._cells = list(zip(cells, layout.leaves, strict=True))
+
+    def write(self, value: Any) -> None:
+        parts = self._layout.split(value, self._name)
         for (cell, leaf), part in zip(self._cells, parts, strict=True):
             if type(part) is np.ndarray and part.dtype is leaf.dtype and part.shape == leaf.shape:
                 cell[()] = part
             else:
-                cell[()] = part if leaf.pickled else conform_observation(leaf, part)
+                cell[()] = part if leaf.pickled else conform_observation(leaf, part, self._name)
 
 
-def _as_number(reward: Any) -> float:
-    if isinstance(reward, int | np.floating | np.integer):
-        return float(reward)
-    return conform_reward(reward)
+def _as_floats(reward: Any, shape: tuple[int, ...]) -> Any:
+    """As float64, or the sums would be rounded as the env's rewards are."""
+    return np.float64(conform_reward(reward, shape))
 
 
 def _signature(roles: Sequence[Role]) -> str:
     def shapes(role: Role) -> str:
-        leaves = Layout(role.observation_space).leaves
-        return ", ".join(f"{leaf.label('obs')} {leaf.dtype} {leaf.shape}" for leaf in leaves)
+        parts = {"obs": role.observation_space, "state": role.state_space}
+        return ", ".join(
+            f"{leaf.label(name)} {leaf.dtype} {leaf.shape}"
+            for name, space in parts.items()
+            if space is not None
+            for leaf in Layout(space).leaves
+        )
 
     return "; ".join(f"agents {list(role.agents)} with {shapes(role)}" for role in roles)
 

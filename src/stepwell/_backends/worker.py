@@ -109,7 +109,13 @@ class Worker:
         self.writer.begin(Doing.BUILDING, 0)
         description, assignment = request.description.open(), self._assignment
         layouts = Layout(description.observation_space), Layout(description.action_space)
-        board = Board(*layouts, assignment.num_envs, assignment.rows, self._get_memory)
+        board = Board(
+            *layouts,
+            assignment.reward_shape,
+            assignment.num_envs,
+            assignment.rows,
+            self._get_memory,
+        )
         self.writer.attach(board, assignment)
         try:
             self.engine.open(assignment.envs_on_machine or assignment.num_envs, build=request.build)

@@ -112,7 +112,14 @@ def replaying(
     if isinstance(source, str) or _takes_render_mode(source):
         kwargs["render_mode"] = "rgb_array"
     with building(choice.name):
-        pool = Pool(source, 1, env_kwargs=kwargs, backend="process", worker_env=_headless())
+        pool = Pool(
+            source,
+            1,
+            env_kwargs=kwargs,
+            reward_shape=episode.rewards.shape[1:],
+            backend="process",
+            worker_env=_headless(),
+        )
     with pool:
         if pool.render_mode != "rgb_array":
             raise UsageError(f"{choice.name} cannot be filmed: it does not render 'rgb_array'.")

@@ -100,12 +100,12 @@ def run(
                 source, num_envs, roles, env_kwargs=env_kwargs, seed=seed, workers=workers,
                 backend=backend,
             )  # fmt: skip
-        core = pool if isinstance(pool, Pool) else pool._hub.core
+        origin = (pool if isinstance(pool, Pool) else pool._hub.core)._origin
         by_role = None
         with pool:
             arguments: dict[str, Any] = {
                 "episodes": episodes,
-                "seed": seed if core._origin.source.takes_seeds else None,
+                "seed": seed if origin.source.takes_seeds else None,
                 "tasks": task_list,
                 "group_size": group_size,
                 "on_failure": on_failure.value,
@@ -122,7 +122,7 @@ def run(
             else:
                 collect(pool, act, store=folder, resume=resume, **arguments)
             seconds = perf_counter() - started
-            steps_played = int(core.stats().steps.sum())
+            steps_played = int(pool.stats().steps.sum())
     stored = {} if folder is None else {"store": out, "steps_played": steps_played}
     if by_role is not None:
         results = {"episodes": episodes, "steps": steps_played, **facts_of_roles(by_role)}
@@ -135,8 +135,8 @@ def run(
         "env": env,
         "seed": seed,
         "num_envs": num_envs,
-        "workers": core._origin.workers,
-        "backend": core._origin.backend,
+        "workers": origin.workers,
+        "backend": origin.backend,
         **results,
         "seconds": seconds,
         "steps_per_second": steps_played / seconds,

@@ -16,7 +16,8 @@ class Recorder:
     def __init__(self, writer: RowWriter) -> None:
         self._writer, self._board = writer, writer.board
         self._layout = writer.board.observation_layout
-        self._rewards = cells(writer.board.rewards)
+        self._reward_shape = writer.board.reward_shape
+        self._rewards = writer.board.rewards if self._reward_shape else cells(writer.board.rewards)
         self._terminated = cells(writer.board.terminated)
         self._truncated = cells(writer.board.truncated)
 
@@ -30,9 +31,10 @@ class Recorder:
             ) from None
         try:
             # An older NumPy would take an array of one number too, but with a warning.
-            self._rewards[row] = conform_reward(reward) if type(reward) is np.ndarray else reward
+            is_odd = self._reward_shape or type(reward) is np.ndarray
+            self._rewards[row] = conform_reward(reward, self._reward_shape) if is_odd else reward
         except TypeError:
-            self._rewards[row] = conform_reward(reward)
+            self._rewards[row] = conform_reward(reward, self._reward_shape)
         if type(terminated) not in _BOOLS or type(truncated) not in _BOOLS:
             terminated = conform_flag(terminated, "terminated")
             truncated = conform_flag(truncated, "truncated")

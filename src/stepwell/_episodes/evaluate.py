@@ -65,8 +65,7 @@ class _Score(NamedTuple):
 
 class _ScoreKeeper(Recorder[_Score]):
     def __init__(self, envs: Envs) -> None:
-        reward_shape: tuple[int, ...] = ()
-        self._totals = np.zeros((envs.num_envs, *reward_shape))
+        self._totals = np.zeros((envs.num_envs, *envs._origin.reward_shape))
         self._game_step = envs._origin.source.game_step
         # Where each env's latest info lies. Few are ever read, so none is decoded before then.
         self._infos = np.full(envs.num_envs, None)

@@ -10,9 +10,9 @@ import numpy as np
 from stepwell._batch import Batch
 from stepwell._episodes.plan import Start
 from stepwell._episodes.policy import Policy, actions_of
-from stepwell._episodes.random_policy import RandomPolicy
 from stepwell._episodes.worlds import Setback, Worlds
 from stepwell._errors import EnvError
+from stepwell._pool.random_policy import RandomPolicy
 from stepwell._transport.spaces import Array, count_nonzero
 
 T = TypeVar("T")

@@ -11,9 +11,9 @@ from stepwell._batch import Batch
 from stepwell._episodes.arguments import check_players, check_run_seed
 from stepwell._episodes.extras import as_ragged
 from stepwell._episodes.policy import AnswerColumns, Policy, actions_of
-from stepwell._episodes.random_policy import RandomPolicy
 from stepwell._pool.arguments import check_count
 from stepwell._pool.envs import Envs
+from stepwell._pool.random_policy import RandomPolicy
 from stepwell._seeding import spread_seed
 from stepwell._transport.infos import Info
 from stepwell._transport.spaces import Array, Layout
@@ -36,6 +36,8 @@ class Rollout:
         infos: `infos[t][i]` is that step's own info, to go with `next_obs`. It is built when read.
         episode_returns: Of the episode so far, that step included.
         episode_lengths: Likewise.
+        state: Under `MultiAgentPool(state=True)`, the world's state to go with `obs`. Else None.
+        next_state: Likewise, to go with `next_obs`.
     """
 
     obs: Any
@@ -50,6 +52,8 @@ class Rollout:
     infos: Sequence[Sequence[Info]]
     episode_returns: NDArray[np.float64]
     episode_lengths: NDArray[np.int64]
+    state: Any = None
+    next_state: Any = None
 
     def __repr__(self) -> str:
         steps, num_envs = self.valid.shape
@@ -86,7 +90,7 @@ def _roll(envs: Envs, policy: Policy, steps: int, seed: int | None) -> Iterator[
         infos: list[Sequence[Info]] = []
         for step in range(steps):
             ids = batch.ids.copy()  # The batch is the policy's to change.
-            before.update(ids, [batch.first, *batch._columns])
+            before.update(ids, [batch.first, *_with_states(batch)])
             answer = policy(batch)
             decided.update(ids, answers.split(answer, ids))
             awaited[ids] = True
@@ -94,7 +98,7 @@ def _roll(envs: Envs, policy: Policy, steps: int, seed: int | None) -> Iterator[
             valid = awaited[batch.ids] & ~batch.interrupted
             awaited[batch.ids] = False
             columns = [valid, batch.rewards, batch.terminated, batch.truncated]
-            columns += [batch.episode_returns, batch.episode_lengths, *batch._step_columns()]
+            columns += [batch.episode_returns, batch.episode_lengths, *_with_step_states(batch)]
             outcomes = outcomes or _zeros((steps, envs.num_envs), columns)
             is_whole = len(batch.ids) == envs.num_envs
             for outcome, column in zip(outcomes, columns, strict=True):
@@ -105,10 +109,20 @@ def _roll(envs: Envs, policy: Policy, steps: int, seed: int | None) -> Iterator[
         first, *obs = before.take()
         actions, extras = answers.unzip(decided.take())
         valid, rewards, terminated, truncated, returns, lengths, *next_obs = outcomes
+        count, states = len(layout.leaves), batch._states
         yield Rollout(
-            layout.join(obs), answers.layout.join(actions), rewards, layout.join(next_obs),
-            terminated, truncated, first, valid, extras, infos, returns, lengths,
+            layout.join(obs[:count]), answers.layout.join(actions), rewards,
+            layout.join(next_obs[:count]), terminated, truncated, first, valid, extras, infos,
+            returns, lengths, *(states and states.layout.join(c[count:]) for c in (obs, next_obs)),
         )  # fmt: skip
+
+
+def _with_states(batch: Batch) -> list[Array]:
+    return batch._columns + (batch._states.columns if batch._states else [])
+
+
+def _with_step_states(batch: Batch) -> list[Array]:
+    return batch._step_columns() + (batch._states.step_columns if batch._states else [])
 
 
 class _SomeInfos(Sequence[Info]):

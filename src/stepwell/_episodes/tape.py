@@ -68,7 +68,7 @@ class EpisodeRecorder(Recorder[Episode]):
         self._answers = AnswerColumns(envs)
         self._seen, self._done = Tape(envs.num_envs), Tape(envs.num_envs)
         self._infos: defaultdict[int, dict[int, Info]] = defaultdict(dict)  # By env and step.
-        self._reward_shape: tuple[int, ...] = ()
+        self._reward_shape = envs._origin.reward_shape
 
     def observe(self, batch: Batch, steps: Array) -> Array:
         self._seen.write(batch.ids, steps, [batch.rewards, *batch._columns])

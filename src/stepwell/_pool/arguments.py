@@ -35,6 +35,14 @@ def check_flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
+def check_reward_shape(value: Any) -> tuple[int, ...]:
+    if not isinstance(value, tuple | list) or len(value) > 1:
+        raise UsageError(
+            f"reward_shape must be () for one number, or (k,) for k objectives, not {value!r:.80}."
+        )
+    return tuple(check_count(size, "the number of objectives in reward_shape") for size in value)
+
+
 def check_view(num_envs: int, autoreset: Any, inherited: bool) -> bool:
     """Return the `autoreset` of a new view of so many envs."""
     if not num_envs:

@@ -41,7 +41,12 @@ class Driver:
     ) -> None:
         self.supervisor, self.board, self.own_spaces = supervisor, board, own_spaces
         self.ledger = Ledger(
-            board.answered, board.answered_at, first_seeds, monotonic, restart=restart
+            board.answered,
+            board.answered_at,
+            first_seeds,
+            monotonic,
+            restart=restart,
+            reward_shape=board.reward_shape,
         )
         self.stall_after = stall_after or math.inf
         self.remote = supervisor.backend.remote

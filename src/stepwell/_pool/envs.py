@@ -173,11 +173,12 @@ class SingleEnv(gymnasium.Env[Any, Any]):
             )
         return self._observation(batch), batch.infos[0]
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         is_tuple = isinstance(self.action_space, gymnasium.spaces.Tuple)
         batch = self._view.step([tuple(action) if is_tuple else action])
         ends = bool(batch.terminated[0]), bool(batch.truncated[0])
-        return self._observation(batch), float(batch.rewards[0]), *ends, batch.infos[0]
+        reward = batch.rewards[0] if batch.rewards.ndim > 1 else float(batch.rewards[0])
+        return self._observation(batch), reward, *ends, batch.infos[0]
 
     def _observation(self, batch: Batch) -> Any:
         return self._layout.row(batch._columns, 0)

@@ -103,6 +103,7 @@ class Ledger:
         clock: Callable[[], float],
         *,
         restart: bool,
+        reward_shape: tuple[int, ...] = (),
     ) -> None:
         count = len(answered)
         self.answered, self.answered_at = answered, answered_at  # The workers write these two.
@@ -117,7 +118,7 @@ class Ledger:
         self.options: dict[int, Any] = {}
         self._replaced_at = np.zeros(count, np.int64)  # The latest ticket that displaced another.
 
-        self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)
+        self.returns, self.lengths = np.zeros((count, *reward_shape)), np.zeros(count, np.int64)
         self.steps, self.episodes, self.restarts = np.zeros((3, count), np.int64)
 
         self.lost: dict[int, Fault] = {}  # Envs that went with their worker, until they are reset.

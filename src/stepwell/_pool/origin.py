@@ -19,6 +19,7 @@ class Origin:
     backend: str
     workers: int
     seed: int | None
+    reward_shape: tuple[int, ...]
     _draws: Iterator[int] = field(default_factory=itertools.count)
 
     def next_seed(self) -> int:

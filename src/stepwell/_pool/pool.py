@@ -15,6 +15,7 @@ from stepwell._pool.arguments import (
     WorkerEnv,
     check_count,
     check_flag,
+    check_reward_shape,
     check_seconds,
     check_type,
     variables_by_worker,
@@ -47,6 +48,7 @@ class Pool(View):
         wrappers: Applied to each env, in order.
         observation_space: In place of the env's own.
         action_space: In place of the env's own.
+        reward_shape: `(k,)` for rewards with k objectives. Returns then have that last axis too.
         seed: For each env's first reset. An integer is spread over the envs; a list is passed on.
         workers: By default the usable cores, and never more than `num_envs`.
         backend: "process", "thread", "inline" or "ray". By default the best for the env.
@@ -71,6 +73,7 @@ class Pool(View):
         wrappers: Sequence[Callable[[Any], Any]] = (),
         observation_space: Space[Any] | None = None,
         action_space: Space[Any] | None = None,
+        reward_shape: tuple[int, ...] = (),
         seed: Seed = None,
         workers: int | None = None,
         backend: str | None = None,
@@ -90,6 +93,7 @@ class Pool(View):
         check_type(observation_space, "observation_space", Space, "a Gymnasium space")
         check_type(action_space, "action_space", Space, "a Gymnasium space")
         check_type(initializer, "initializer", Callable, "a function that takes no arguments")
+        reward_shape = check_reward_shape(reward_shape)
         autoreset = check_flag(autoreset, "autoreset")
         isolate_rng = None if isolate_rng is None else check_flag(isolate_rng, "isolate_rng")
         if on_error not in ("raise", "restart"):
@@ -105,6 +109,7 @@ class Pool(View):
             observation_space,
             action_space,
             isolate_rng,
+            reward_shape,
         )
         source = resolve(env, recipe)
         count = _count_envs(len(env) if is_list else None, num_envs)  # type: ignore[arg-type]
@@ -138,18 +143,27 @@ class Pool(View):
             maker = source.engine_maker(rows, recipe, own_seeds, remote=kind.remote)
             assignments.append(
                 Assignment(
-                    maker, rows, count, own_seeds[0], {}, (worker, workers), initializer=prepare
+                    maker,
+                    rows,
+                    count,
+                    own_seeds[0],
+                    {},
+                    (worker, workers),
+                    reward_shape,
+                    initializer=prepare,
                 )
             )
         options = BackendOptions(
             variables_by_worker(worker_env, workers), ray_options, source.step_seconds
         )
-        origin = Origin(env, recipe.env_kwargs, source, is_list, name, workers, seeds[0])
+        origin = Origin(
+            env, recipe.env_kwargs, source, is_list, name, workers, seeds[0], reward_shape
+        )
 
         supervisor = Supervisor(kind(options), blocks, assignments, deadlines)
         startup = Startup(supervisor, stall_after, suggests_initializer=kind.remote and not prepare)
         try:
-            description, board = startup.run(seeds)
+            description, board = startup.run(seeds, reward_shape)
             driver = Driver(
                 supervisor,
                 board,

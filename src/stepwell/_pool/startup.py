@@ -46,14 +46,17 @@ class Startup:
         self._faults: dict[int, Fault] = {}
         self._notices: list[Callable[[], None]] = []
 
-    def run(self, seeds: Sequence[int | None]) -> tuple[Sealed[Description], Board]:
+    def run(
+        self, seeds: Sequence[int | None], reward_shape: tuple[int, ...]
+    ) -> tuple[Sealed[Description], Board]:
         supervisor, num_envs = self._supervisor, self._supervisor.blocks.num_envs
         self._ask_all(lambda worker: supervisor.start(worker, self))
         sealed = self._descriptions[0]
         description = sealed.open()
         layouts = Layout(description.observation_space), Layout(description.action_space)
         check_board_fits(*layouts, num_envs)
-        board = Board(*layouts, num_envs, range(num_envs), supervisor.backend.shared.memory.map)
+        get_memory = supervisor.backend.shared.memory.map
+        board = Board(*layouts, reward_shape, num_envs, range(num_envs), get_memory)
         self._board = supervisor.backend.board = board
         board.seeds[:] = [0 if seed is None else seed % 2**62 + 1 for seed in seeds]
         self._ask_all(lambda worker: supervisor.post(worker, Open(sealed, build=True), self))

@@ -26,7 +26,13 @@ def resolve(env: Any, recipe: Recipe) -> Source:
         return _resolve_list(list(env), recipe)
     source = _resolve_one(env, recipe)
     if not isinstance(source, PythonSource):
-        for name in ("wrappers", "observation_space", "action_space", "isolate_rng"):
+        for name in (
+            "wrappers",
+            "observation_space",
+            "action_space",
+            "isolate_rng",
+            "reward_shape",
+        ):
             if getattr(recipe, name) not in (None, (), False):
                 raise UsageError(
                     f"{name} cannot be used with {env!r}, whose envs are stepped as one block. "

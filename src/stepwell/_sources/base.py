@@ -29,6 +29,7 @@ class Recipe:
     observation_space: Space[Any] | None = None
     action_space: Space[Any] | None = None
     isolate_rng: bool | None = None
+    reward_shape: tuple[int, ...] = ()
     gate: ThreadGate | None = None
     on_this_machine: bool = False  # The workers are processes that can open the caller's files.
 

@@ -120,11 +120,13 @@ class Board:
         self,
         observations: Layout,
         actions: Layout,
+        reward_shape: tuple[int, ...],
         num_envs: int,
         rows: range,
         get_memory: Callable[[int], mmap.mmap],
     ) -> None:
         self.observation_layout, self.action_layout = observations, actions
+        self.reward_shape = reward_shape
         memory: mmap.mmap | None = None
         end = alarm_bytes = _whole_lines(8 * (1 + num_envs))  # There are no more workers than envs.
 
@@ -152,7 +154,7 @@ class Board:
         self.final = Frame(allocate, self.observation_layout, "final")
 
         # Written by steps. A reset leaves them alone, so a failed autoreset can be tried again.
-        self.rewards = allocate((), np.float64)
+        self.rewards = allocate(self.reward_shape, np.float64)
         self.terminated = allocate((), np.bool_)
         self.truncated = allocate((), np.bool_)
 

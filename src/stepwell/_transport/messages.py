@@ -74,6 +74,7 @@ class Assignment(NamedTuple):
     seed: int | None  # For the worker's global generators.
     setters: dict[int, dict[str, Setter]]  # What `set_attr` gave each env, if it lived before.
     place: tuple[int, int]  # Its index among the workers that share an alarm, and their number.
+    reward_shape: tuple[int, ...]
     envs_on_machine: int | None = None  # Where that is not all of them.
     report_every: float = 0.0  # The least seconds between two reports of rows in async use.
     initializer: Sealed[Callable[[], object]] | None = None

@@ -1,5 +1,6 @@
 """A space as a flat list of leaves, worked out once so that a step only walks a list."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -203,23 +204,23 @@ def object_column(values: Sequence[Any]) -> Array:
     return np.fromiter(values, dtype=object, count=len(values))
 
 
-def conform_observation(leaf: Leaf, value: Any) -> Array:
+def conform_observation(leaf: Leaf, value: Any, name: str = "obs") -> Array:
     """Return `value` as an array that `leaf` holds with nothing broadcast, rounded or wrapped."""
     array = np.asarray(value)
     if array.shape != leaf.shape:
         raise ValueError(
-            f"{leaf.label('obs')} has shape {array.shape}, but its space declares {leaf.shape}"
+            f"{leaf.label(name)} has shape {array.shape}, but its space declares {leaf.shape}"
         )
     if array.dtype == leaf.dtype or (leaf.dtype.kind == "f" and array.dtype.kind in "biuf"):
         return array
     if array.dtype.kind not in "biu":
         raise ValueError(
-            f"{leaf.label('obs')} has dtype {array.dtype}, but its space declares {leaf.dtype}"
+            f"{leaf.label(name)} has dtype {array.dtype}, but its space declares {leaf.dtype}"
         )
     cast = array.astype(leaf.dtype)
     if count_nonzero(cast != array):
         raise ValueError(
-            f"{leaf.label('obs')} has {array.dtype} values from {array.min()} to {array.max()}, "
+            f"{leaf.label(name)} has {array.dtype} values from {array.min()} to {array.max()}, "
             f"which do not fit the {leaf.dtype} that its space declares"
         )
     return cast
@@ -249,9 +250,15 @@ def conform_flag(flag: Any, name: str) -> bool:
     raise TypeError(f"{name} must be one bool, not {flag!r:.80}")
 
 
-def conform_reward(reward: Any) -> float:
-    """Return a reward that comes in an array, a tensor or a list as the one number it holds."""
+def conform_reward(reward: Any, shape: tuple[int, ...] = ()) -> Any:
+    """Return a reward that comes in an array, a tensor or a list as a float, or in `shape`."""
     array = to_array(reward)
-    if array.size != 1 or array.dtype.kind not in "biuf":
-        raise TypeError(f"the reward must be one number, not {reward!r:.80}") from None
-    return float(array.item())
+    is_numeric = array.dtype.kind in "biuf"
+    if is_numeric and array.size == math.prod(shape):
+        return array.reshape(shape) if shape else float(array.item())
+    wanted = f"{shape[0]} numbers, as reward_shape says" if shape else "one number"
+    advice = ""
+    if is_numeric and array.size and np.squeeze(array).ndim <= 1:
+        fitting = () if array.size == 1 else (array.size,)
+        advice = f". For rewards like this one, give the pool reward_shape={fitting}"
+    raise TypeError(f"the reward must be {wanted}, not {reward!r:.80}{advice}") from None

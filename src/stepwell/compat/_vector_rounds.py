@@ -103,7 +103,8 @@ class Rounds:
             rewards, terminated, truncated = batch.rewards, batch.terminated, batch.truncated
         else:
             self._columns = [column.copy() for column in self._columns]
-            rewards, terminated, truncated = np.zeros(count), *np.zeros((2, count), np.bool_)
+            rewards = np.zeros((count, *self._envs._origin.reward_shape))
+            terminated, truncated = np.zeros((2, count), np.bool_)
             for batch in batches:
                 for column, part in zip(self._columns, batch._columns, strict=True):
                     column[batch.ids] = part

@@ -44,6 +44,10 @@ class Environment(dm_env.Environment):  # type: ignore[misc]
     def action_spec(self) -> Any:
         return spec_of(self._env.action_space, "action")
 
+    def reward_spec(self) -> Any:
+        shape = self._env._view._origin.reward_shape  # type: ignore[attr-defined]
+        return super().reward_spec().replace(shape=shape)
+
     def close(self) -> None:
         """Close the pool that this owns. A pool that lent its env stays open."""
         self._close()

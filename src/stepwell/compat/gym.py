@@ -56,12 +56,12 @@ class Env:
         self._next_seed = None
         return (obs, info) if return_info else obs
 
-    def step(self, action: Any) -> tuple[Any, float, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, dict[str, Any]]:
         """Return `(obs, reward, done, info)`. A time limit sets `info["TimeLimit.truncated"]`."""
         obs, reward, terminated, truncated, info = self._env.step(action)
         if truncated:
             info = {**info, "TimeLimit.truncated": not terminated}
-        return obs, float(reward), terminated or truncated, info
+        return obs, reward, terminated or truncated, info
 
     def render(self, mode: str | None = None, **kwargs: Any) -> Any:
         """Render in the worker. With no `mode`, in the env's `render_mode`."""

@@ -114,7 +114,13 @@ class Relay:
         description, assignment = request.description.open(), self._assignment
         layouts = Layout(description.observation_space), Layout(description.action_space)
         # The other workers' rows are never written, so they take no memory.
-        self.board = Board(*layouts, assignment.num_envs, assignment.rows, self._shared.memory.map)
+        self.board = Board(
+            *layouts,
+            assignment.reward_shape,
+            assignment.num_envs,
+            assignment.rows,
+            self._shared.memory.map,
+        )
         wire.load_rows(
             wire.carried_over(self.board), slice(None), len(assignment.rows), carried_over
         )

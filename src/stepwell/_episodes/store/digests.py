@@ -22,6 +22,7 @@ from stepwell._episodes.store.values import Encoder, Json, dumps, fields_of
 from stepwell._transport.spaces import Array
 
 MARK = "sha256:"
+_DEEPEST = 30  # Objects within objects. Where the stack would overflow depends on the caller.
 
 
 def digest(parts: Iterable[Json]) -> str:
@@ -52,16 +53,22 @@ class ObjectDigester(UnorderedEncoder):
         super().__init__()
         # By id, with the object so that its id is not used again.
         self._known: dict[int, tuple[Any, str]] = {}
+        self._depth = 0
 
     def other(self, value: Any) -> str:
-        if id(value) not in self._known:
-            name = getattr(value if _is_named(value) else type(value), "__name__", "")
-            self._known[id(value)] = value, f"<{name}>"  # For the parts that lead back to it.
-            path, self.path, content = self.path, [], None
-            with suppress(Exception):  # What cannot be copied, as a lock, is known by its type.
-                content = self.encode(_state_of(value), name)
-            self.path = path
-            self._known[id(value)] = value, f"<{name} {digest([content])}>"
+        if id(value) in self._known:
+            return self._known[id(value)][1]
+        name = getattr(value if _is_named(value) else type(value), "__name__", "")
+        if self._depth == _DEEPEST:
+            return f"<{name}>"
+        self._known[id(value)] = value, f"<{name}>"  # For the parts that lead back to it.
+        path, self.path, content = self.path, [], None
+        self._depth += 1
+        with suppress(Exception):  # What cannot be copied, as a lock, is known by its type.
+            content = self.encode(_state_of(value), name)
+        self._depth -= 1
+        self.path = path
+        self._known[id(value)] = value, f"<{name} {digest([content])}>"
         return self._known[id(value)][1]
 
 

@@ -56,6 +56,7 @@ class Manifest:
             **encoded,
             group_size=plan.group_size,
             tasks=None if plan.tasks is None else _describe_tasks(plan.tasks),
+            reward_shape=list(envs._origin.reward_shape) or None,
         )
 
     @classmethod

@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
-from stepwell._agents.seat import Seat
 from stepwell._batch import Batch
 from stepwell._errors import UsageError
 from stepwell._pool.envs import Envs
@@ -60,8 +59,8 @@ class RandomPolicy:
 
     def start(self, env: int, seed: int) -> None:
         """Begin an episode."""
-        if isinstance(self._envs, Seat):  # The agents of a world share its seed.
-            seed = derive_seed(seed, f"agent {self._envs.agents[env][1]}")
+        if agents := getattr(self._envs, "agents", None):  # Those of a world share its seed.
+            seed = derive_seed(seed, f"agent {agents[env][1]}")
         self._seeds[env], self._steps[env] = seed, 0
         self._generators.pop(env, None)
         if not self._by_game:
