@@ -37,6 +37,7 @@ MODULES = {
         OPTIONS = Options()
         STARTED, PID = time.time(), os.getpid()
         LOG = f"run-{PID}.log"
+        name = str(PID)
         COUNT = 0
         SEEN = []
         CACHE = {}
@@ -89,6 +90,7 @@ MODULES = {
             my_settings.OPTIONS.size = 8
             my_late_settings.WIND = 5
             my_unused_settings.RATE = 1
+            my_unused_settings.name = "not that of my_settings"
     """,
 }
 

@@ -185,8 +185,9 @@ class _Source:
         except SyntaxError:  # It has been edited since its import.
             self._tree = ast.parse("")
         functions = (ast.FunctionDef, ast.AsyncFunctionDef)
-        self._functions = [node for node in ast.walk(self._tree) if isinstance(node, functions)]
-        self._state = {name for function in self._functions for name in _state_of(function)}
+        nodes = list(ast.walk(self._tree))
+        self._state = set().union(*(_state_of(f) for f in nodes if isinstance(f, functions)))
+        self._rebound = _declared_global(nodes)
 
     def is_setting(self, difference: Difference, program: str) -> bool:
         place = difference.place
@@ -196,7 +197,7 @@ class _Source:
             # If the caller still has that, it is the worker that has changed it, on purpose.
             return self._written_value(place) != difference.in_caller
         except (ValueError, TypeError):  # It is computed, and may differ of its own accord.
-            return _is_assigned(difference, program)
+            return place[0] in self._rebound or _is_assigned(difference, program)
 
     def _written_value(self, place: Place) -> str | None:
         """The literal with which the module sets this place, or else a ValueError."""
@@ -219,10 +220,14 @@ class _Source:
         return _spell(value)
 
 
+def _declared_global(nodes: list[ast.AST]) -> set[str]:
+    return {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+
+
 def _state_of(function: ast.AST) -> set[str]:
     """The variables and attributes that it counts, fills or caches in. A setter only writes."""
     nodes = list(ast.walk(function))
-    shared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    shared = _declared_global(nodes)
     state, written, bases = set(), set(), set()
     for node in nodes:
         match node:
@@ -255,12 +260,14 @@ def _name(node: ast.AST) -> str:
 
 def _is_assigned(difference: Difference, program: str) -> bool:
     """Whether any of the user's code looks as if it set this place after the import."""
-    module, (name, *steps) = difference.module.rpartition(".")[2], difference.place
+    module, steps = re.escape(difference.module.rpartition(".")[2]), difference.place[1:]
+    name = re.escape(difference.place[0])
+    holders = "|".join([module, *re.findall(rf"\b{module}\s+as\s+(\w+)", program)])
     ways = [
-        rf"(?<!self)\.{name}\s*[-+*/]?=(?!=)",
-        rf"\bglobal\b.*\b{name}\b",
+        # A module that is loaded by file path can be in any variable.
+        rf"{'(?<!self)' if name.isupper() else f'({holders})'}\.{name}\s*[-+*/]?=(?!=)",
         rf"\b{name}\b\S*\.update\(",
-        rf"\bsetattr\(\s*[\w.]*\b({name}|{module})\b",
+        rf"\bsetattr\(\s*[\w.]*\b({name}|{holders})\b",
     ]
     if steps:
         last = re.escape(steps[-1].strip(".[]'\""))
