@@ -1,15 +1,10 @@
 """Run many reinforcement-learning environments at once: fast, and without hangs."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from stepwell import kernels
-from stepwell._agents.pool import MultiAgentPool
 from stepwell._batch import Batch
-from stepwell._episodes.collect import collect
-from stepwell._episodes.episode import Episode
-from stepwell._episodes.evaluate import evaluate
-from stepwell._episodes.evaluation import Evaluation
-from stepwell._episodes.policy import Decision
-from stepwell._episodes.rollouts import Rollout, rollouts
-from stepwell._episodes.store.reader import EpisodeStore
 from stepwell._errors import (
     Closed,
     EnvError,
@@ -25,6 +20,40 @@ from stepwell._parallel import parallel_map
 from stepwell._pool.envs import Envs
 from stepwell._pool.pool import Pool
 from stepwell._transport.spaces import ObjectSpace
+
+# Every worker imports this package before it can build an env, and needs none of these.
+_LOADED_AT_FIRST_USE = {
+    "Decision": "_episodes.policy",
+    "Episode": "_episodes.episode",
+    "EpisodeStore": "_episodes.store.reader",
+    "Evaluation": "_episodes.evaluation",
+    "MultiAgentPool": "_agents.pool",
+    "Rollout": "_episodes.rollouts",
+    "collect": "_episodes.collect",
+    "evaluate": "_episodes.evaluate",
+    "rollouts": "_episodes.rollouts",
+}
+
+if TYPE_CHECKING:
+    from stepwell._agents.pool import MultiAgentPool
+    from stepwell._episodes.collect import collect
+    from stepwell._episodes.episode import Episode
+    from stepwell._episodes.evaluate import evaluate
+    from stepwell._episodes.evaluation import Evaluation
+    from stepwell._episodes.policy import Decision
+    from stepwell._episodes.rollouts import Rollout, rollouts
+    from stepwell._episodes.store.reader import EpisodeStore
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LOADED_AT_FIRST_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_LOADED_AT_FIRST_USE[name]}")
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
 
 __version__ = "0.1.0"
 

@@ -62,6 +62,7 @@ def test_import_loads_nothing_heavy():
     code = "import sys, stepwell; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"rich", "typer", "numba", "torch", "ray", "mujoco", "asyncio"}
+    assert not loaded & {"stepwell._agents", "stepwell._episodes"}  # Workers would wait for them.
 
 
 class Draws(Counter):

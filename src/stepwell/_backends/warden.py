@@ -17,10 +17,12 @@ from stepwell._backends.inheritance import Inheritance, resource_tracker_copy
 from stepwell._backends.signals import all_blocked
 from stepwell._platform import LINUX, nameless_file
 
-# The path has to be right before anything can be imported.
+# The path has to be right before anything can be imported. The warden is loaded as a file, since
+# to import it would import the package, and NumPy.
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[4:]; "
-    "import runpy; runpy.run_path(sys.argv[3], run_name='__main__'); "
+    "from importlib.machinery import SourceFileLoader as Loader; "
+    "exec(Loader('warden', sys.argv[3]).get_code(None), dict(__name__='__main__')); "
     "from {} import main; main()"
 )
 _WARDEN = str(Path(__file__).with_name("warden_main.py"))

@@ -5,7 +5,6 @@ env is built. Most programs end there. But values also differ where nobody set a
 time, a counter, a cache. So the source of a module that differs decides what is a setting.
 """
 
-import argparse
 import ast
 import contextlib
 import dataclasses
@@ -17,7 +16,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from itertools import islice
 from pathlib import PurePath
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +47,7 @@ def read_settings(module: ModuleType, own_modules: Collection[str]) -> Settings:
         if issubclass(kind, type):
             is_record = value.__module__ == module.__name__ and not issubclass(value, enum.Enum)
         else:
-            is_record = kind in (SimpleNamespace, argparse.Namespace) or (
+            is_record = kind.__name__ in ("SimpleNamespace", "Namespace") or (
                 kind.__module__ in own_modules or dataclasses.is_dataclass(kind)
             )
         with contextlib.suppress(AttributeError):
