@@ -53,6 +53,7 @@ class Batch:
         episode_returns: Of the episode so far, this step included.
         episode_lengths: Likewise.
         interrupted: The episode was cut from outside, and the action had no effect.
+        episode_ids: Each row's episode index, for the policy of `collect` or `evaluate`. Else None.
     """
 
     __slots__ = (
@@ -64,6 +65,7 @@ class Batch:
         "_step_infos",
         "_step_obs",
         "done",
+        "episode_ids",
         "episode_lengths",
         "episode_returns",
         "first",
@@ -101,6 +103,7 @@ class Batch:
         self.interrupted = interrupted
         self.episode_returns = episode_returns
         self.episode_lengths = episode_lengths
+        self.episode_ids: NDArray[np.int64] | None = None
         self._layout = layout
         self._columns = columns
         self._infos = infos
@@ -152,10 +155,16 @@ class Batch:
     def __getitem__(self, rows: slice | Sequence[int] | Array) -> "Batch":
         """Select rows by a mask, a slice or a list of positions."""
         positions = np.arange(len(self))[rows if isinstance(rows, slice) else _selector(rows)]
+        batch = self._at(positions)
+        if self.episode_ids is not None:
+            batch.episode_ids = self.episode_ids[positions]
+        return batch
+
+    def _at(self, positions: Array) -> "Batch":
         batch = Batch(
             self.ids[positions],
             self._layout,
-            [column[positions] for column in self._columns],
+            [column.take(positions, 0) for column in self._columns],
             self._infos.select(positions),
             self._select_finals(positions),
             self.rewards[positions],

@@ -312,10 +312,12 @@ class Lives(Counter):
         return obs, reward, self.t == 2, False, {"lives": self.lives}
 
 
-def test_evaluate_scores_whole_games():
+@pytest.mark.parametrize("in_workers", [False, True])
+def test_evaluate_scores_whole_games(in_workers):
     with with_source(inline(Lives, 2), game_step=lambda info: (10, not info["lives"])) as pool:
-        assert evaluate(pool, episodes=3).returns.tolist() == [60] * 3
-        assert evaluate(pool, episodes=3, max_episode_steps=4).returns.tolist() == [40] * 3
+        score = partial(evaluate, pool, episodes=3, in_workers=in_workers)
+        assert score().returns.tolist() == [60] * 3
+        assert score(max_episode_steps=4).returns.tolist() == [40] * 3
         assert [episode.total_reward for episode in collect(pool, episodes=3)] == [2] * 3
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from stepwell import Decision, Pool, UsageError, rollouts
+from stepwell import Decision, MultiAgentPool, Pool, UsageError, evaluate, rollouts
 from stepwell._seeding import spread_seed
+from tests.agents.games import Comings, Pair, zeros
 from tests.support.envs import Counter, Echo, Scripted, Walk, throw
 from tests.support.processes import ROOT, run_script
 
@@ -48,6 +49,57 @@ def test_infos_and_episode_totals_are_those_of_the_step():
     assert [[info["t"] for info in infos] for infos in rollout.infos] == lengths
     assert rollout.episode_lengths.tolist() == lengths
     assert rollout.episode_returns[rollout.terminated].tolist() == [20, 3, 20]
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "start"),
+    [
+        (lambda pool: pool.get_attr("t"), [4, 4]),
+        (lambda pool: evaluate(pool, episodes=2), [0, 0]),
+        (lambda pool: evaluate(pool, episodes=1), [0, 4]),
+        (lambda pool: evaluate(pool, episodes=2, max_episode_steps=2), [2, 2]),
+        (lambda pool: evaluate(pool, episodes=2, max_episode_steps=2, in_workers=True), [0, 0]),
+        (lambda pool: pool.step([0], [1]), [4, 5]),
+        (lambda pool: pool.view([1]).reset(), [4, 0]),
+        (lambda pool: pool.send([0], [0]), [0, 4]),
+        (lambda pool: next(rollouts(pool, None, steps=10)), [1, 1]),
+    ],
+)
+def test_it_goes_on_from_where_the_envs_stand(meanwhile, start):
+    with Pool(partial(Counter, 9), 2, backend="inline") as pool:
+        stream = rollouts(pool, None, steps=4)
+        next(stream)
+        meanwhile(pool)
+        rollout = next(stream)
+    assert rollout.obs[0].tolist() == start
+    assert rollout.valid.all()
+    assert np.array_equal(rollout.next_obs, rollout.obs + 1)
+    assert np.array_equal(rollout.first, rollout.obs == 0)
+    assert np.array_equal(rollout.episode_returns, rollout.next_obs)
+
+
+@pytest.mark.parametrize(
+    ("game", "meanwhile", "start"),
+    [
+        (Pair, lambda seat: evaluate(seat, episodes=1), [0, 1]),
+        (Comings, lambda seat: evaluate(seat, episodes=1), [0, 1]),
+        (Comings, lambda seat: evaluate(seat, episodes=2, max_episode_steps=2), [0, 0]),
+        (Pair, lambda seat: seat.step([0, 0], [0, 1]), [2, 1]),
+        (Comings, lambda seat: seat.step([0, 0], [0, 1]), [0, 1]),  # It is owed the last row of b.
+        (Comings, lambda seat: seat.async_reset(), [0, 0]),
+    ],
+)
+def test_it_goes_on_from_where_the_worlds_stand(game, meanwhile, start):
+    with MultiAgentPool(game, 2, backend="inline") as pool:
+        seat = pool.seat("a")
+        stream = rollouts(seat, zeros, steps=1)
+        next(stream)
+        meanwhile(seat)
+        later = list(itertools.islice(stream, 8))
+    assert later[0].obs[0, :: seat.num_envs // 2, 0].tolist() == start
+    for rollout in later:
+        assert rollout.valid[0, :: seat.num_envs // 2].all()
+        assert ((rollout.next_obs - rollout.obs)[rollout.valid][:, 0] == 1).all()
 
 
 def test_nothing_runs_ahead():

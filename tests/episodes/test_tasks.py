@@ -59,6 +59,18 @@ def test_tasks_or_seeds_say_how_many(arguments, seeds):
     assert [each.obs[0, 1] for each in episodes] == [Errand().reset(seed=s)[0][1] for s in seeds]
 
 
+def test_a_reset_takes_a_list_of_options(backend):
+    with Pool(Errand, 3, workers=2, backend=backend) as pool:
+        batch = pool.reset([2, 0, 1], options=[TASKS[0], None, TASKS[1]])
+        assert [info["task"] for info in batch.infos] == [TASKS[0], None, TASKS[1]]
+        pool.async_reset([1, 0], options=TASKS[1:])
+        with pytest.raises(UsageError, match=r"3 .* 2 envs"):
+            pool.reset([0, 1], options=TASKS)
+        with pytest.raises(UsageError, match="must be a dict"):
+            pool.reset([0], options=["hard"])
+        assert [info["task"] for info in pool.recv().infos] == [TASKS[2], TASKS[1]]
+
+
 def test_with_a_list_a_group_shares_its_factory():
     with inline([partial(Errand, name) for name in "ab"], None) as pool:
         episodes = collect(pool, episodes=9, group_size=3)
@@ -82,6 +94,25 @@ def test_min_batch_changes_no_episode(policy, min_batch):
     play = partial(collect, policy=policy, episodes=30, group_size=2, seed=0, max_episode_steps=6)
     with inline(num_envs=1) as one, Pool(Errand, 5, workers=3, backend="thread") as five:
         assert_same(play(five, min_batch=min_batch), play(one))
+
+
+def test_min_batch_is_a_least_and_not_a_most():
+    sizes = []
+    with inline() as pool:
+        evaluate(
+            pool, lambda b: sizes.append(len(b)) or steady(b), tasks=TASKS[:1] * 4, min_batch=1
+        )
+    assert sizes == [4, 4, 4]
+
+
+def test_a_selection_keeps_its_episode_ids():
+    def policy(batch):
+        assert batch[::-1].episode_ids.tolist() == batch.episode_ids.tolist()[::-1]
+        return batch.episode_ids % 5
+
+    with inline() as pool:
+        episodes = collect(pool, policy, episodes=9)
+    assert [set(each.actions.tolist()) for each in episodes] == [{k % 5} for k in range(9)]
 
 
 def test_with_min_batch_a_slow_env_holds_up_no_other(tmp_path):
@@ -125,7 +156,9 @@ def test_bad_arguments_reset_no_env(function, arguments, message):
 def test_a_run_keeps_nothing_of_finished_episodes():
     plan, used = Plan(0, tasks=[{"length": 1, "text": "x" * 1000}]), {}
     with inline(num_envs=8) as pool:
-        run = Run(pool, steady, EpisodeRecorder, range(10**12), plan, Rules(None, True, None))
+        run = Run(
+            pool, steady, EpisodeRecorder, range(10**12), plan, Rules(None, True, None, False)
+        )
         tracemalloc.start()
         try:
             for count, _ in zip(range(801), run.play(), strict=False):

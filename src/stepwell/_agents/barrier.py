@@ -215,13 +215,12 @@ class Barrier:
 
     def interrupt(self) -> None:
         """The step was lost to a fault, and the env will be built again."""
-        in_it = self._listening() - self._ended
-        self.replayable = all(in_it & self._seating.agents[r] for r in self._seating.taken)
-        self.running = False
+        self.replayable, self.running = self._has_every_seat(), False
         self._cut()
 
     def fail(self) -> set[int]:
         """The request raised. Return the agents whose reply is that error."""
+        self.replayable = self._has_every_seat()
         listening, victims = self._listening(), set[int]()
         for agents in self._seating.agents:
             if listening & agents - self._ended:
@@ -231,6 +230,10 @@ class Barrier:
         self.running, self.over, self.wanted = False, True, set()
         self._ended |= self._everyone
         return victims
+
+    def _has_every_seat(self) -> bool:
+        in_it = self._listening() - self._ended
+        return all(in_it & self._seating.agents[role] for role in self._seating.taken)
 
     def _listening(self) -> set[int]:
         """The agents whose request is about this episode, and not the next."""

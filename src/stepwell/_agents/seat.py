@@ -21,6 +21,7 @@ from stepwell._pool.arguments import (
     seal_options,
 )
 from stepwell._pool.envs import Envs
+from stepwell._pool.faults import Fault
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids, check_ids
 from stepwell._seeding import Seed, seeds_for
@@ -274,6 +275,38 @@ class Seat(Envs):
         """Its seed, and whether a fault cut it while every seat was in it."""
         barrier = self._hub.barriers[world]
         return barrier.seed, barrier.replayable
+
+    def _recv_at_least(self, n: int) -> Batch:
+        def begin() -> None:
+            self._check_not_waiting()
+            self._check_rows_can_come("recv()", {})
+
+        return SeatWait(self._claim, n, or_more=True).run(begin)
+
+    def _fault_of(self, world: int) -> tuple[Fault, bool]:
+        return self._hub.core._fault_of(world)
+
+    def _has_failed(self, world: int) -> bool:
+        """Whether this seat's last reply from the world was an error."""
+        return not self._hub.barriers[world].failed.isdisjoint(self._claim.covered[world])
+
+    def _usage(self) -> object:
+        with self._hub.critical:  # Whoever makes a request takes its rows over.
+            return [frozenset(slots) for slots in self._claim.owned.values()]
+
+    def _standing(self) -> tuple[Batch, Array]:
+        claim, stuck = self._claim, []
+        with self._hub.critical:
+            claim.check_open()
+            for world, slots in claim.covered.items():
+                barrier = self._hub.barriers[world]
+                owed = claim.owned[world] & {*barrier.asked, *barrier.ready}
+                if not slots <= barrier.idle | owed:
+                    stuck.append(world)
+            (ids,) = claim.idle().nonzero()
+            batch = claim.role_rows.batch(ids, claim.rows[ids], [Reply.STEP] * len(ids))
+        batch.rewards[:], batch.first[:] = 0.0, batch.episode_lengths == 0
+        return batch, np.array(claim.ids_in(stuck), np.int64)
 
     def _finished_worlds(self) -> list[int]:
         """Those in which every agent of this seat has had its last reply."""

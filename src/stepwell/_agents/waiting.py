@@ -32,11 +32,12 @@ class SeatWait:
         timeout: float | None = None,
         *,
         has_rows: bool = False,
+        or_more: bool = False,
     ) -> None:
         self.claim, self._hub = claim, claim.hub
         self._waiter = Waiter(claim.role, claim.owned)
         self._most, self._has_rows = most, has_rows
-        self._timeout = timeout
+        self._timeout, self._or_more = timeout, or_more
         self._deadline = math.inf if timeout is None else monotonic() + timeout
         self._needs: dict[int, set[int]] = {}  # The roles that each remaining world needs.
         self._needed_since: dict[tuple[int, int], float] = {}  # By world and tick.
@@ -261,7 +262,7 @@ class SeatWait:
             silent = [number for number, reply in replies.items() if reply is Reply.NOTHING]
             for number in silent:
                 del replies[number]
-        ids = sorted(islice(replies, self._most))
+        ids = sorted(islice(replies, None if self._or_more else self._most))
         array = np.array(ids, np.int64)
         batch = claim.role_rows.batch(array, claim.rows[array], list(map(replies.__getitem__, ids)))
         return batch, ids + silent

@@ -30,6 +30,8 @@ from stepwell._transport.pickling import Sealed
 from stepwell._transport.spaces import Layout
 from stepwell._transport.status import ROW, WHOLE_BLOCK, Doing
 
+_PLAYING = Doing.PLAYING  # Looking a member up on its enum costs as much as a call.
+
 
 class Worker:
     def __init__(
@@ -44,6 +46,7 @@ class Worker:
         self._settle_in = settle_in
         self.writer = writer
         self.closed = False
+        self.kept: dict[int, Any] = {}  # What calls on the worker leave for the next ones.
         self._get_memory, self._remote = get_memory, remote
         self._engine: Engine | None = None
         self._is_open = False
@@ -55,6 +58,9 @@ class Worker:
     def handle(self, request: Request) -> None:
         """Carry out one request."""
         self.take_up(request)
+        self._finish()
+
+    def _finish(self) -> None:
         if self.writer.unfinished:
             self.writer.unfinished(None)
 
@@ -144,17 +150,29 @@ class Worker:
             self._seeder.follow(work.seeds)
         self.engine.reset(work.rows or self.all_rows, work)
 
+    def work_for_itself(self, work: Work) -> None:
+        """Within a call on the worker, and with the writer's replies diverted."""
+        self._on_work(work)
+        self._finish()
+        self.writer.begin(_PLAYING, WHOLE_BLOCK)
+
     def _on_call(self, request: Call) -> None:
+        if request.on_worker:
+            self._finish()  # Or the replies of earlier requests would be taken for its own.
         self.writer.take_up(request.ticket, eager=False)
         results = {row: self._call(row, request) for row in request.functions}
         self.writer.send(Called(request.ticket, results))
 
     def _call(self, row: int, request: Call) -> Sealed[Any] | Failure | Unsendable:
         try:
-            env = self.engine.env(row)
-            self.writer.begin(Doing.CALLING, row)
-            result = self.engine.as_call_of(row, request.functions[row].open())(env)
-            result = self.writer.awaited(result)
+            if request.on_worker:
+                self.writer.begin(_PLAYING, WHOLE_BLOCK)
+                result = request.functions[row].open()(self)
+            else:
+                env = self.engine.env(row)
+                self.writer.begin(Doing.CALLING, row)
+                result = self.engine.as_call_of(row, request.functions[row].open())(env)
+                result = self.writer.awaited(result)
         except BaseException as error:
             return self.writer.failure(error)
         if request.sets is not None:

@@ -2,7 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from time import monotonic
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
@@ -146,6 +147,16 @@ class RowWriter:
         self.seconds_held_up += seconds
         if status[SINCE] == _NEVER:
             status[SINCE] = since + seconds
+
+    @contextmanager
+    def diverted(self, hear: Callable[[Reply], None]) -> Iterator[None]:
+        """Meanwhile the replies go to `hear`, and only notices to the caller."""
+        send = self._send
+        try:
+            self._send = lambda reply: (send if type(reply) is Notice else hear)(reply)
+            yield
+        finally:
+            self._send = send
 
     def send_notice(self, issue: Callable[[], None]) -> None:
         """Send from within an env's call, whose clock stops meanwhile and then runs on."""

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepwell._agents.seat import Seat
 from stepwell._episodes.plan import Task
 from stepwell._episodes.play import Rules
 from stepwell._errors import UsageError
-from stepwell._pool.arguments import check_count
+from stepwell._pool.arguments import check_count, check_flag
 from stepwell._pool.envs import Envs
 from stepwell._seeding import check_seed
 
@@ -25,13 +26,21 @@ def check_players(envs: Any, policy: Any) -> None:
         )
 
 
-def check_rules(max_episode_steps: Any, on_failure: Any, min_batch: Any) -> Rules:
+def check_rules(
+    envs: Envs, max_episode_steps: Any, on_failure: Any, min_batch: Any, in_workers: Any
+) -> Rules:
+    if check_flag(in_workers, "in_workers") and isinstance(envs, Seat):
+        raise UsageError(
+            "in_workers=True needs a pool or a view. The worlds of a seat wait for the other seats "
+            "and the fallbacks, which act in this process. Leave in_workers out."
+        )
     if not isinstance(on_failure, str) or on_failure not in ("raise", "record"):
         raise UsageError(f"on_failure must be 'raise' or 'record', not {on_failure!r:.80}.")
     return Rules(
         None if max_episode_steps is None else check_count(max_episode_steps, "max_episode_steps"),
         on_failure == "record",
         None if min_batch is None else check_count(min_batch, "min_batch"),
+        bool(in_workers),
     )
 
 

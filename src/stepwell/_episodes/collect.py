@@ -31,6 +31,7 @@ def collect(
     max_episode_steps: int | None = None,
     on_failure: Literal["raise", "record"] = "raise",
     min_batch: int | None = None,
+    in_workers: bool = False,
     store: None = None,
     resume: bool = False,
     progress: bool = False,
@@ -47,6 +48,7 @@ def collect(
     max_episode_steps: int | None = None,
     on_failure: Literal["raise", "record"] = "raise",
     min_batch: int | None = None,
+    in_workers: bool = False,
     store: str | os.PathLike[str],
     resume: bool = False,
     progress: bool = False,
@@ -62,6 +64,7 @@ def collect(
     max_episode_steps: int | None = None,
     on_failure: Literal["raise", "record"] = "raise",
     min_batch: int | None = None,
+    in_workers: bool = False,
     store: str | os.PathLike[str] | None = None,
     resume: bool = False,
     progress: bool = False,
@@ -84,13 +87,15 @@ def collect(
         on_failure: "record" keeps an episode that has used up its tries, with its `error`, and
             plays the rest.
         min_batch: Go on as soon as this many envs have answered. By default all are waited for.
+        in_workers: Whether each worker calls a copy of the policy on its own envs, so that only
+            finished episodes travel.
         store: A folder. Each episode is written there as it ends, and is not kept in memory.
         resume: Whether to add what is missing to a `store` that holds episodes, with its seed.
         progress: Whether to show a bar on stderr.
     """
     check_players(envs, policy)
     wanted = check_wanted(envs, episodes, seed, group_size, tasks)
-    rules = check_rules(max_episode_steps, on_failure, min_batch)
+    rules = check_rules(envs, max_episode_steps, on_failure, min_batch, in_workers)
 
     def playing(
         indices: Sequence[int], seed: int | Sequence[int]

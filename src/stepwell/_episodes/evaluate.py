@@ -1,6 +1,6 @@
 """`evaluate`: the returns, lengths and last infos of whole episodes, and nothing else of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,12 +10,12 @@ from stepwell._episodes.arguments import check_players, check_rules, check_wante
 from stepwell._episodes.evaluation import Evaluation
 from stepwell._episodes.plan import Plan, Seeds, Task
 from stepwell._episodes.play import Run
-from stepwell._episodes.player import Ending, Part, Recorder
+from stepwell._episodes.player import UNSEEN, Ending, Part, Recorder
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.progress import counted
 from stepwell._pool.envs import Envs
-from stepwell._transport.infos import Info
-from stepwell._transport.spaces import Array, object_column
+from stepwell._transport.infos import Info, Infos
+from stepwell._transport.spaces import Array, count_nonzero
 
 
 def evaluate(
@@ -29,6 +29,7 @@ def evaluate(
     max_episode_steps: int | None = None,
     on_failure: Literal["raise", "record"] = "raise",
     min_batch: int | None = None,
+    in_workers: bool = False,
     progress: bool = False,
 ) -> Evaluation:
     """Play the episodes that `collect` would with these arguments, but keep no observations.
@@ -39,7 +40,7 @@ def evaluate(
     """
     check_players(envs, policy)
     wanted = check_wanted(envs, episodes, seed, group_size, tasks)
-    rules = check_rules(max_episode_steps, on_failure, min_batch)
+    rules = check_rules(envs, max_episode_steps, on_failure, min_batch, in_workers)
     own_seed = envs._origin.next_seed() if wanted.seed is None else wanted.seed
     plan = Plan(own_seed, wanted.group_size, wanted.tasks)
     run = Run(envs, policy, _ScoreKeeper, range(wanted.episodes), plan, rules)
@@ -68,18 +69,19 @@ class _ScoreKeeper(Recorder[_Score]):
         self._totals = np.zeros((envs.num_envs, *envs._origin.reward_shape))
         self._game_step = envs._origin.source.game_step
         # Where each env's latest info lies. Few are ever read, so none is decoded before then.
-        self._infos = np.full(envs.num_envs, None)
-        self._places = np.zeros(envs.num_envs, np.int64)
-        self._has_infos = False
+        self._of_all: Sequence[Info] = Infos(envs.num_envs)  # The latest batch that had every env.
+        self._since: dict[int, tuple[Sequence[Info], int]] = {}  # By env: later infos, and a row.
 
     def observe(self, batch: Batch, steps: Array) -> Array:
-        if self._has_infos or not batch._infos.all_empty:
-            self._has_infos = True
-            (rows,) = (~batch.interrupted).nonzero()
-            ids = batch.ids[rows]
-            self._infos[ids], self._places[ids] = object_column([batch.infos]), rows
+        is_whole = len(steps) == len(self._totals)
+        if is_whole and not count_nonzero(batch.interrupted):
+            self._of_all, self._since = batch._infos, {}
+        else:
+            for row, env in enumerate(batch.ids.tolist()):
+                if not batch.interrupted.item(row):
+                    self._since[env] = batch._infos, row
         if self._game_step is None:
-            self._totals[batch.ids] += batch.rewards
+            self._totals[... if is_whole else batch.ids] += batch.rewards
             return batch.done
         over = batch.truncated.copy()
         for row in np.flatnonzero(~batch.first & ~batch.interrupted).tolist():
@@ -93,8 +95,8 @@ class _ScoreKeeper(Recorder[_Score]):
 
     def finish(self, ending: Ending, part: Part) -> _Score:
         env = part.env
-        total, infos = self._totals[env].tolist(), self._infos[env]
-        self._totals[env], self._infos[env] = 0.0, None
-        info = {} if infos is None else infos[self._places.item(env)]
+        total, self._totals[env] = self._totals[env].tolist(), 0.0
+        infos, row = self._since.get(env, (self._of_all, env))
+        info = {} if part.length == UNSEEN else infos[row]
         error = ending.setback and ending.setback.text
         return _Score(ending.start.number, total, max(part.length, 0), info, error)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Generic
 
 from stepwell._agents.seat import Seat
+from stepwell._episodes.in_workers import PlayersInWorkers
 from stepwell._episodes.plan import Plan, Start
 from stepwell._episodes.player import Ending, Player, Recorder, T
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.schedule import Schedule
-from stepwell._episodes.worlds import worlds_of
+from stepwell._episodes.worlds import PoolWorlds, worlds_of
 from stepwell._errors import EnvError
 from stepwell._pool.envs import Envs
 
@@ -25,6 +26,7 @@ class Rules:
     max_episode_steps: int | None
     records_failures: bool
     min_batch: int | None
+    in_workers: bool
 
 
 class Run(Generic[T]):
@@ -39,9 +41,13 @@ class Run(Generic[T]):
     ) -> None:
         self._worlds = worlds = worlds_of(envs)
         self._plan, self._rules = plan, rules
-        self._player = Player(
-            worlds, policy, make_recorder(envs), rules.max_episode_steps, rules.min_batch
-        )
+        self._player: Player[T] | PlayersInWorkers[T]
+        limit = rules.max_episode_steps
+        if rules.in_workers:
+            assert isinstance(worlds, PoolWorlds)
+            self._player = PlayersInWorkers(worlds, policy, make_recorder, limit)
+        else:
+            self._player = Player(worlds, policy, make_recorder(envs), limit, rules.min_batch)
         self._schedule = _schedule(envs, set(worlds.world_of), indices, plan)
         self._playing: dict[int, Start] = {}  # By world.
         self._failures: Counter[int] = Counter()  # Of the episodes that are being tried again.
@@ -51,19 +57,28 @@ class Run(Generic[T]):
 
         However this is left, a reset is all that the envs need.
         """
-        player = self._player
-        self._proceed(dict.fromkeys(self._worlds.world_of))
-        while self._playing:
-            endings = player.receive()
-            standing = [ending for ending in endings if ending.setback is None]
-            try:
-                if len(standing) < len(endings):
-                    standing += self._settle([ending for ending in endings if ending.setback])
-                self._proceed([ending.world for ending in endings])
-            finally:  # An error loses none of the episodes that ended beside it.
-                for ending in standing:
-                    self._failures.pop(ending.start.number, None)
-                    yield ending.start.number, player.results(ending)
+        try:
+            self._proceed(dict.fromkeys(self._worlds.world_of))
+            while self._playing:
+                endings = self._receive()
+                standing = [ending for ending in endings if ending.setback is None]
+                try:
+                    if len(standing) < len(endings):
+                        standing += self._settle([ending for ending in endings if ending.setback])
+                    self._proceed([ending.world for ending in endings])
+                finally:  # An error loses none of the episodes that ended beside it.
+                    for ending in standing:
+                        self._failures.pop(ending.start.number, None)
+                        yield ending.start.number, self._player.results(ending)
+        finally:
+            self._player.close()
+
+    def _receive(self) -> list[Ending]:
+        try:
+            return self._player.receive()
+        except Exception as error:
+            error.add_note(self._tell(self._playing))
+            raise
 
     def _proceed(self, free: Iterable[int]) -> None:
         starts = {}

@@ -1,5 +1,6 @@
 """Plays the episodes that it is given, on pools and seats, in the caller or in a worker."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
@@ -78,28 +79,38 @@ class Player(Generic[T]):
         self._worlds, self._recorder = worlds, recorder
         self._limit, self._min_batch = limit, min_batch
         self._policy = RandomPolicy(worlds.envs) if policy is None else policy
-        self._playing: dict[int, Start] = {}  # By world.
+        self.playing: dict[int, Start] = {}  # By world.
         self._ended: defaultdict[int, list[Part]] = defaultdict(list)  # Likewise.
         self._steps = np.zeros(worlds.envs.num_envs, np.int64)  # The actions sent, by row.
+        self._indices = self._steps.copy()  # The episode of each row.
+        self._all_ids = np.arange(worlds.envs.num_envs)
+        self._rounds_to_limit = math.inf if limit is None else 0  # No row reaches it sooner.
         self._due: tuple[Batch, Array] | None = None  # The rows that want an action, and steps.
 
     def proceed(self, starts: Mapping[int, Start]) -> None:
         """Act on the rows last received, and begin these episodes in their worlds."""
         for world, start in starts.items():
-            self._playing[world] = start
+            self.playing[world] = start
             for row in self._worlds.rows_of(world):
-                self._steps[row] = 0
+                self._steps[row], self._indices[row] = 0, start.number
                 if isinstance(self._policy, RandomPolicy):
                     self._policy.start(row, start.action_seed)
         if self._due is None:
             self._worlds.send(None, _NO_IDS, starts)
             return
         (batch, steps), self._due = self._due, None
-        ids = batch.ids.copy()  # The batch is the policy's to change.
+        is_whole = steps is self._steps
+        ids = (
+            self._all_ids if is_whole else batch.ids.copy()
+        )  # The batch is the policy's to change.
+        batch.episode_ids = self._indices.copy() if is_whole else self._indices[ids]
         answer = self._policy(batch)
         self._worlds.send(actions_of(answer), ids, starts)
         self._recorder.note_answer(ids, steps, answer)
-        self._steps[ids] = steps + 1
+        if is_whole:
+            self._steps += 1
+        else:
+            self._steps[ids] = steps + 1
 
     def receive(self) -> list[Ending]:
         """Wait for rows, and return the episodes that they end."""
@@ -107,13 +118,13 @@ class Player(Generic[T]):
         try:
             batch = worlds.receive(self._min_batch)
         except EnvError as error:
-            hit = self._playing.keys() & {worlds.world_of[row] for row in error.ids}
+            hit = self.playing.keys() & worlds.hit_by(error)
             if not hit:
                 raise
             return [self._break_off(world, worlds.setback(world, error)) for world in sorted(hit)]
         if len(batch.ids):
             self._take_in(batch)
-        return [self._end(each) for each in worlds.finished(self._ended) if each in self._playing]
+        return [self._end(each) for each in worlds.finished(self._ended) if each in self.playing]
 
     def results(self, ending: Ending) -> list[T]:
         """One for each row that took part. This must be called once for every ending."""
@@ -124,11 +135,15 @@ class Player(Generic[T]):
         least = min(1, max(part.length for part in ending.parts)) if ending.setback else 1
         return [r for r, part in zip(results, ending.parts, strict=True) if part.length >= least]
 
+    def close(self) -> None:
+        """It holds nothing that outlives it."""
+
     def _take_in(self, batch: Batch) -> None:
         worlds, ids, truncated = self._worlds, batch.ids, batch.truncated
-        steps = self._steps[ids]
+        steps = self._steps if len(ids) == len(self._steps) else self._steps[ids]
         over = self._recorder.observe(batch, steps)
-        if self._limit is not None and count_nonzero(late := steps >= self._limit):
+        self._rounds_to_limit -= 1
+        if self._rounds_to_limit <= 0 and count_nonzero(late := self._late(steps)):
             cut = worlds.cut(ids, late & ~over) & ~over
             truncated, over = truncated | late | cut, over | cut
         stopped = over if over is batch.done else over | batch.done
@@ -141,22 +156,29 @@ class Player(Generic[T]):
             part = Part(env, steps.item(row), *flags, worlds.agent_of(env))
             self._ended[worlds.world_of[env]].append(part)
         if stopped is not over and count_nonzero(paused := stopped & ~over):
-            worlds.envs.async_reset(ids[paused])
+            worlds.play_on(ids[paused])
         if len(going := (~stopped).nonzero()[0]):
-            self._due = batch[going], steps[going]
+            self._due = batch._at(going), steps[going]
+
+    def _late(self, steps: Array) -> Array:
+        """A mask of the rows that have had their steps."""
+        assert self._limit is not None
+        self._rounds_to_limit = self._limit - self._steps.item(self._steps.argmax())
+        late: Array = steps >= self._limit
+        return late
 
     def _end(self, world: int) -> Ending:
         worlds, parts = self._worlds, self._ended[world]
         if worlds.is_to_be_replayed(world, bool(parts) and parts[-1].interrupted):
             return self._break_off(world, worlds.setback(world, None))
-        start = self._playing.pop(world)
+        start = self.playing.pop(world)
         del self._ended[world]
         parts.sort()
         return Ending(world, start, worlds.seed_of(world, start), parts, None)
 
     def _break_off(self, world: int, setback: Setback) -> Ending:
         """A row that had not ended loses its last request, which had no effect."""
-        worlds, start = self._worlds, self._playing.pop(world)
+        worlds, start = self._worlds, self.playing.pop(world)
         whole = {part.env: part for part in self._ended.pop(world, ()) if not part.interrupted}
         parts = [
             whole.get(row)

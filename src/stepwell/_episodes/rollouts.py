@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwell._agents.seat import Seat
 from stepwell._batch import Batch
 from stepwell._episodes.arguments import check_players, check_run_seed
 from stepwell._episodes.extras import as_ragged
 from stepwell._episodes.policy import AnswerColumns, Policy, actions_of
+from stepwell._episodes.worlds import own_view
 from stepwell._pool.arguments import check_count
 from stepwell._pool.envs import Envs
 from stepwell._pool.random_policy import RandomPolicy
+from stepwell._pool.view import View
 from stepwell._seeding import spread_seed
 from stepwell._transport.infos import Info
 from stepwell._transport.spaces import Array, Layout
@@ -66,11 +69,12 @@ def rollouts(
     """Reset the envs once, with `seed`, then yield `Rollout`s of `steps` steps without end.
 
     While the caller holds one, nothing is in flight and the policy has not been called ahead:
-    an update of the policy applies to the whole of the next rollout.
+    an update of the policy applies to the whole of the next rollout. The envs may be used
+    meanwhile: it goes on from where they stand, and resets those that cannot be stepped.
     """
     check_players(envs, policy)
     steps, seed = check_count(steps, "steps"), check_run_seed(envs, seed)
-    envs = envs.view(autoreset=True)._advising("")  # The run ends with an error.
+    envs = own_view(envs, autoreset=True)
     if policy is None:
         policy = RandomPolicy(envs)
         own_seed = envs._origin.next_seed() if seed is None else seed
@@ -79,13 +83,16 @@ def rollouts(
     return _roll(envs, policy, steps, seed)
 
 
-def _roll(envs: Envs, policy: Policy, steps: int, seed: int | None) -> Iterator[Rollout]:
+def _roll(envs: View | Seat, policy: Policy, steps: int, seed: int | None) -> Iterator[Rollout]:
     layout, answers = Layout(envs.observation_space), AnswerColumns(envs)
     before, decided = _Latest(envs.num_envs), _Latest(envs.num_envs)
     batch = envs.reset(seed=seed)
     # A seat's batch may lack some rows. A transition is then written down when its reply comes.
     awaited = np.zeros(envs.num_envs, np.bool_)
+    usage = envs._usage()
     while True:
+        if envs._usage() != usage:
+            batch = _catch_up(envs, awaited)
         outcomes: list[Array] = []
         infos: list[Sequence[Info]] = []
         for step in range(steps):
@@ -106,6 +113,7 @@ def _roll(envs: Envs, policy: Policy, steps: int, seed: int | None) -> Iterator[
             infos.append(batch.step_infos if is_whole else _SomeInfos(batch, envs.num_envs))
             before.write_down(step, steps)
             decided.write_down(step, steps)
+        usage = envs._usage()
         first, *obs = before.take()
         actions, extras = answers.unzip(decided.take())
         valid, rewards, terminated, truncated, returns, lengths, *next_obs = outcomes
@@ -123,6 +131,16 @@ def _with_states(batch: Batch) -> list[Array]:
 
 def _with_step_states(batch: Batch) -> list[Array]:
     return batch._step_columns() + (batch._states.step_columns if batch._states else [])
+
+
+def _catch_up(envs: View | Seat, awaited: Array) -> Batch:
+    """The rows to act on, after somebody else has used the envs."""
+    batch, stuck = envs._standing()
+    if len(stuck):
+        awaited[stuck] = False
+        envs.reset(stuck)
+        batch, _ = envs._standing()
+    return batch
 
 
 class _SomeInfos(Sequence[Info]):

@@ -7,7 +7,7 @@ has a row for each agent.
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from stepwell._batch import Batch
 from stepwell._episodes.plan import Start
 from stepwell._errors import EnvError
 from stepwell._pool.envs import Envs
+from stepwell._pool.faults import Fault
 from stepwell._pool.view import View
 from stepwell._transport.spaces import Array
 
@@ -27,11 +28,16 @@ class Setback(NamedTuple):
     blamed: bool  # False if it only shared a worker with the env that failed.
     error: EnvError | None  # None if the pool restarted the env, and raised nothing.
 
+    @classmethod
+    def of(cls, fault: Fault, blamed: bool, error: EnvError | None) -> "Setback":
+        headline = fault.tell(lambda _: "the env")  # It must not matter which one played.
+        return cls(f"{headline}\n\n{fault.detail}".rstrip(), blamed, error)
+
 
 class Worlds(ABC):
     """The defaults are for worlds of one row."""
 
-    def __init__(self, envs: Envs) -> None:
+    def __init__(self, envs: View | Seat) -> None:
         self.envs = envs
         self.takes_seeds = envs._origin.source.takes_seeds
         self.world_of: Sequence[int] = range(envs.num_envs)  # By row.
@@ -43,11 +49,15 @@ class Worlds(ABC):
         return None
 
     def receive(self, least: int | None) -> Batch:
-        return self.envs.recv(least)
+        return self.envs.recv() if least is None else self.envs._recv_at_least(least)
 
     @abstractmethod
     def send(self, actions: Any, ids: Array, starts: Mapping[int, Start]) -> None:
         """Step the rows `ids`, if any, and begin an episode in each world of `starts`."""
+
+    def play_on(self, ids: Array) -> None:
+        """Reset envs that are done, though their episodes are not over."""
+        self.envs.async_reset(ids)
 
     def cut(self, ids: Array, late: Array) -> Array:
         """End the episodes of the rows of the mask `late`. Return all the rows that this stops."""
@@ -65,33 +75,33 @@ class Worlds(ABC):
         return interrupted
 
     def setback(self, world: int, error: EnvError | None) -> Setback:
-        return Setback(str(error or "it was interrupted"), True, error)
+        return Setback.of(*self.envs._fault_of(world), error)
+
+    def hit_by(self, error: EnvError) -> set[int]:
+        return {self.world_of[row] for row in error.ids}
 
 
 class PoolWorlds(Worlds):
     envs: View
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self._flags = np.arange(2 * view.num_envs) >= view.num_envs  # Masks are cut from this.
 
     def send(self, actions: Any, ids: Array, starts: Mapping[int, Start]) -> None:
         if not starts:
             if len(ids):
                 self.envs.send(actions, ids)
             return
-        worlds = sorted(starts)
-        seeds = [starts[world].seed for world in worlds] if self.takes_seeds else None
-        if starts[worlds[0]].task is not None:
-            self.send(actions, ids, {})
-            for world in worlds:
-                seed = [self.seed_of(world, starts[world])]
-                self.envs.async_reset([world], seed=seed, options=options_of(starts[world]))
-        elif not len(ids):
-            self.envs.async_reset(worlds, seed=seeds)
+        seeds = [start.seed for start in starts.values()] if self.takes_seeds else None
+        options = _options(starts.values())
+        if len(ids):
+            middle = self.envs.num_envs
+            resetting = self._flags[middle - len(ids) : middle + len(starts)]
+            rows = np.concatenate((ids, list(starts)))
+            self.envs._send_or_reset(rows, actions, resetting, seeds, options)
         else:
-            resetting = np.zeros(self.envs.num_envs, np.bool_)
-            resetting[worlds] = True
-            asked = resetting.copy()
-            asked[ids] = True
-            (rows,) = asked.nonzero()
-            self.envs._send_or_reset(rows, actions, resetting[rows], seeds)
+            self.envs.async_reset(list(starts), seed=seeds, options=options)
 
 
 class SeatWorlds(Worlds):
@@ -114,9 +124,10 @@ class SeatWorlds(Worlds):
     def send(self, actions: Any, ids: Array, starts: Mapping[int, Start]) -> None:
         if len(ids):
             self.envs.send(actions, ids)
-        for world, start in starts.items():
-            rows = self._rows[world]
-            self.envs.async_reset(rows, seed=[start.seed] * len(rows), options=options_of(start))
+        if starts:
+            by_row = {row: start for world, start in starts.items() for row in self._rows[world]}
+            seeds = [start.seed for start in by_row.values()]
+            self.envs.async_reset(list(by_row), seed=seeds, options=_options(by_row.values()))
 
     def cut(self, ids: Array, late: Array) -> Array:
         # A world cannot go on without the agent that has had its steps, so it ends for all.
@@ -135,10 +146,27 @@ class SeatWorlds(Worlds):
         # Any other interrupted episode stands as truncated: some seat has gone on to its next.
         return self.envs._latest_episode(world)[1]
 
+    def setback(self, world: int, error: EnvError | None) -> Setback:
+        fault, blamed = self.envs._fault_of(world)
+        return Setback.of(fault, blamed or not self.is_to_be_replayed(world, True), error)
+
+    def hit_by(self, error: EnvError) -> set[int]:
+        # One that was lost after it had answered fails at its next step, where every seat hears.
+        return {world for world in super().hit_by(error) if self.envs._has_failed(world)}
+
+
+def own_view(envs: Envs, *, autoreset: bool) -> View | Seat:
+    """Its errors give no advice on how to go on, which is not up to the user."""
+    return cast(View | Seat, envs.view(autoreset=autoreset)._advising(""))
+
 
 def worlds_of(envs: Envs) -> Worlds:
-    own = envs.view(autoreset=False)._advising("")  # No advice: an error ends the run, or is kept.
+    own = own_view(envs, autoreset=False)
     return SeatWorlds(own) if isinstance(own, Seat) else PoolWorlds(own)
+
+
+def _options(starts: Collection[Start]) -> list[Any] | None:
+    return None if next(iter(starts)).task is None else [options_of(start) for start in starts]
 
 
 def options_of(start: Start) -> dict[str, Any] | None:

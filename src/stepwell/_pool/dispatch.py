@@ -91,12 +91,18 @@ class Dispatch:
             self._supervisor.post(worker, work, self)
 
     def post_call(
-        self, call: PendingCall, rows: list[int], functions: Sequence[Function], sets: str | None
+        self,
+        call: PendingCall,
+        rows: list[int],
+        functions: Sequence[Function],
+        sets: str | None,
+        on_worker: bool = False,
     ) -> None:
         ticket = next(self._ledger.numbers)
         for row, function in zip(rows, functions, strict=True):
             worker, local = self._blocks.locate(row)
-            call.requests.setdefault(worker, Call(ticket, {}, sets)).functions[local] = function
+            request = call.requests.setdefault(worker, Call(ticket, {}, sets, on_worker))
+            request.functions[local] = function
         for worker, request in call.requests.items():
             # It stays pending if its wait is left, so that a `set_attr` is still remembered.
             self._calls[ticket] = call

@@ -6,7 +6,7 @@ critical section.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -16,7 +16,7 @@ from stepwell._errors import StallWarning, UsageError, name_envs, warn
 from stepwell._pool.calls import Function, PendingCall, Result
 from stepwell._pool.dispatch import Dispatch
 from stepwell._pool.faults import Fault, compose_error
-from stepwell._pool.hot_path import HotPath, Options, Seeds
+from stepwell._pool.hot_path import HotPath, Options, Seeds, read_columns
 from stepwell._pool.ledger import Ledger
 from stepwell._pool.rows import Ids, Rows, Scope
 from stepwell._pool.supervisor import Supervisor
@@ -98,8 +98,13 @@ class Driver:
             self._hand_over_abandoned()
             raise
 
-    def receive(self, scope: Scope, most: int | None, timeout: float | None) -> Batch:
-        """Wait for the `most` oldest of the scope's replies, or for all."""
+    def receive(
+        self, scope: Scope, most: int | None, timeout: float | None, *, or_more: bool = False
+    ) -> Batch:
+        """Wait for the `most` oldest of the scope's replies, or for all.
+
+        With `or_more`, the others that are ready by then come too.
+        """
         news, since = self._waiters.news, next(self.ledger.numbers)
         self.check_open()
         scope.check_open()
@@ -119,7 +124,7 @@ class Driver:
                 )
             wanted = wanted if most is None else min(most, wanted)
             wait = Wait(scope, scope.all, scope.owner, wanted, news, since, timeout)
-            return self._wait_and_take(wait, wanted)
+            return self._wait_and_take(wait, len(scope.all.ids) if or_more else wanted)
         finally:
             scope.receivers.remove(since)
 
@@ -214,6 +219,16 @@ class Driver:
             return None
         return self._hot_path.take(wait, most)
 
+    def standing(self, scope: Scope) -> Batch:
+        """What the idle envs last showed. No request is made, and no reward is paid again."""
+        with self.supervisor.critical.lock:
+            self.check_open()
+            rows, results = self.ledger.standing(scope.all)
+            now = self.board.now.read(rows.index, rows.ids)
+        layout = self.board.observation_layout
+        columns = read_columns(layout, now, rows.numbers)
+        return Batch(rows.ids.copy(), layout, columns, now.infos, None, *results)
+
     def take_errors(self, owner: int) -> dict[int, Fault]:
         with self.supervisor.critical:
             return self.ledger.take_errors(owner)
@@ -256,6 +271,48 @@ class Driver:
         if call.faults:
             raise compose_error(call.faults, scope.ids_of, scope.name, scope.advice)
         return [call.results[row] for row in numbers]
+
+    # For a `Loan`
+
+    def lend(self, rows: Rows) -> None:
+        with self.supervisor.critical:
+            self.check_open()
+            self._dispatch.carry_out(self.ledger.lend(rows), False, {})
+        self.announce()
+
+    def post_to_worker(self, rows: Rows, function: Function) -> PendingCall:
+        """Have the one worker of `rows` call `function` on itself, unless they were lost."""
+        numbers: list[int] = rows.numbers.tolist()
+        with self.supervisor.critical:
+            self.check_open()
+            lost = self.ledger.lost
+            call = PendingCall(faults={row: lost[row] for row in numbers if row in lost})
+            if not call.faults:
+                self._dispatch.post_call(call, numbers[:1], [function], None, on_worker=True)
+        return call
+
+    def wait_for_any(self, scope: Scope, calls: Collection[tuple[Rows, PendingCall]]) -> None:
+        def missing() -> list[int]:
+            return [row for rows, _ in calls for row in rows.numbers.tolist()]
+
+        self._wait_until(scope, scope.all, lambda: any(c.is_over() for _, c in calls), missing)
+
+    def count(self, rows: Rows, steps: Array, episodes: Array) -> None:
+        with self.supervisor.critical:
+            self.ledger.on_lent_progress(rows, steps, episodes)
+
+    def warn_of_nan(self, scope: Scope, rows: Rows, returns: Array) -> None:
+        with self.supervisor.critical:
+            self._twin.warn_of_nan(scope, rows, returns)
+        self._notices.issue(rows)
+
+    def note_fault(self, rows: Rows, fault: Fault) -> bool:
+        """Return whether the pool restarts envs, in which case it has warned."""
+        with self.supervisor.critical:
+            outcomes = self.ledger.on_lent_fault(rows.numbers.tolist(), fault)
+            self._dispatch.carry_out(outcomes, False, {})
+        self._notices.issue(rows)
+        return self._restart
 
     def close(self) -> None:
         if (last_notices := self.supervisor.close(self._let_go)) is not None:

@@ -28,7 +28,7 @@ from stepwell._transport.infos import Blobs, Infos
 from stepwell._transport.memory import fence
 from stepwell._transport.messages import Op
 from stepwell._transport.pickling import Sealed, Unloadable, load_result, seal
-from stepwell._transport.spaces import Array, count_nonzero, object_column
+from stepwell._transport.spaces import Array, Layout, count_nonzero, object_column
 
 NAN_IS_TOLD_ONCE = "It is passed on, and the pool will not say so again."
 
@@ -127,7 +127,9 @@ class HotPath:
             columns = self.checker.columns(actions, steps.ids, used, steps.numbers)
             if used is not None:
                 steps, resets = rows.divide(due)
-            attached = self._seal_objects(steps, columns) if self.action_layout.has_pickled else {}
+            attached = {}
+            if self.action_layout.has_pickled:
+                attached = seal_objects(steps, columns, remote=self.supervisor.backend.remote)
         with self.supervisor.critical:
             self.supervisor.check_open()
             if steps is not None:
@@ -147,17 +149,7 @@ class HotPath:
     def _observed_nan(self, row: int) -> bool:
         with self.supervisor.critical.lock:
             self.supervisor.check_open()
-            return any(
-                a.dtype.kind == "f" and np.isnan(a[row]).any() for a in self.board.now.arrays
-            )
-
-    def _seal_objects(self, rows: Rows, columns: list[Array]) -> dict[int, Sealed[Any]]:
-        remote = self.supervisor.backend.remote
-        by_row = zip(*(column for column in columns if column.dtype.kind == "O"), strict=True)
-        return {
-            row: seal(list(parts if remote else copy.deepcopy(parts)), "an action", remote=remote)
-            for row, parts in zip(rows.numbers.tolist(), by_row, strict=True)
-        }
+            return self.board.now.has_nan(row)
 
     # Wait
 
@@ -205,9 +197,11 @@ class HotPath:
             tickets = ledger.tickets[rows.index].tobytes()
             results, now, ended, final = self._read(rows)
         try:
-            columns = self._columns(now, rows.numbers)
-            finals = final and Finals(ended, self._columns(final, rows.numbers[ended]), final.infos)
-        except _UnreadableRow as error:
+            columns = read_columns(self.layout, now, rows.numbers)
+            finals = final and Finals(
+                ended, read_columns(self.layout, final, rows.numbers[ended]), final.infos
+            )
+        except UnreadableRow as error:
             row, fault = error.args
         else:
             batch = Batch(rows.ids.copy(), self.layout, columns, now.infos, finals, *results)
@@ -222,15 +216,15 @@ class HotPath:
             if fault is not None:
                 self._carry_out(ledger.on_unreadable(row, fault), False, {})
                 return None
-            if not self._has_warned_of_nan and self._warn_of_nan(wait.scope, rows, results.rewards):
+            if self.warn_of_nan(wait.scope, rows, results.rewards):
                 return None  # A filter may make the warning an error, which must lose no row.
             ledger.take(rows, results)
             if self.last_good is not None:
                 self.last_good.copy_observations_from(self.board.now, rows.index)
         return batch
 
-    def _warn_of_nan(self, scope: Scope, rows: Rows, rewards: Array) -> bool:
-        if not count_nonzero(is_nan := np.isnan(rewards)):
+    def warn_of_nan(self, scope: Scope, rows: Rows, rewards: Array) -> bool:
+        if self._has_warned_of_nan or not count_nonzero(is_nan := np.isnan(rewards)):
             return False
         self._has_warned_of_nan = True
         row = int(rows.numbers[is_nan.nonzero()[0][0]])
@@ -250,30 +244,39 @@ class HotPath:
         final = board.final.read(rows.numbers[ended], rows.ids[ended]) if len(ended) else None
         return results, board.now.read(index, rows.ids), ended, final
 
-    def _columns(self, copied: Copied, rows: Array) -> list[Array]:
-        if not self.layout.has_pickled:
-            return copied.arrays
-        blobs = copied.objects
-        values = [self._load(row, blobs[at]) for at, row in enumerate(rows.tolist()) if blobs]
-        arrays = iter(copied.arrays)
+
+def seal_objects(rows: Rows, columns: list[Array], *, remote: bool) -> dict[int, Sealed[Any]]:
+    """The pickled leaves of each row's action."""
+    by_row = zip(*(column for column in columns if column.dtype.kind == "O"), strict=True)
+    return {
+        row: seal(list(parts if remote else copy.deepcopy(parts)), "an action", remote=remote)
+        for row, parts in zip(rows.numbers.tolist(), by_row, strict=True)
+    }
+
+
+def read_columns(layout: Layout, copied: Copied, rows: Array) -> list[Array]:
+    """One for each leaf of the observations, with the pickled ones loaded."""
+    if not layout.has_pickled:
+        return copied.arrays
+    blobs = copied.objects
+    values = [_load(layout, row, blobs[at]) for at, row in enumerate(rows.tolist()) if blobs]
+    arrays = iter(copied.arrays)
+    return [
+        object_column([row[place] for row in values]) if leaf.pickled else next(arrays)
+        for place, leaf in enumerate(layout.leaves)
+    ]
+
+
+def _load(layout: Layout, row: int, blob: bytes) -> list[Any]:
+    """An entry per leaf, which is None for those that are not pickled."""
+    file = io.BytesIO(blob)
+    try:
         return [
-            object_column([row[place] for row in values]) if leaf.pickled else next(arrays)
-            for place, leaf in enumerate(self.layout.leaves)
+            load_result(file, leaf.label("obs")) if leaf.pickled else None for leaf in layout.leaves
         ]
-
-    def _load(self, row: int, blob: bytes) -> list[Any]:
-        """An entry per leaf, which is None for those that are not pickled."""
-        file = io.BytesIO(blob)
-        try:
-            return [
-                load_result(file, leaf.label("obs")) if leaf.pickled else None
-                for leaf in self.layout.leaves
-            ]
-        except Unloadable as error:
-            raise _UnreadableRow(
-                row, Fault(EnvError, f"{{env}} returned {error}", row, "")
-            ) from None
+    except Unloadable as error:
+        raise UnreadableRow(row, Fault(EnvError, f"{{env}} returned {error}", row, "")) from None
 
 
-class _UnreadableRow(Exception):
+class UnreadableRow(Exception):
     """Has the row and its fault."""

@@ -122,6 +122,7 @@ class Ledger:
         self.steps, self.episodes, self.restarts = np.zeros((3, count), np.int64)
 
         self.lost: dict[int, Fault] = {}  # Envs that went with their worker, until they are reset.
+        self.faults: dict[int, Fault] = {}  # Each env's latest, whatever came of it.
         self.errors: dict[int, Fault] = {}  # Replies that wait to be raised.
         self.strikes: dict[int, int] = {}  # Failures since the env's last good step.
         self.cut: set[int] = set()  # Steps whose reply is an interrupted row.
@@ -208,11 +209,41 @@ class Ledger:
     def hand_over(self, owner: int, heir: int) -> None:
         self.owners[self.owners == owner] = heir
 
+    # Envs that their worker steps by itself
+
+    def lend(self, rows: Rows) -> list[Outcome]:
+        """It replaces their requests as a reset does, and leaves them new."""
+        states = self.states[rows.index].copy()
+        self._replaced_at[rows.numbers[states == _BUSY]] = self._post(rows.index, Op.RESET, _NOBODY)
+        self.states[rows.index] = int(State.NEW)
+        outcomes: list[Outcome] = []
+        for row, state in zip(rows.numbers.tolist(), states.tolist(), strict=True):
+            self._note_arguments(row, None)
+            self.cut.discard(row)
+            faults = self.errors.pop(row, None), self.lost.pop(row, None)
+            for fault in filter(None, faults):
+                outcomes += self.warn_of_replaced(fault, [row])
+            self.restarts[row] += any(faults) or state == _FAILED
+        return outcomes
+
+    def on_lent_progress(self, rows: Rows, steps: Array, episodes: Array) -> None:
+        self.steps[rows.index] += steps
+        self.episodes[rows.index] += episodes
+
+    def on_lent_fault(self, rows: Sequence[int], fault: Fault) -> list[Outcome]:
+        """The envs are built again by their worker's next reset."""
+        for row in rows:
+            self.faults[row] = fault
+            self.restarts[row] += 1
+            if self.lost.get(row) is fault:
+                del self.lost[row]
+        return _warn_of_restart(fault, rows) if self._restart else []
+
     # What is in flight
 
     def unanswered(self, index: Index) -> Array:
         """A mask of the rows that wait for their worker."""
-        mask: Array = self.answered[index] != self.tickets[index]
+        mask: Array = (self.answered[index] != self.tickets[index]) & (self.states[index] == _BUSY)
         return mask
 
     def in_flight(self, index: Index, owner: int) -> Array:
@@ -283,6 +314,14 @@ class Ledger:
                 self.cut.discard(row)
                 self.options.pop(row, None)
 
+    def standing(self, rows: Rows) -> tuple[Rows, Results]:
+        """Those of `rows` that wait for an action, as a row that no step led to would show them."""
+        idle = rows.at((self.states[rows.index] == int(State.IDLE)).nonzero()[0])
+        returns, lengths = self.returns[idle.numbers], self.lengths[idle.numbers]
+        terminated, truncated, done, interrupted = np.zeros((4, len(lengths)), np.bool_)
+        flags = terminated, truncated, done, lengths == 0, interrupted
+        return idle, Results(np.zeros_like(returns), *flags, returns, lengths)
+
     def take_errors(self, owner: int) -> dict[int, Fault]:
         faults = {row: self.errors.pop(row) for row in self.errors_of(owner)}
         self.states[list(faults)], self.owners[list(faults)] = _FAILED, _NOBODY
@@ -314,7 +353,8 @@ class Ledger:
     def on_loss(self, loss: Loss, fault: Fault) -> list[Outcome]:
         doing, _, _, ticket = loss.activity
         self.lost |= dict.fromkeys(loss.rows, fault)
-        waiting = [row for row in loss.rows if self.answered[row] != self.tickets[row]]
+        self.faults |= dict.fromkeys(loss.rows, fault)
+        waiting = [row for row in loss.rows if self.unanswered(slice(row, row + 1))]
         suspects = [row for row in waiting if loss.culprit in (row, None)]
         blamed: list[int] = []
         outcomes: list[Outcome] = []
@@ -335,6 +375,7 @@ class Ledger:
         blamed, restarted = set(blamed), []
         outcomes: list[Outcome] = []
         for row in rows:
+            self.faults[row] = fault
             if row in blamed:
                 self.strikes[row] = self.strikes.get(row, 0) + 1
             if self._restart and self.strikes.get(row, 0) < MOST_FAILURES_IN_A_ROW:

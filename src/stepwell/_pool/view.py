@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from stepwell._batch import Batch
 from stepwell._errors import UsageError
 from stepwell._pool.arguments import (
@@ -15,6 +17,7 @@ from stepwell._pool.arguments import (
 from stepwell._pool.calls import open_result
 from stepwell._pool.driver import Driver
 from stepwell._pool.envs import Envs
+from stepwell._pool.faults import Fault
 from stepwell._pool.hot_path import Options, Seeds
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids
@@ -165,3 +168,26 @@ class View(Envs):
                 "Pass the seed to the pool, and seed=None here."
             )
         return seeds, seal_options(options, len(numbers), remote=self._driver.remote)
+
+    # For the collectors. A seat has these too.
+
+    def _recv_at_least(self, n: int) -> Batch:
+        """As `recv(n)`, but with all the other rows that are ready by then."""
+        return self._driver.receive(self._scope, n, None, or_more=True)
+
+    def _fault_of(self, world: int) -> tuple[Fault, bool]:
+        """An env's latest fault, and whether it may be to blame."""
+        numbers = self._scope.all.numbers
+        fault = self._driver.ledger.faults[numbers.item(world)]
+        # A culprit in another view could strike for ever, so its victims count as if they were it.
+        is_bystander = fault.failure is None and fault.culprit in np.delete(numbers, world).tolist()
+        return fault, not is_bystander
+
+    def _usage(self) -> object:
+        """Stays equal while no request is made of these envs, through whichever view."""
+        return self._driver.ledger.tickets[self._scope.all.index].tobytes()
+
+    def _standing(self) -> tuple[Batch, Array]:
+        """What the envs that wait for an action last showed, and the ids that need a reset."""
+        batch = self._driver.standing(self._scope)
+        return batch, np.setdiff1d(self._scope.all.ids, batch.ids)

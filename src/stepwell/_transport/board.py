@@ -104,6 +104,9 @@ class Frame:
         objects = self.objects.read(index, ids) if self.objects else None
         return Copied(arrays, objects, Infos(len(ids), self.infos.read(index, ids)))
 
+    def has_nan(self, row: int) -> bool:
+        return any(array.dtype.kind == "f" and np.isnan(array[row]).any() for array in self.arrays)
+
     def copy_observations_from(self, other: "Frame", index: Index) -> None:
         for mine, theirs in zip(self.arrays, other.arrays, strict=True):
             mine[index] = theirs[index]

@@ -142,6 +142,7 @@ class Call(NamedTuple):
     ticket: int
     functions: dict[int, Sealed[Callable[[Any], Any]]]
     sets: str | None  # The attribute that this call sets, to be set again after a rebuild.
+    on_worker: bool = False  # The functions are given the `Worker`, in place of their envs.
 
 
 class Close(NamedTuple):

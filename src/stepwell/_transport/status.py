@@ -15,6 +15,7 @@ class Doing(IntEnum):
     CALLING = 6
     CLOSING = 7
     INITIALIZING = 8
+    PLAYING = 9  # Between the steps of envs that it plays by itself.
 
     @property
     def label(self) -> str:
@@ -31,6 +32,7 @@ _LABELS = {
     Doing.CALLING: "a call",
     Doing.CLOSING: "close()",
     Doing.INITIALIZING: "the initializer",
+    Doing.PLAYING: "the policy",
 }
 
 # The cells of a status. The worker writes all but STOP, by which the caller calls its work off.

@@ -36,6 +36,7 @@ _REPORT_EVERY = 1e-3  # Each report of rows costs a message over the network.
 
 class Relay:
     board: Board
+    _alarm: Alarm
 
     def __init__(self, connection: socket.socket, link: ProcessLink, shared: Shared) -> None:
         self._connection, self._link, self._shared = connection, link, shared
@@ -64,7 +65,8 @@ class Relay:
                         stack = self._answer(message) or stack or ""
             if self._shared.bell.read_descriptor in ready:
                 self._shared.bell.silence()
-                self._alarm.set(0)  # So that every report rings.
+                if self._owed.any():  # Else the worker is stepping envs by itself.
+                    self._alarm.set(0)  # So that every report rings.
             if self._link.read_descriptor in ready:
                 self._hear()
             if not ready or monotonic() >= self._next_heartbeat:
@@ -95,6 +97,7 @@ class Relay:
         if type(request) is Work:
             rows = slice(None) if request.rows is None else np.array(request.rows)
             self._owed[rows], self._tickets[rows] = True, request.ticket
+            self._alarm.set(0)
             self._stepping[rows] = request.op is not Op.RESET
             if message.rows:
                 count = len(request.rows or self._owed)

@@ -1,0 +1,117 @@
+"""`evaluate` with the policy in the workers, against independent processes and against the caller.
+
+Halite and Ray need environments of their own: see `in_workers_halite` and `in_workers_ray`.
+"""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from time import perf_counter
+
+import gymnasium
+import numpy as np
+
+import stepwell
+from benchmarks.tables import table
+from stepwell._bench.contenders import think
+from stepwell._bench.race import race
+from stepwell._platform import usable_cores
+
+CHEETAH, NUM_CHEETAHS, CHEETAH_STEPS = "HalfCheetah-v5", 32, 250
+WEIGHTS = [
+    np.random.default_rng(0).normal(size=shape) / 8 for shape in [(17, 64), (64, 64), (64, 6)]
+]
+GENERATOR = np.random.default_rng(0)
+HEADER = ["`evaluate`", "Steps/s, `in_workers=True`", "Against", "Steps/s", "Ratio"]
+
+
+def network(obs):
+    for weights in WEIGHTS:
+        obs = np.tanh(obs @ weights)
+    return obs.astype(np.float32)
+
+
+def by_network(batch):
+    return network(batch.obs)
+
+
+def slow_thinker(batch):
+    think(200e-6 * len(batch))
+    return GENERATOR.integers(0, 2, len(batch))
+
+
+def timed(count_steps):
+    """A lap of whole episodes, however long they take."""
+
+    def lap(seconds):
+        started = perf_counter()
+        return count_steps() / (perf_counter() - started)
+
+    return lap
+
+
+@contextmanager
+def evaluations(pool, policy, **arguments):
+    with pool:
+        yield timed(lambda: int(stepwell.evaluate(pool, policy, **arguments).lengths.sum()))
+
+
+@contextmanager
+def processes(play):
+    """One per core, each of which calls `play` for a lap."""
+    spawn = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        children = [
+            stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(usable_cores())
+        ]
+        yield timed(lambda: sum(f.result() for f in [child.submit(play) for child in children]))
+
+
+@cache
+def bare_cheetahs():
+    return [gymnasium.make(CHEETAH) for _ in range(NUM_CHEETAHS // usable_cores())]
+
+
+def play_bare_cheetahs():
+    envs = bare_cheetahs()
+    obs = [env.reset(seed=seed)[0] for seed, env in enumerate(envs)]
+    for _ in range(CHEETAH_STEPS):
+        actions = network(np.stack(obs))
+        obs = [env.step(action)[0] for env, action in zip(envs, actions, strict=True)]
+    return CHEETAH_STEPS * len(envs)
+
+
+def cheetahs_in_workers(**options):
+    pool = stepwell.Pool(CHEETAH, NUM_CHEETAHS, workers=usable_cores(), **options)
+    arguments = {"episodes": NUM_CHEETAHS, "max_episode_steps": CHEETAH_STEPS}
+    return evaluations(pool, by_network, seed=0, in_workers=True, **arguments)
+
+
+def compare(job, ours, peer, theirs, rounds=9):
+    """A row of the table. The ratio is the median of those of each round."""
+    mine, other = race({"ours": ours, peer: theirs}, rounds=rounds).values()
+    return [job, mine, peer, other, f"{np.median(np.divide(mine.laps, other.laps)):.2f}"]
+
+
+def report() -> str:
+    def cartpoles(in_workers):
+        pool = stepwell.Pool("CartPole-v1", 64)
+        return evaluations(pool, slow_thinker, episodes=512, seed=0, in_workers=in_workers)
+
+    rows = [
+        compare(
+            f"{CHEETAH} x {NUM_CHEETAHS}, a NumPy network of 64 x 64",
+            cheetahs_in_workers(),
+            "Independent processes",
+            processes(play_bare_cheetahs),
+        ),
+        compare(
+            "CartPole-v1 x 64, a policy of 200 µs a row",
+            cartpoles(True),
+            "The policy in the caller",
+            cartpoles(False),
+            rounds=5,
+        ),
+    ]
+    return table(HEADER, rows)

@@ -1,0 +1,88 @@
+"""What a slow env costs the others under `min_batch`, and the memory that many tasks take."""
+
+import statistics
+import tempfile
+import time
+
+import gymnasium
+import numpy as np
+import psutil
+
+import stepwell
+from benchmarks.tables import table
+
+NUM_ENVS, MIN_BATCH, STEP_SECONDS = 8, 4, 0.005
+TASKS = 100_000
+
+
+class Errand(gymnasium.Env):
+    """Each step takes the task's `seconds`, and an episode has its `length`."""
+
+    observation_space = gymnasium.spaces.Box(0, 1, (4,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.seconds, self.left = options.get("seconds"), options["length"]
+        return np.zeros(4, np.float32), {}
+
+    def step(self, action):
+        if self.seconds:
+            time.sleep(self.seconds)
+        self.left -= 1
+        return np.zeros(4, np.float32), 1.0, not self.left, False, {}
+
+
+def rate_of_the_others(pool, first_task):
+    """Their steps per second, until the last of them is due for its last action."""
+    times = []
+
+    def policy(batch):
+        times.extend([time.perf_counter()] * np.count_nonzero(batch.episode_ids))
+        return np.zeros(len(batch), int)
+
+    tasks = [first_task, *[{"seconds": STEP_SECONDS, "length": 150}] * (NUM_ENVS - 1)]
+    stepwell.evaluate(pool, policy, tasks=tasks, min_batch=MIN_BATCH)
+    kept = len(times) * 9 // 10  # Towards the end fewer than `min_batch` are left.
+    return kept / (times[kept] - times[0])
+
+
+def slow_env():
+    firsts = {"seconds": STEP_SECONDS, "length": 150}, {"seconds": 1.0, "length": 1}
+    with stepwell.Pool(Errand, NUM_ENVS, workers=NUM_ENVS) as pool:
+        laps = [[rate_of_the_others(pool, first) for first in firsts] for _ in range(3)]
+    usual, beside_slow = map(statistics.median, zip(*laps, strict=True))
+    return table(
+        [
+            f"{NUM_ENVS} envs whose steps wait {STEP_SECONDS * 1000:g} ms, `min_batch={MIN_BATCH}`",
+            "Steps/s of the other 7",
+            "Ratio",
+        ],
+        [
+            ["All alike", f"{usual:.0f}", "1.00"],
+            ["One is in a step of 1 s", f"{beside_slow:.0f}", f"{beside_slow / usual:.2f}"],
+        ],
+    )
+
+
+def memory():
+    caller, marks, seen = psutil.Process(), [TASKS // 10, TASKS // 2, TASKS - 100], []
+
+    def policy(batch):
+        if marks and batch.episode_ids.max() >= marks[0]:
+            workers = sum(child.memory_info().rss for child in caller.children(recursive=True))
+            seen.append(
+                [
+                    f"{marks.pop(0):,}",
+                    *(f"{n / 1e6:.1f}" for n in (caller.memory_info().rss, workers)),
+                ]
+            )
+        return np.zeros(len(batch), int)
+
+    tasks = [{"length": 1, "prompt": f"Task {number}"} for number in range(TASKS)]
+    with stepwell.Pool(Errand, 64) as pool, tempfile.TemporaryDirectory() as folder:
+        stepwell.collect(pool, policy, tasks=tasks, store=folder)
+    return table(["Tasks collected into a store", "Caller, MB", "Workers, MB"], seen)
+
+
+def report() -> str:
+    return f"{slow_env()}\n\n{memory()}"
