@@ -1,5 +1,7 @@
 """The Atari games give what Gymnasium's wrappers give."""
 
+import math
+
 import ale_py
 import gymnasium
 import numpy as np
@@ -8,6 +10,9 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLi
 
 import stepwell
 from integration.engines.reference import assert_close
+from stepwell._engines.atari.env import AtariEnv
+from stepwell._engines.atari.options import Options
+from stepwell._engines.atari.resize import period_of_weights
 
 gymnasium.register_envs(ale_py)
 GAMES = sorted(spec.name for spec in gymnasium.registry.values() if spec.namespace == "ALE")
@@ -99,14 +104,44 @@ def test_options(kwargs):
     compare("SpaceInvaders", steps=200, **kwargs)
 
 
+@pytest.mark.parametrize(
+    ("rom", "kwargs"),
+    [
+        ("riverraid", {"episodic_life": True}),
+        ("space_invaders", {"gray_scale": False, "max_episode_steps": 40, "stack_num": 2}),
+        ("enduro", {"img_height": 64, "img_width": 96, "frame_skip": 1, "stack_num": 1}),
+    ],
+)
+def test_the_native_pass_gives_the_pixels_of_its_twin(rom, kwargs, monkeypatch):
+    """Where an average ends in .5, the twin's rounding depends on how NumPy's BLAS adds."""
+    native = AtariEnv(rom, Options(**kwargs))
+    monkeypatch.setenv("STEPWELL_PURE_PYTHON", "1")
+    twin = AtariEnv(rom, Options(**kwargs))
+    screen, channels = twin._screens._planes, 1 if kwargs.get("gray_scale", True) else 3
+    down, across = (
+        np.kron(np.eye(math.gcd(*sizes)), period_of_weights(*sizes))
+        for sizes in zip(screen.shape[1:], twin.observation_space.shape[1:], strict=True)
+    )
+
+    def assert_same(ours, theirs):
+        assert_close(ours, theirs, "a pixel", tolerance=1)
+        is_tie = abs(down @ screen @ across.T % 1 - 0.5) < 1e-4
+        np.testing.assert_array_equal(ours[-channels:][~is_tie], theirs[-channels:][~is_tie])
+
+    assert_same(native.reset(seed=0)[0], twin.reset(seed=0)[0])
+    for action in np.random.default_rng(0).integers(twin.action_space.n, size=200):
+        (ours, *_), (theirs, _, terminated, truncated, _) = native.step(action), twin.step(action)
+        assert_same(ours, theirs)
+        if terminated or truncated:
+            assert_same(native.reset()[0], twin.reset()[0])
+
+
 def test_clipped_rewards_until_the_first_life_is_lost():
     assert max(compare("SpaceInvaders", episodes=1, episodic_life=True, reward_clip=True)) > 1
 
 
 def test_defaults_and_info_keys_are_envpools():
     import envpool
-
-    from stepwell._engines.atari.options import Options
 
     theirs = envpool.make_gymnasium("Pong-v5")
     defaults = vars(Options())

@@ -8,7 +8,7 @@ from ale_py import Action, ALEInterface, LoggerMode, roms
 from gymnasium.spaces import Box, Discrete
 
 from stepwell._engines.atari.options import Options
-from stepwell._engines.atari.resize import AreaResizer
+from stepwell._engines.atari.screens import screens_of
 from stepwell._engines.options import refuse_unknown
 from stepwell._errors import UsageError
 from stepwell._transport.spaces import Array
@@ -33,17 +33,8 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         actions = ale.getLegalActionSet if options.full_action_space else ale.getMinimalActionSet
         self._actions = [action.value for action in actions()]
         self.action_space = Discrete(len(self._actions))
-        self._channels = channels = 1 if options.gray_scale else 3
-        size, screen = (options.img_height, options.img_width), tuple(ale.getScreenDims())
-        self._stack = np.zeros((options.stack_num * channels, *size), np.uint8)
-        self.observation_space = Box(0, 255, self._stack.shape, np.uint8)
-
-        self._grab = ale.getScreenGrayscale if options.gray_scale else ale.getScreenRGB
-        self._last, self._before_last = np.zeros(
-            (2, *screen) if options.gray_scale else (2, *screen, 3), np.uint8
-        )
-        self._planes = self._last.reshape(*screen, channels).transpose(2, 0, 1)
-        self._resizer = AreaResizer((channels, *screen), *size)
+        self._screens = screens_of(ale, options)
+        self.observation_space = Box(0, 255, self._screens.stack.shape, np.uint8)
         self._steps = self._lives = 0
         self._between_lives = False
 
@@ -83,11 +74,7 @@ class AtariEnv(gymnasium.Env[Array, Any]):
                 ale.reset_game()
                 self._steps = 0
         self._lives, self._between_lives = ale.lives(), False
-
-        self._grab(self._last)
-        self._before_last.fill(0)
-        self._stack = np.tile(self._resizer.resize(self._planes), (self._options.stack_num, 1, 1))
-        return self._stack.copy(), self._info(0.0, False)
+        return self._screens.start(), self._info(0.0, False)
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         ale, options, pressed = self.ale, self._options, self._actions[action]
@@ -96,22 +83,20 @@ class AtariEnv(gymnasium.Env[Array, Any]):
             score += ale.act(pressed)
             game_over = ale.game_over()
             if options.episodic_life:
+                # Some games show no lives for a while before they are over. That is one end.
                 lives = ale.lives()
-                lost_life, self._lives = lives < self._lives, lives
+                lost_life, self._lives = 0 < lives < self._lives, lives
             if game_over or lost_life:
                 break  # As in Gymnasium, the screens that were not reached stay as they were.
             if frames_left < 2:
-                self._grab(self._before_last if frames_left else self._last)
+                self._screens.grab(frames_left)
 
-        np.maximum(self._last, self._before_last, out=self._last)  # Sprites flicker.
-        stack, channels = self._stack, self._channels
-        stack[:-channels] = stack[channels:]
-        stack[-channels:] = self._resizer.resize(self._planes)
         self._steps += 1
         truncated = self._steps >= options.max_episode_steps
         self._between_lives = lost_life and not game_over and not truncated
         reward = min(max(score, -1.0), 1.0) if options.reward_clip else score
-        return stack.copy(), reward, game_over or lost_life, truncated, self._info(score, game_over)
+        obs = self._screens.advance()
+        return obs, reward, game_over or lost_life, truncated, self._info(score, game_over)
 
     def _info(self, score: float, game_over: bool) -> dict[str, Any]:
         return {

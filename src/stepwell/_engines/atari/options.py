@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
+from numbers import Integral
 from typing import Any
 
 from stepwell._engines.options import like_default, positive, refuse_unknown
@@ -42,7 +43,7 @@ class Options:
                 "repeat_action_probability must be from 0 to 1",
             ),
             (
-                options.img_height > 210 or options.img_width > 160,
+                enlarges(given),
                 "img_height and img_width can be 210 and 160 at most, the size of the screen",
             ),
             (not options.use_inter_area_resize, "use_inter_area_resize can only be True"),
@@ -52,6 +53,12 @@ class Options:
             if is_wrong:
                 raise UsageError(f"in the {what}, {complaint}.")
         return options
+
+
+def enlarges(options: Mapping[str, Any]) -> bool:
+    """Whether these options ask for more pixels than the screen has, along either side."""
+    sides = (options.get("img_height"), 210), (options.get("img_width"), 160)
+    return any(isinstance(asked, Integral) and int(asked) > most for asked, most in sides)
 
 
 def atari_game_step(

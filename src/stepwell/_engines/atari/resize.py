@@ -17,8 +17,8 @@ class AreaResizer:
     def __init__(self, source: tuple[int, ...], height: int, width: int) -> None:
         """`source` is (channels, height, width)."""
         channels, source_height, source_width = source
-        self._down = _period_of_weights(source_height, height)
-        self._across = np.ascontiguousarray(_period_of_weights(source_width, width).T)
+        self._down = period_of_weights(source_height, height)
+        self._across = np.ascontiguousarray(period_of_weights(source_width, width).T)
         self._band_shape = (-1, self._down.shape[1], source_width)
         count = channels * height // len(self._down)
         self._bands = np.zeros(source, np.uint8).reshape(count, -1)
@@ -37,7 +37,7 @@ class AreaResizer:
         return self._shrunk
 
 
-def _period_of_weights(source: int, target: int) -> Array:
+def period_of_weights(source: int, target: int) -> Array:
     """The share of each target pixel (rows) that each source pixel (columns) covers."""
     periods = gcd(source, target)
     source, target = source // periods, target // periods
