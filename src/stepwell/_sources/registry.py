@@ -36,6 +36,15 @@ def resolve(env_id: str, recipe: Recipe) -> PythonSource:
     return PythonSource([partial(_make, env_id, dict(recipe.env_kwargs))])
 
 
+def find_spec(env_id: str) -> EnvSpec | None:
+    """What `gymnasium.make` would use: with no version in the id, that of the highest."""
+    module, _, name = env_id.rpartition(":")
+    _import_provider(module, name)
+    versions = [spec for key, spec in gymnasium.registry.items() if key.rpartition("-v")[0] == name]
+    highest = max(versions, key=lambda spec: spec.version or 0, default=None)
+    return gymnasium.registry.get(name, highest)
+
+
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     """A question that names the ids most like `name`, or nothing if there are none."""
     by_lower_case = {each.lower(): prefix + each for each in known}

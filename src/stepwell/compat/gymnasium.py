@@ -19,6 +19,7 @@ from gymnasium.vector.utils import batch_space
 from stepwell._errors import UsageError
 from stepwell._pool.arguments import check_count
 from stepwell._pool.calls import call_method
+from stepwell._sources.registry import find_spec
 from stepwell._transport.messages import Op
 from stepwell.compat._lease import POOL_OPTIONS, EnvsOrFactories, Lease, unwrapping, warn_of_fork
 from stepwell.compat._vector_arguments import (
@@ -253,15 +254,21 @@ def make_vec(
     vector_kwargs: dict[str, Any] | None = None,
     wrappers: Sequence[Callable[[Any], Any]] | None = None,
     **kwargs: Any,
-) -> VectorEnv:
+) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
     """Make a `VectorEnv` from any id that `stepwell.Pool` knows, or from a spec.
 
     `vectorization_mode` is checked and has no effect. `vector_kwargs` go to `VectorEnv`, and so do
     `autoreset_mode` and the pool's options among `kwargs`. The rest go to each env, as do the
     entries of `env_kwargs`, which is the way for an env's argument called `seed` or `backend`.
+
+    An id with only a `vector_entry_point` has no single env to run in a pool, so it gives what
+    Gymnasium's `make_vec` does.
     """
     source: Any = id
     spec = id if isinstance(id, EnvSpec) else _registered_spec(id)
+    if spec is not None and spec.entry_point is None:
+        arguments = num_envs, vectorization_mode, vector_kwargs, wrappers
+        return gymnasium.make_vec(spec, *arguments, **kwargs)
     stored: dict[str, Any] = {}
     if isinstance(id, EnvSpec):
         # The spec of a vector env holds the arguments that made it among its kwargs.
@@ -285,7 +292,7 @@ def make_vec(
 
 
 def _registered_spec(env_id: Any) -> EnvSpec | None:
-    return gymnasium.registry.get(env_id.rpartition(":")[2]) if isinstance(env_id, str) else None
+    return find_spec(env_id) if isinstance(env_id, str) else None
 
 
 def _with_kwargs(spec: EnvSpec, kwargs: dict[str, Any]) -> EnvSpec:
