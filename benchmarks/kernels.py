@@ -4,25 +4,20 @@ from functools import partial
 
 import gymnasium
 
-from benchmarks.peers import best_of_each, ratio, spell
+from benchmarks.peers import rates_of, ratio
 from benchmarks.tables import table
 from stepwell._bench.contenders import vector_contender
 
-# By the number of envs: the goals against EnvPool and against Gymnasium.
-GOALS = {8: (1, None), 64: (2.5, None), 1024: (15, 2), 8192: (30, 1.5)}
+COUNTS = (8, 64, 1024, 8192)
+HEADER = ["Workload", "stepwell", "EnvPool", "Gymnasium's NumPy", "÷ EnvPool", "÷ Gymnasium"]
 
 
-def measure(count: int) -> list[str]:
+def measure(count: int) -> list[object]:
     make = partial(gymnasium.make_vec, "CartPole-v1", count, "vector_entry_point")
-    others = {"Gymnasium": vector_contender(make)}
-    results = best_of_each("CartPole-v1", count, others, rounds=21, seconds=0.1)
-    return [
-        f"CartPole x {count:,}",
-        *(spell(*results[name]) for name in ("stepwell", "EnvPool", "Gymnasium")),
-        *map(partial(ratio, results), ("EnvPool", "Gymnasium"), GOALS[count]),
-    ]
+    rates = rates_of("CartPole-v1", count, {"NumPy": vector_contender(make)}, seconds=0.05)
+    ours, peers = rates["lockstep"], (rates["EnvPool"], rates["NumPy"])
+    return [f"CartPole x {count:,}", ours, *peers, *(ratio(ours, peer) for peer in peers)]
 
 
 def report() -> str:
-    header = ["Workload", "stepwell", "EnvPool", "Gymnasium's NumPy", "÷ EnvPool", "÷ Gymnasium"]
-    return table(header, map(measure, GOALS))
+    return table(HEADER, map(measure, COUNTS))

@@ -1,5 +1,7 @@
-"""Races a compiled engine against its peers, each at the best of several settings."""
+"""Races a compiled engine against its peers."""
 
+import operator
+import statistics
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, closing, contextmanager
@@ -10,6 +12,8 @@ import envpool
 from stepwell._bench.contenders import pool_contender, random_actions
 from stepwell._bench.race import Contender, Lap, Rate, lap_of, race
 from stepwell._platform import usable_cores
+
+ROUNDS = 15
 
 
 @contextmanager
@@ -39,35 +43,30 @@ def envpool_contender(task: str, num_envs: int, batch_size: int, threads: int) -
         yield lap
 
 
-def best_of_each(
-    task: str, num_envs: int, others: Mapping[str, Contender], *, rounds: int, seconds: float
-) -> dict[str, tuple[str, Rate]]:
-    """The best setting and its rate, for stepwell, EnvPool and each of `others`."""
-    env_id, cores, half = f"stepwell/{task}", usable_cores(), num_envs // 2
+def rates_of(
+    task: str, num_envs: int, others: Mapping[str, Contender], *, seconds: float
+) -> dict[str, Rate]:
+    """For stepwell in lockstep and in async use, each setting of EnvPool's, and `others`."""
+    env_id, half = f"stepwell/{task}", num_envs // 2
     contenders = {
-        "stepwell: lockstep": pool_contender(env_id, num_envs),
-        "stepwell: async": pool_contender(env_id, num_envs, half),
-        "EnvPool: lockstep": envpool_contender(task, num_envs, num_envs, cores),
-        "EnvPool: async": envpool_contender(task, num_envs, half, cores),
+        "lockstep": pool_contender(env_id, num_envs),
+        "async": pool_contender(env_id, num_envs, half),
         **others,
     }
-    if task.startswith("CartPole"):  # Its step is so short that a second thread can cost time.
-        contenders["EnvPool: lockstep, 1 thread"] = envpool_contender(task, num_envs, num_envs, 1)
-        contenders["EnvPool: async, 1 thread"] = envpool_contender(task, num_envs, half, 1)
+    # CartPole's step is so short that a second thread can cost EnvPool time.
+    for threads in {usable_cores(), 1 if task.startswith("CartPole") else usable_cores()}:
+        for size in (num_envs, half):
+            contenders[f"EnvPool {threads} {size}"] = envpool_contender(
+                task, num_envs, size, threads
+            )
     # MuJoCo logs its warnings to the working directory, and EnvPool's spaces warn of their dtype.
     with TemporaryDirectory() as folder, chdir(folder), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*precision lowered")
-        rates = race(contenders, rounds=rounds, seconds=seconds)
-    slowest_first = sorted(rates.items(), key=lambda item: item[1].median)
-    return {
-        name.partition(": ")[0]: (name.partition(": ")[2], rate) for name, rate in slowest_first
-    }
+        rates = race(contenders, rounds=ROUNDS, seconds=seconds)
+    envpools = [rate for name, rate in rates.items() if name.startswith("EnvPool")]
+    return rates | {"EnvPool": max(envpools, key=lambda rate: rate.median)}
 
 
-def spell(setting: str, rate: Rate) -> str:
-    return f"{rate} ({setting})" if setting else str(rate)
-
-
-def ratio(results: Mapping[str, tuple[str, Rate]], peer: str, goal: float | None) -> str:
-    measured = results["stepwell"][1].median / results[peer][1].median
-    return f"{measured:.2f}" + (f" (goal {goal:g})" if goal else "")
+def ratio(ours: Rate, theirs: Rate) -> str:
+    """The median over the rounds, in each of which the machine was much the same for both."""
+    return f"{statistics.median(map(operator.truediv, ours.laps, theirs.laps)):.2f}"

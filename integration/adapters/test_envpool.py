@@ -127,6 +127,7 @@ def test_without_noise_options_and_info_keys_mean_what_they_mean_in_envpool(task
         ("CartpoleBalance-v1", {"max_episode_steps": 9}),
         ("MiniGrid-Empty-5x5-v0", {"max_episode_steps": 9}),
         ("Hopper-v5", {"frame_stack": 2}),
+        ("Pong-v5", {"img_height": 224, "img_width": 224}),
         ("Breakout-v5", {"zero_discount_on_life_loss": True, "episodic_life": False}),
         ("Breakout-v5", {"use_inter_area_resize": False, "episodic_life": True}),
     ],
@@ -208,6 +209,58 @@ def test_in_async_mode_each_env_has_envpools_timing(count, size, limit):
     assert history(envpool) == history(real)
 
 
+@pytest.mark.parametrize("game", ["BankHeist-v5", "Qbert-v5"])
+def test_episodes_end_at_envpools_counts_of_lives(game):
+    def lives_at_ends(module):
+        ends, rng = [], np.random.default_rng(0)
+        with closing(module.make_gym(game, episodic_life=True)) as envs:
+            envs.reset()
+            while True:
+                *_, terminated, _, info = envs.step(rng.integers(envs.action_space.n, size=1))
+                ends += info["lives"][terminated].tolist()
+                if info["terminated"][0]:
+                    return ends
+
+    assert lives_at_ends(envpool) == lives_at_ends(real) == [3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("task", ["Maze-v0", "MiniGrid-Empty-5x5-v0"])
+def test_a_task_that_only_envpool_has_is_drawn_by_it(task):
+    config = {"num_envs": 3, "render_mode": "rgb_array", "render_width": 48, "render_height": 32}
+    theirs = real.make_gym(task, **config, render_env_id=1)
+    with closing(envpool.make_gym(task, **config, render_env_id=1, num_threads=2)) as ours:
+        for envs in (ours, theirs):
+            envs.reset()
+            envs.step(np.arange(3))
+        assert ours.render_mode == "rgb_array"
+        assert_same(ours.render([2, 0]), theirs.render([2, 0]))
+        assert_same(ours.render(camera_id=0), theirs.render(camera_id=0))
+        assert ours.render([2, 0]).shape == (2, 32, 48, 3)
+
+
+def test_the_list_of_tasks(monkeypatch):
+    assert envpool.list_all_envs()[: len(real.list_all_envs())] == real.list_all_envs()
+    monkeypatch.setattr("stepwell.compat.envpool._plan._envpools_tasks", list)
+    assert set(COMPILED) < set(envpool.list_all_envs())
+    assert "Maze-v0" not in envpool.list_all_envs()
+    with pytest.raises(UsageError, match="array specs are EnvPool's own"):
+        envpool.make_spec("CartPole-v1").state_array_spec  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    ("task", "options"),
+    [
+        ("Maze-v0", {}),
+        ("Pong-v5", {"stack_num": 2}),
+        ("Ant-v5", {"exclude_current_positions_from_observation": False}),
+    ],
+)
+def test_array_specs(task, options):
+    ours, theirs = (module.make_spec(task, **options) for module in (envpool, real))
+    for name in ("state_array_spec", "action_array_spec"):
+        assert repr(getattr(ours, name)) == repr(getattr(theirs, name))
+
+
 def test_rendering_takes_gymnasiums_env():
     with closing(envpool.make_gym("CartPole-v1", num_envs=2, render_mode="rgb_array")) as envs:
         envs.reset()
@@ -217,7 +270,8 @@ def test_rendering_takes_gymnasiums_env():
 @pytest.mark.parametrize(
     ("task", "config", "error", "words"),
     [
-        ("CartpoleBalance-v1", {"render_mode": "rgb_array"}, UsageError, "only EnvPool has"),
+        ("CartpoleBalance-v1", {"wrappers": [id]}, UsageError, "only EnvPool has"),
+        ("CartpoleBalance-v1", {"render_mode": "human"}, UsageError, "but 'rgb_array'"),
         ("Ant-v5", {"frame_stack": 2, "wrappers": [id]}, UsageError, "wrappers needs Gymnasium's"),
         ("Ant-v5", {"frame_stak": 2}, TypeError, "frame_stak"),
     ],

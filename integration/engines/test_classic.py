@@ -125,3 +125,21 @@ def test_a_store_can_be_resumed_by_the_same_task_only(env_id):
 def test_which_tasks_have_an_engine():
     assert all(map(has_engine, ["CartPole-v1", "Ant-v5", "MsPacman-v5"]))
     assert not any(map(has_engine, ["CartPole-v0", "Ant-v4", "Nothing-v5", ""]))
+
+
+def test_each_cart_pole_has_its_own_physical_constants():
+    names = ("gravity", "masscart", "masspole", "length", "force_mag", "tau")
+    rng, defaults = np.random.default_rng(0), gymnasium.make("CartPole-v1").unwrapped
+
+    def randomise(pool, references):
+        name = rng.choice(names)
+        envs = [reference.unwrapped for reference in references]
+        assert pool.get_attr(name) == [getattr(env, name) for env in envs]
+        values = getattr(defaults, name) * rng.uniform(0.5, 2, len(envs))
+        pool.set_attr(name, values)
+        for env, value in zip(envs, values, strict=True):
+            setattr(env, name, value)
+            env.total_mass = env.masspole + env.masscart
+            env.polemass_length = env.masspole * env.length
+
+    compare("CartPole-v1", episodes=3, each_step=randomise)

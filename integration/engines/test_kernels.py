@@ -5,6 +5,7 @@ import math
 import os
 
 import numba
+import numba.experimental
 import numpy as np
 import pytest
 
@@ -99,3 +100,103 @@ def test_code_that_cannot_be_compiled_is_shown_with_the_way_to_debug_it():
         reward_of(step)
     with pytest.raises(stepwell.EnvError, match="Is 'strength' missing from the env's params"):
         reward_of(lambda state, action, obs, params, rng: (params.strength, False))
+
+
+def _write_past(values):
+    values[len(values)] = 1e9
+
+
+@numba.experimental.jitclass([("unused", numba.float64)])
+class _Scribbler:
+    def __init__(self):
+        self.unused = 0.0
+
+    def write_past(self, values):
+        values[len(values)] = 1e9
+
+
+_JITTED = numba.njit(_write_past)
+_NESTED = numba.njit(lambda values: _JITTED(values))
+_DECLARED = numba.njit("void(float64[:])")(_write_past)
+_IN_A_TUPLE = (_JITTED,)
+
+
+@pytest.mark.parametrize(
+    "helper",
+    [
+        _JITTED,
+        _NESTED,
+        _DECLARED,
+        lambda values: _IN_A_TUPLE[0](values),
+        lambda values: _Scribbler().write_past(values),
+    ],
+    ids=["jitted", "nested", "declared", "in a tuple", "jitclass"],
+)
+@pytest.mark.filterwarnings("ignore:First-class function")
+def test_a_helper_that_is_jitted_already_cannot_reach_the_next_env(helper):
+    def step(state, action, obs, params, rng):
+        if action == 1:
+            helper(state)
+        return 0.0, False
+
+    _JITTED(np.zeros(2)[:1])  # It has been compiled with no checks.
+    with stepwell.Pool(dataclasses.replace(DRIFT, step=step), 2, workers=1) as pool:
+        pool.reset()
+        before = pool.get_attr("state", [1])
+        with pytest.raises(stepwell.EnvError, match="IndexError") as caught:
+            pool.step([1, 0])
+        assert caught.value.ids == [0]
+        np.testing.assert_array_equal(pool.get_attr("state", [1]), before)
+
+
+def test_a_jitted_helper_keeps_its_signature_and_its_rules_of_arithmetic():
+    narrow = numba.njit("float32(float32)")(lambda x: x)
+    divide = numba.njit(lambda x: 1 / x)
+    assert reward_of(lambda state, action, obs, params, rng: (narrow(0.1), False)) == narrow(0.1)
+    with pytest.raises(stepwell.EnvError, match="ZeroDivisionError"):
+        reward_of(lambda state, action, obs, params, rng: (divide(action), False))
+
+
+def test_each_env_that_fails_has_its_own_message_on_any_thread():
+    def step(state, action, obs, params, rng):
+        if action == 1:
+            raise ValueError("stride", params.stride)
+        return 1.0, False
+
+    with stepwell.Pool(dataclasses.replace(DRIFT, step=step), 64) as pool:
+        pool.reset()
+        pool.set_attr("stride", np.arange(64.0))
+        with pytest.raises(
+            stepwell.EnvError, match=r"(?s)'stride', 3\.0.*'stride', 62\.0"
+        ) as caught:
+            pool.step(np.isin(np.arange(64), [3, 62]).astype(int))
+        assert caught.value.ids == [3, 62]
+        assert pool.recv().rewards.tolist() == [1] * 62
+
+
+def test_a_cache_that_is_damaged_or_blocked_costs_only_a_compilation(tmp_path):
+    (tmp_path / "rules.py").write_text("BONUS = 1\ndef pay():\n    return 2\n")
+
+    def run(**variables):
+        cache = {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), **variables}
+        result = run_script(tmp_path, SCRIPT, "thread", env=os.environ | cache)
+        assert result.returncode == 0, result.stderr
+        reward, how = result.stdout.split()
+        assert reward == "3.0"
+        return how
+
+    assert run() == "compiled"
+    first, second = (tmp_path / "cache").rglob("*.nb*")
+    first.write_bytes(b"")
+    content = bytearray(second.read_bytes())
+    content[len(content) // 2] ^= 1
+    second.write_bytes(content)
+    assert [run(), run()] == ["compiled", "loaded"]
+    assert first.stat().st_size
+    assert second.read_bytes() != content
+
+    first.unlink()
+    first.mkdir()  # Not even root can read or replace this.
+    assert run() == "compiled"
+    assert len(list(first.parent.iterdir())) == 2
+    run(NUMBA_DISABLE_JIT="1")

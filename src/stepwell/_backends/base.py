@@ -111,6 +111,11 @@ class Backend(ABC):
     @abstractmethod
     def default_workers(cls, num_envs: int, step_seconds: float | None) -> int: ...
 
+    @classmethod
+    def native_threads(cls, num_envs: int, step_seconds: float | None) -> int:
+        """How many threads a single worker should claim rows on, or 0 to have `default_workers`."""
+        return 0
+
     @abstractmethod
     def start(self, index: int) -> Link:
         """Start worker `index`, or its successor, without waiting for it."""

@@ -11,19 +11,22 @@ from queue import SimpleQueue
 from stepwell._backends.base import Backend, BackendOptions, Link, LocalLink, Shared
 from stepwell._backends.debugger import THREAD_PREFIX, refuse_breakpoints
 from stepwell._backends.worker import Worker
-from stepwell._engines.base import RowWriter
+from stepwell._engines.base import RowWriter, Server
 from stepwell._platform import usable_cores
 from stepwell._signals import DeferredSignals
 from stepwell._transport.alarm import Bell
-from stepwell._transport.messages import Close, Op, Reply, Request, Work
+from stepwell._transport.messages import Close, Op, Open, Reply, Request, Work
 
 # Work shorter than this is over before another thread would have woken up and reported back.
 _WORTH_A_THREAD = 60e-6
 # A further thread also has its own share of Python to run, and a core that may be slow to wake.
 _WORTH_ANOTHER_THREAD = 150e-6
+# A native thread that claims rows has neither.
+_WORTH_A_NATIVE_THREAD = 10e-6
 # The caller's own work puts off Ctrl-C, so it has to be brief.
 _LONGEST_IN_CALLER = 20e-3
 _RESET_SECONDS = 15e-6  # At the least, where a generator has to be seeded.
+_ANY_ROWS = (sys.maxsize,) * 3
 
 
 class _Dispatcher:
@@ -31,18 +34,23 @@ class _Dispatcher:
 
     def __init__(self, workers: int, step_seconds: float | None) -> None:
         self._workers = workers
-        self._step_seconds = step_seconds or math.inf
         self._ticket = self._whole_blocks = 0
-        self.keeps_any = step_seconds is not None
+        self.keeps_any, self.takes_last_share = step_seconds is not None, workers > 1
+        seconds = step_seconds or math.inf
+        self._few_steps = int(_WORTH_A_THREAD / seconds)
+        self._few_seeds = int(2 * _WORTH_A_THREAD / max(seconds, _RESET_SECONDS))
+        self._brief = int(_LONGEST_IN_CALLER / seconds)
+        # A caller that waits for the only worker may as well do its work.
+        self._awaited = self._brief if workers == 1 else 0
+        self.native_limits = self._few_steps, 2 * self._few_steps, self._awaited
 
     def keeps(self, request: Request, worker: Worker) -> bool:
         if type(request) is not Work:
             return False
+        count = len(request.rows or worker.all_rows)
         if request.op is Op.RESET:
-            seconds = max(self._step_seconds, _RESET_SECONDS)
-            return len(request.rows or worker.all_rows) * seconds < 2 * _WORTH_A_THREAD
-        seconds = len(request.rows or worker.all_rows) * self._step_seconds
-        if seconds < _WORTH_A_THREAD:
+            return count <= self._few_seeds
+        if count <= self._few_steps or (count <= self._awaited and not request.eager):
             return True
         if request.eager or request.rows is not None:
             return False
@@ -50,7 +58,7 @@ class _Dispatcher:
         # anything in flight. So it takes the last share, and saves two wake-ups.
         self._whole_blocks = self._whole_blocks + 1 if request.ticket == self._ticket else 1
         self._ticket = request.ticket
-        return self._whole_blocks == self._workers and seconds < _LONGEST_IN_CALLER
+        return self._whole_blocks == self._workers and count <= self._brief
 
 
 class ThreadLink(LocalLink):
@@ -63,6 +71,7 @@ class ThreadLink(LocalLink):
         self._working = threading.Lock()  # Held by the thread that carries out requests.
         self._ended = False
         self._dispatcher = dispatcher
+        self._server: Server | None = None
         # Its own, because a stuck thread outlives its pool.
         self._alarm_bell = os.dup(shared.bell.write_descriptor)
         writer = RowWriter(self.status, self._send, self._alarm_bell)
@@ -83,7 +92,8 @@ class ThreadLink(LocalLink):
                 self._wake_ups.get()
                 with self._working:
                     while self.outbox and not self._worker.closed:
-                        self._carry_out(self.next_request())
+                        if not self._server or self._server.serve(self.outbox, None, *_ANY_ROWS):
+                            self._carry_out(self.next_request())
         finally:
             self._working.acquire()  # For good.
             os.close(self._alarm_bell)
@@ -92,10 +102,19 @@ class ThreadLink(LocalLink):
 
     def _carry_out(self, request: Request) -> None:
         self.outbox.popleft()
+        if type(request) is Close:
+            self._server = None  # It points into the shared memory.
         self._worker.handle(request)
+        if type(request) is Open and self._worker.is_open:
+            self._server = self._worker.engine.native_server()
 
     def flush(self) -> bool:
-        if self._dispatcher.keeps_any:
+        dispatcher, server = self._dispatcher, self._server
+        may_keep = dispatcher.keeps_any
+        if may_keep and server:
+            is_unusual = server.serve(self.outbox, self._working, *dispatcher.native_limits)
+            may_keep = is_unusual or dispatcher.takes_last_share
+        if may_keep and self.outbox:
             with DeferredSignals():
                 self._work_in_caller()
         if self.outbox:
@@ -137,6 +156,12 @@ class ThreadLink(LocalLink):
         self._bell.close()
 
 
+def _threads_that_pay(num_envs: int, step_seconds: float | None, worth_one: float) -> int:
+    if step_seconds is None:
+        return usable_cores()
+    return max(1, min(usable_cores(), int(num_envs * step_seconds / worth_one)))
+
+
 class ThreadBackend(Backend):
     descriptors_per_worker = 3
 
@@ -146,9 +171,11 @@ class ThreadBackend(Backend):
 
     @classmethod
     def default_workers(cls, num_envs: int, step_seconds: float | None) -> int:
-        if step_seconds is None:
-            return usable_cores()
-        return max(1, min(usable_cores(), int(num_envs * step_seconds / _WORTH_ANOTHER_THREAD)))
+        return _threads_that_pay(num_envs, step_seconds, _WORTH_ANOTHER_THREAD)
+
+    @classmethod
+    def native_threads(cls, num_envs: int, step_seconds: float | None) -> int:
+        return min(num_envs, _threads_that_pay(num_envs, step_seconds, _WORTH_A_NATIVE_THREAD))
 
     def start(self, index: int) -> Link:
         refuse_breakpoints(only_in_worker_threads=True)

@@ -49,11 +49,11 @@ class Worker:
         self.kept: dict[int, Any] = {}  # What calls on the worker leave for the next ones.
         self._get_memory, self._remote = get_memory, remote
         self._engine: Engine | None = None
-        self._is_open = False
+        self.is_open = False
 
     def serve(self, inbox: Inbox) -> bytes:
         """Wait for requests, and return the bytes of those that the engine has left."""
-        return self.engine.serve(inbox) if self._is_open else inbox.read()
+        return self.engine.serve(inbox) if self.is_open else inbox.read()
 
     def handle(self, request: Request) -> None:
         """Carry out one request."""
@@ -133,7 +133,7 @@ class Worker:
                 raise
             self._fail_to_start(error)
         else:
-            self._is_open = True
+            self.is_open = True
             if request.build:
                 self.writer.send(Opened(own_spaces))
 

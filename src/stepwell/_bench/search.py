@@ -27,7 +27,7 @@ class Shape(NamedTuple):
     """What is fixed when a pool starts."""
 
     backend: str
-    workers: int
+    workers: int | None  # None for a compiled env's default, which no number gives.
     num_envs: int
 
     def recv_sizes(self) -> list[int | None]:
@@ -61,6 +61,8 @@ def neighbours(shape: Shape, max_envs: int) -> Iterator[Shape]:
     """The shapes one change away, the most promising first."""
     backend, workers, num_envs = shape
     yield Shape(backend, workers, min(4 * num_envs, max_envs))
+    if workers is None:
+        workers = min(usable_cores(), num_envs)
     if backend != "inline":
         more = min(2 * workers, most_workers(), max_envs)
         yield Shape(backend, more, max(more, num_envs))
@@ -68,7 +70,7 @@ def neighbours(shape: Shape, max_envs: int) -> Iterator[Shape]:
     shared = min(usable_cores(), num_envs) if backend == "inline" else workers
     for other in BACKENDS:
         yield Shape(other, 1 if other == "inline" else shared, num_envs)
-    yield Shape(backend, workers, max(workers, num_envs // 4))
+    yield Shape(backend, shape.workers, max(workers, num_envs // 4))
 
 
 def search(
@@ -122,7 +124,9 @@ class _Entrant:
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.shape = Shape(pool._origin.backend, pool._origin.workers, pool.num_envs)
+        origin = pool._origin
+        workers = None if origin.source.threads else origin.workers
+        self.shape = Shape(origin.backend, workers, pool.num_envs)
         self._recv: int | None = None
         self._laps: dict[int | None, Lap] = {}
         self._rate = 0.0

@@ -89,7 +89,7 @@ def _facts_of(trial: Trial) -> dict[str, Any]:
 
 def _keywords(trial: Trial) -> str:
     backend, workers, num_envs = trial.shape
-    count = "" if backend == "inline" else f"workers={workers}, "
+    count = "" if backend == "inline" or workers is None else f"workers={workers}, "
     return f'num_envs={num_envs}, {count}backend="{backend}"'
 
 
@@ -132,7 +132,8 @@ def _print_findings(out: Console, findings: Findings, code: str, max_envs: int) 
     best, table = findings.best, _table("backend", "workers", "num_envs", "recv", "steps/s")
     for trial in sorted(findings.trials, key=lambda trial: -trial.steps_per_second):
         if not trial.failure:
-            cells = *trial.shape, trial.recv or "all", abbreviate(trial.steps_per_second)
+            shape = (each or "default" for each in trial.shape)
+            cells = *shape, trial.recv or "all", abbreviate(trial.steps_per_second)
             table.add_row(*map(str, cells), style="bold" if trial is best else None)
     print_table(out, table)
     notes = [

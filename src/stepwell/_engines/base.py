@@ -2,11 +2,12 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import monotonic
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from stepwell._seeding import derive_seed
 from stepwell._signals import pass_on_if_from_handler
@@ -233,6 +234,17 @@ class RowWriter:
         return asked
 
 
+class Server(Protocol):
+    def serve(
+        self, outbox: deque[Any], lock: Any, few_steps: int, few_resets: int, awaited: int, /
+    ) -> bool:
+        """Carry out the usual requests at the front of `outbox`, all within C, if `lock` is free.
+
+        It stops at one with more rows than `few_steps` or `few_resets`, unless that is not eager
+        and has no more than `awaited`. Return whether it stopped for another reason.
+        """
+
+
 class Engine(ABC):
     """Steps the rows of one block. All methods of one engine are called by one thread at a time.
 
@@ -264,6 +276,10 @@ class Engine(ABC):
     def serve(self, inbox: Inbox) -> bytes:
         """Wait for requests and return their bytes. Usual steps may be carried out meanwhile."""
         return inbox.read()
+
+    def native_server(self) -> Server | None:
+        """For a worker in the caller's process, once it is open."""
+        return None
 
     @abstractmethod
     def env(self, row: int) -> Any:

@@ -7,8 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from stepwell._engines.base import Engine, RowWriter
+from stepwell._engines.base import Engine, RowWriter, Server
+from stepwell._engines.job import Job
+from stepwell._engines.threads import CAN_SHARE
 from stepwell._errors import UsageError
+from stepwell._native import is_built
 from stepwell._transport.board import SLOT_BYTES, BlobColumn, Board, Frame, Index
 from stepwell._transport.messages import Description, Failure, Setter, Work
 from stepwell._transport.pickling import Sealed, info_record_format
@@ -30,6 +33,9 @@ class Simulator(ABC):
     resets_in_step: ClassVar[bool] = False
 
     board: Board
+    # Set if a step, or a reset with no seeds and options, is no more than a run of this job, which
+    # then writes the infos too. The thread backend may run it without asking the simulator.
+    job: Job | None = None
 
     def __init__(self) -> None:
         self.failures: dict[int, Exception] = {}
@@ -129,11 +135,20 @@ class BlockEngine(Engine):
 
     def open(self, num_envs: int, *, build: bool) -> None:
         self.writer.begin(Doing.BUILDING, WHOLE_BLOCK)
-        self._has_infos = not build  # A predecessor may have left some on the board.
+        # A predecessor may have left some on the board.
+        self._has_infos = not build and self._simulator.job is None
         self._simulator.open(self.writer.board)
         for row, setters in self.setters.items():
             for setter in setters.values():
                 setter.open()(self.env(row))
+
+    def native_server(self) -> Server | None:
+        job = self._simulator.job
+        if not (CAN_SHARE and job and job.function and is_built("stepwell._engines._server")):
+            return None
+        from stepwell._engines import _server
+
+        return _server.Server(job, self.writer, self._needs_new_seed)
 
     def env(self, row: int) -> Any:
         return self._simulator.env(row)

@@ -42,9 +42,16 @@ def _draw(params: Any, rng: Generator) -> float:
 # Cart-pole: Barto, Sutton and Anderson (1983), without friction, by Euler's method.
 
 _GRAVITY = 9.8
-_POLE_MASS, _TOTAL_MASS, _HALF_POLE = 0.1, 1.1, 0.5
 _TRACK_END, _FALLEN = 2.4, 12 * 2 * pi / 360
-_CART_DT = 0.02
+_CART_POLE = {
+    "gravity": _GRAVITY,
+    "masscart": 1.0,
+    "masspole": 0.1,
+    "length": 0.5,  # Half the pole's.
+    "force_mag": 10.0,
+    "tau": 0.02,
+    "sutton_barto_reward": False,
+}
 
 
 def _reset_cart_pole(state: Array, obs: Array, params: Any, rng: Generator) -> None:
@@ -55,15 +62,16 @@ def _reset_cart_pole(state: Array, obs: Array, params: Any, rng: Generator) -> N
 def _step_cart_pole(state: Array, action: int, obs: Array, params: Any, rng: Generator) -> Outcome:
     x, speed, angle, spin = state[0], state[1], state[2], state[3]
     sine, cosine = sin(angle), cos(angle)
-    moment = _POLE_MASS * _HALF_POLE
-    push = (20.0 * action - 10.0 + moment * (spin * spin) * sine) / _TOTAL_MASS
-    inertia = _HALF_POLE * (4 / 3 - _POLE_MASS * (cosine * cosine) / _TOTAL_MASS)
-    spin_rate = (_GRAVITY * sine - cosine * push) / inertia
-    acceleration = push - moment * spin_rate * cosine / _TOTAL_MASS
-    obs[0] = state[0] = x = x + _CART_DT * speed
-    obs[1] = state[1] = speed + _CART_DT * acceleration
-    obs[2] = state[2] = angle = angle + _CART_DT * spin
-    obs[3] = state[3] = spin + _CART_DT * spin_rate
+    dt, mass = params.tau, params.masspole + params.masscart
+    moment = params.masspole * params.length
+    push = ((2 * action - 1) * params.force_mag + moment * (spin * spin) * sine) / mass
+    inertia = params.length * (4 / 3 - params.masspole * (cosine * cosine) / mass)
+    spin_rate = (params.gravity * sine - cosine * push) / inertia
+    acceleration = push - moment * spin_rate * cosine / mass
+    obs[0] = state[0] = x = x + dt * speed
+    obs[1] = state[1] = speed + dt * acceleration
+    obs[2] = state[2] = angle = angle + dt * spin
+    obs[3] = state[3] = spin + dt * spin_rate
     failed = abs(x) > _TRACK_END or abs(angle) > _FALLEN
     if params.sutton_barto_reward:
         return -1.0 if failed else 0.0, failed
@@ -214,7 +222,7 @@ TASKS = {
         observation_space=_centred_box(2 * _TRACK_END, np.inf, 2 * _FALLEN, np.inf),
         action_space=Discrete(2),
         max_episode_steps=500,
-        params={"sutton_barto_reward": False},
+        params=_CART_POLE,
         reset_options={"low": -0.05, "high": 0.05},
         step_seconds=20e-9,
     ),

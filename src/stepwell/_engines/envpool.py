@@ -4,13 +4,14 @@ EnvPool is only ever asked for rows that are then waited for, so it has no way t
 """
 
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import envpool
 import numpy as np
 
-from stepwell._engines.block import InfoColumns, Simulator
+from stepwell._engines.block import BlockMember, InfoColumns, Simulator
 from stepwell._engines.options import refuse_unknown
 from stepwell._transport.board import Board
 from stepwell._transport.messages import Description
@@ -30,7 +31,9 @@ class EnvPoolSimulator(Simulator):
     def describe(self) -> Description:
         spec = envpool.make_spec(self._task, **self._config)
         spaces = spec.gymnasium_observation_space, spec.gymnasium_action_space
-        return Description(*spaces, None, {"render_modes": []})
+        return Description(
+            *spaces, self._config.get("render_mode"), {"render_modes": ["rgb_array"]}
+        )
 
     def open(self, board: Board) -> None:
         super().open(board)
@@ -74,10 +77,22 @@ class EnvPoolSimulator(Simulator):
             column[rows] = part
         return {key: column for key, column in _flatten(info) if key not in _LOCAL_IDS}
 
+    def env(self, row: int) -> BlockMember:
+        return _Member(self.describe(), partial(self._envs.render, row))
+
     def close(self) -> None:
         if hasattr(self, "_envs"):
             self._envs.close()
             del self._envs
+
+
+class _Member(BlockMember):
+    def __init__(self, description: Description, draw: Callable[..., Array]) -> None:
+        super().__init__(description)
+        self._draw = draw if description.render_mode else None
+
+    def render(self, camera_id: int | None = None) -> Any:
+        return self._draw and self._draw(camera_id)[0]
 
 
 def _flatten(info: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Array]]:

@@ -130,6 +130,9 @@ class Pool(View):
             recipe = recipe.for_threads()
         elif name == "process":
             recipe = replace(recipe, on_this_machine=True)
+        threads = kind.native_threads(count, source.step_seconds) if workers is None else 0
+        if threads and (claiming := source.on_threads(threads)):
+            source, workers = claiming, 1
         if workers is None:
             workers = kind.default_workers(count, source.step_seconds)
         workers = min(check_count(workers, "workers"), count)

@@ -52,6 +52,7 @@ class Source(ABC):
     default_backend: str = "process"
     # Roughly what one env's step costs. Known for compiled envs, so that small jobs skip threads.
     step_seconds: float | None = None
+    threads: int = 0  # That claim rows in each worker. See `on_threads`.
     # Whether a seed can be given with each reset.
     takes_seeds: bool = True
     # Why the envs cannot share a process with the caller's threads, if they cannot.
@@ -59,6 +60,10 @@ class Source(ABC):
     # For `evaluate`, where rewards are clipped or each life is an episode: from a step's info to
     # its true reward and whether the game is over. Until then, a reset with no seed must play on.
     game_step: Callable[[Mapping[str, Any]], tuple[float, bool]] | None = None
+
+    def on_threads(self, threads: int) -> "Source | None":
+        """The same, with threads that claim rows within each worker. None if it cannot have any."""
+        return None
 
     @abstractmethod
     def engine_maker(
@@ -113,7 +118,14 @@ class PythonSource(Source):
 class SimulatorSource(Source):
     """`make_simulator(count)` gives a block of envs."""
 
-    make_simulator: Callable[[int], Simulator]
+    make_simulator: Callable[..., Simulator]
+    claims_rows: bool = False  # Whether `make_simulator` also takes a number of `threads`.
+
+    def on_threads(self, threads: int) -> "Source | None":
+        if not self.claims_rows:
+            return None
+        make_simulator = partial(self.make_simulator, threads=threads)
+        return replace(self, make_simulator=make_simulator, threads=threads)
 
     def engine_maker(
         self, rows: range, recipe: Recipe, seeds: Sequence[int | None], *, remote: bool

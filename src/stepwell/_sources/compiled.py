@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,10 @@ from stepwell import kernels
 from stepwell._engines import classic
 from stepwell._engines.atari.options import Options as AtariOptions
 from stepwell._engines.atari.options import atari_game_step
-from stepwell._engines.kernel.simulator import KernelSimulator
+from stepwell._engines.kernel.simulator import KernelSimulator, is_compiled
 from stepwell._engines.mujoco.tasks import TASKS as MUJOCO_TASKS
 from stepwell._engines.options import like_default, refuse_unknown
+from stepwell._engines.threads import CAN_SHARE
 from stepwell._errors import UsageError, missing_extra
 from stepwell._sources.base import PythonSource, Recipe, SimulatorSource, Source
 from stepwell._sources.registry import suggest
@@ -29,6 +31,14 @@ def has_engine(task: str) -> bool:
     except UsageError:
         return False
     return True
+
+
+def installed_tasks() -> list[str]:
+    """Those for which `has_engine` holds."""
+    tasks = [task for task in (*classic.TASKS, *MUJOCO_TASKS) if has_engine(task)]
+    with suppress(UsageError):
+        tasks += _atari_roms(PREFIX)
+    return tasks
 
 
 def resolve(env_id: str, recipe: Recipe) -> Source:
@@ -50,7 +60,12 @@ def resolve(env_id: str, recipe: Recipe) -> Source:
 
 
 def kernel_source(env: kernels.Env, options: Mapping[str, Any], name: str) -> SimulatorSource:
-    options, fields = _for_a_block(options, name), ("max_episode_steps", "compiled")
+    options, fields = _without_defaults(options), ("max_episode_steps", "compiled")
+    if "render_mode" in options:
+        raise UsageError(
+            f"{name} takes no render_mode. To watch an episode, play it in Gymnasium's env "
+            "with the same seed and actions."
+        )
     refuse_unknown(options, [*env.params, *fields], f"env_kwargs of {name}")
     params = {
         key: like_default(key, options.get(key, default), default)
@@ -60,20 +75,24 @@ def kernel_source(env: kernels.Env, options: Mapping[str, Any], name: str) -> Si
     env = dataclasses.replace(env, params=params, **replaced)
     if env.compiled:
         _require(name, "fast", "numba")
+    compiled = is_compiled(env)
     return SimulatorSource(
         partial(KernelSimulator, env),
-        default_backend="thread" if env.compiled else "inline",
-        step_seconds=env.step_seconds if env.compiled else None,
+        claims_rows=compiled and CAN_SHARE,
+        default_backend="thread" if compiled else "inline",
+        step_seconds=env.step_seconds if compiled else None,
     )
 
 
 def _mujoco_source(task: str, options: Mapping[str, Any], name: str) -> SimulatorSource:
     _require(name, "mujoco", "mujoco.batch", "gymnasium.envs.mujoco")
-    from stepwell._engines.mujoco.simulator import MujocoSimulator, complete_options
+    from stepwell._engines.mujoco.choice import make_simulator
+    from stepwell._engines.mujoco.options import complete_options
 
-    options = complete_options(task, _for_a_block(options, name), f"env_kwargs of {name}")
+    options = complete_options(task, _without_defaults(options), f"env_kwargs of {name}")
     return SimulatorSource(
-        partial(MujocoSimulator, task, options),
+        partial(make_simulator, task, options),
+        claims_rows=CAN_SHARE,
         default_backend="thread",
         step_seconds=MUJOCO_TASKS[task][1],
     )
@@ -96,17 +115,13 @@ def _atari_source(rom: str, options: Mapping[str, Any], name: str) -> PythonSour
     return PythonSource([partial(AtariEnv, rom, checked)], game_step=atari_game_step(options))
 
 
-def _for_a_block(options: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """Without the options that are None, which to `gymnasium.make` means the default."""
-    rest = dict(options)
-    if rest.get("max_episode_steps") is None:
-        rest.pop("max_episode_steps", None)
-    if rest.pop("render_mode", None) is not None:
-        raise UsageError(
-            f"{name} takes no render_mode. To watch an episode, play it in Gymnasium's env "
-            "with the same seed and actions."
-        )
-    return rest
+def _without_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    """To `gymnasium.make`, None means the default for two options."""
+    return {
+        name: value
+        for name, value in options.items()
+        if value is not None or name not in ("max_episode_steps", "render_mode")
+    }
 
 
 def _require(name: str, extra: str, *modules: str) -> None:

@@ -14,7 +14,7 @@ _POOL_ARGUMENTS = {
     "seed": "Pass seed to the pool.",
     "env_seed": "Pass seed to the pool.",
 }
-_PIXEL_OPTIONS = ("from_pixels", "render_width", "render_height", "render_camera_id")
+_PIXEL_OPTIONS = ("from_pixels", "render_mode", "render_width", "render_height", "render_camera_id")
 
 
 def resolve(env_id: str, recipe: Recipe) -> SimulatorSource:
@@ -36,6 +36,10 @@ def resolve(env_id: str, recipe: Recipe) -> SimulatorSource:
     defaults = envpool.make_spec(task).config._asdict()
     known = [name for name in (*defaults, *_PIXEL_OPTIONS) if name not in _POOL_ARGUMENTS]
     refuse_unknown(config, known, f"env_kwargs of {env_id!r}")
+    if config.get("render_mode") not in (None, "rgb_array"):
+        raise UsageError(
+            f"{env_id!r} takes no render_mode but 'rgb_array', and got {config['render_mode']!r}."
+        )
     if (defaults | config)["max_num_players"] != 1:
         raise UsageError(
             f"{env_id!r} has several players in each env, but a pool has one row per env. "

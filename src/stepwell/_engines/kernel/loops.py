@@ -1,29 +1,35 @@
-"""The loops over a block's rows. The same code runs as Python and compiled.
+"""The loop over a block's rows, as a job for `Threads`. The same code runs as Python and compiled.
 
 `bind` gives each env its own copy, with its functions as the globals `reset` and `step`.
 A closure would be plainer, but Numba cannot find one again in its disk cache.
 Indices are unsigned, which spares every access the code for negative ones.
 """
 
-from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stepwell import kernels
+from stepwell._engines.job import HAS_FAILURES, OP
+from stepwell._transport.messages import Op
 from stepwell._transport.spaces import Array
 
 reset: Any = None
 step: Any = None
 
+_RESET, _STEP_WITH_AUTORESET = int(Op.RESET), int(Op.STEP_WITH_AUTORESET)
+
 
 class Block(NamedTuple):
-    """A row per env, but for `cursor`: the position in `rows` that a loop had reached."""
+    """A row per env, after the first three."""
 
+    rows: Array
+    cells: Array
+    max_episode_steps: Array
     states: Array
     params: Array
-    generators: Any
+    generators: Array
     lengths: Array
     actions: Array
     obs: Array
@@ -31,59 +37,70 @@ class Block(NamedTuple):
     rewards: Array
     terminated: Array
     truncated: Array
-    ended: Array
-    cursor: Array
+    due: Array  # Room to list the rows to reset.
+    failures: Array
 
 
-def borrow(array: Array) -> Array:
-    """Compiled, this gives a view that is free of reference counting."""
-    return array
+def block_at(context: Any) -> Any:
+    """Compiled, `context` is the address of a table that says where the arrays are."""
+    return context
 
 
-def generator_of(generators: Any, row: Any) -> Any:
-    """Compiled, `generators` is a table of addresses, from which this makes a `Generator`."""
+def generator_of(generators: Array, row: Any) -> Any:
+    """Compiled, `generators` are C structs, from which this makes a `Generator`."""
     return generators[row]
 
 
-def prefetch_generator(generators: Any, row: int) -> None:
+def prefetch_generator(generators: Array, row: Any) -> None:
     """Compiled, this asks the processor for a generator's state, which is rarely in its cache."""
 
 
-def reset_rows(rows: Array, block: Block, params: Array, keep_last: bool) -> None:
-    states, obs, final_obs = borrow(block.states), borrow(block.obs), borrow(block.final_obs)
-    for position in range(len(rows)):
-        prefetch_generator(block.generators, rows[position])
-    for position in range(len(rows)):
-        block.cursor[0] = position
-        row = np.uintp(rows[position])
-        if keep_last:
-            last, kept = obs[row].flat, final_obs[row].flat
-            for index in range(obs[row].size):
-                kept[index] = last[index]
-        block.lengths[row] = 0
-        states[row] = 0.0
-        reset(states[row], obs[row], params[row], generator_of(block.generators, row))
+def attempt(function: Any, arguments: tuple[Any, ...]) -> tuple[bool, Any, Any]:
+    """Whether the call failed, its exception and its result. Compiled, an exception is a number."""
+    try:
+        return False, None, function(*arguments)
+    except Exception as error:
+        return True, error, None
 
 
-def step_rows(rows: Array, block: Block, limit: int) -> int:
-    """Return how many rows ended, which `block.ended` then lists."""
-    states, actions, obs = borrow(block.states), borrow(block.actions), borrow(block.obs)
-    count = 0
-    for position in range(len(rows)):
-        block.cursor[0] = position
-        row = np.uintp(rows[position])
-        rng = generator_of(block.generators, row)
-        reward, terminated = step(states[row], actions[row], obs[row], block.params[row], rng)
+def run_rows(context: Any, thread: int, start: int, stop: int) -> None:
+    block = block_at(context)
+    op, limit = block.cells[OP], block.max_episode_steps[0]
+    for position in range(start, start if op == _RESET else stop):
+        row = np.uintp(block.rows[np.uintp(position)])
+        rng, params = generator_of(block.generators, row), block.params[row]
+        arguments = block.states[row], block.actions[row], block.obs[row], params, rng
+        failed, error, outcome = attempt(step, arguments)
+        if failed:
+            block.failures[row], block.cells[HAS_FAILURES] = error, 1
+            block.terminated[row] = block.truncated[row] = False
+            continue
+        block.rewards[row], block.terminated[row] = outcome
         block.lengths[row] += 1
-        truncated = block.lengths[row] == limit
-        block.rewards[row] = reward
-        block.terminated[row] = terminated
-        block.truncated[row] = truncated
-        # With no branch on the result, the processor can overlap this step with the next ones.
-        block.ended[np.uintp(count)] = row
-        count += bool(terminated) | bool(truncated)
-    return count
+        block.truncated[row] = block.lengths[row] == limit
+
+    # With no branch on their results, the processor has been able to overlap the steps above.
+    count = np.uintp(start)
+    for position in range(start, stop if op in (_RESET, _STEP_WITH_AUTORESET) else start):
+        row = np.uintp(block.rows[np.uintp(position)])
+        block.due[count] = row
+        count += np.uintp(block.terminated[row] | block.truncated[row] | (op == _RESET))
+    for position in range(start, np.intp(count)):
+        prefetch_generator(block.generators, block.due[np.uintp(position)])
+    for position in range(start, np.intp(count)):
+        row = np.uintp(block.due[np.uintp(position)])
+        state, obs = block.states[row], block.obs[row]
+        last, kept = obs.flat, block.final_obs[row].flat
+        for index in range(0 if op == _RESET else obs.size):
+            kept[index] = last[index]
+        for index in range(len(state)):
+            state[index] = 0.0
+        block.lengths[row] = 0
+        rng = generator_of(block.generators, row)
+        failed, error, _ = attempt(reset, (state, obs, block.params[row], rng))
+        if failed:
+            block.failures[row], block.cells[HAS_FAILURES] = error, 1
 
 
-def bind(loop: Callable[..., Any], env: kernels.Env) -> FunctionType:
-    return FunctionType(loop.__code__, {**globals(), "reset": env.reset, "step": env.step})
+def bind(env: kernels.Env) -> FunctionType:
+    return FunctionType(run_rows.__code__, {**globals(), "reset": env.reset, "step": env.step})

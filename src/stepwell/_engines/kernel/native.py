@@ -1,10 +1,13 @@
 """What the helpers of `loops` become in compiled code."""
 
+import itertools
+import math
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import callconv, cgutils
 from numba.extending import intrinsic
 
 from stepwell._engines.kernel import loops
@@ -13,16 +16,90 @@ _GENERATOR = types.NumPyRandomGeneratorType("NumPyRandomGeneratorType")
 _BIT_GENERATOR = types.NumPyRandomBitGeneratorType("NumPyRandomBitGeneratorType")
 # In the order of NumPy's C struct `bitgen_t`.
 _ADDRESSES = ("state", "fnptr_next_uint64", "fnptr_next_uint32", "fnptr_next_double")
+_NOT_DESCRIBED = 1
 
 
-def _borrow(typing_context: Any, array: Any) -> Any:
-    # Each `array[row]` would otherwise cost two atomic operations: more than a small env's step.
+def block_opener(example: loops.Block) -> Any:
+    """`block_at` for blocks like this one. A table has each array's length and address.
+
+    Numba would take microseconds to unpack the arrays. These have no reference counts either, and
+    the shapes of their rows are constants, so that most checks of an index compile to nothing.
+    """
+    block_type, shapes = numba.typeof(example), [array.shape[1:] for array in example]
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        view = context.make_array(array)(context, builder, arguments[0])
-        view.meminfo = cgutils.get_null_value(view.meminfo.type)
-        return view._getvalue()
+        table = builder.inttoptr(arguments[0], cgutils.intp_t.as_pointer())
+        words = (builder.load(cgutils.gep(builder, table, place)) for place in itertools.count())
+        arrays = []
+        for kind, shape in zip(block_type, shapes, strict=True):
+            count, address = next(words), next(words)
+            array = context.make_array(kind)(context, builder)
+            itemsize = context.get_abi_sizeof(context.get_data_type(kind.dtype))
+            strides = [itemsize * math.prod(shape[axis:]) for axis in range(kind.ndim)]
+            context.populate_array(
+                array,
+                data=builder.inttoptr(address, array.data.type),
+                shape=[count, *map(cgutils.intp_t, shape)],
+                strides=list(map(cgutils.intp_t, strides)),
+                itemsize=itemsize,
+                meminfo=None,
+            )
+            arrays.append(array._getvalue())
+        return context.make_tuple(builder, block_type, arrays)
 
-    return array(array), generate
+    return intrinsic(lambda typing_context, address: (block_type(types.intp), generate))
+
+
+def _attempt(typing_context: Any, function: Any, given: Any) -> Any:
+    # Numba's own `try` would lose the exception. This keeps the address of its description.
+    called = function.get_call_type(typing_context, tuple(given), {})
+    result_type = types.Tuple([types.boolean, types.intp, called.return_type])
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        compiled = function.dispatcher.get_compile_result(called)
+        context.add_linking_libs([compiled.library])
+        values = cgutils.unpack_tuple(builder, arguments[1])
+        values = [context.cast(builder, *each) for each in zip(values, given, called.args)]  # noqa: B905
+        status, result = context.call_internal_no_propagate(
+            builder, compiled.fndesc, called, values
+        )
+        with cgutils.if_unlikely(builder, status.is_python_exc):  # Its thread cannot keep it.
+            python = context.get_python_api(builder)
+            gil = python.gil_ensure()
+            python.err_clear()
+            python.gil_release(gil)
+        address = builder.ptrtoint(status.excinfoptr, cgutils.intp_t)
+        error = builder.select(status.is_user_exc, address, cgutils.intp_t(_NOT_DESCRIBED))
+        return context.make_tuple(builder, result_type, [status.is_error, error, result])
+
+    return result_type(function, given), generate
+
+
+def _raise_described(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        description = builder.inttoptr(arguments[0], callconv.excinfo_ptr_t)
+        status = context.call_conv._get_return_status(
+            builder, callconv.RETCODE_USEREXC, description
+        )
+        with builder.if_then(status.is_error):
+            context.call_conv.return_status_propagate(builder, status)
+        return context.get_dummy_value()
+
+    return types.none(types.intp), generate
+
+
+_RAISE = intrinsic(_raise_described)
+_raise = numba.njit(lambda address: _RAISE(address))
+
+
+def exception_of(error: int) -> Exception:
+    """The exception that a compiled `attempt` has given this number for. Ask only once."""
+    try:
+        if error != _NOT_DESCRIBED:
+            _raise(error)
+    except Exception as raised:
+        return raised.with_traceback(None)
+    return RuntimeError("Python code in the kernel raised. Give it compiled=False to see what.")
 
 
 def _generator_of(typing_context: Any, table: Any, row: Any) -> Any:
@@ -59,7 +136,7 @@ def _load_address(context: Any, builder: Any, table: Any, arguments: Any, column
 
 
 INTRINSICS: dict[Any, Any] = {
-    loops.borrow: intrinsic(_borrow),
+    loops.attempt: intrinsic(_attempt),
     loops.generator_of: intrinsic(_generator_of),
     loops.prefetch_generator: intrinsic(_prefetch_generator),
 }

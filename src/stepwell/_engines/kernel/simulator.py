@@ -1,51 +1,77 @@
 """A block of instances of one `kernels.Env`."""
 
-import ctypes
+import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stepwell import kernels
 from stepwell._engines.block import BlockMember, Simulator
+from stepwell._engines.generators import Generators
+from stepwell._engines.job import Job, step_op
 from stepwell._engines.kernel import loops
 from stepwell._engines.options import like_default, refuse_unknown
 from stepwell._errors import UsageError
 from stepwell._transport.board import Board
-from stepwell._transport.messages import Description
+from stepwell._transport.messages import Description, Op
 from stepwell._transport.spaces import Array
 
-_BitGeneratorStruct = ctypes.c_size_t * 4  # The state's address, then three functions that draw.
-_open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_NO_ROWS = np.empty(0, np.int64)
+_CHUNK_SECONDS = 5e-6  # Of work that a thread claims at once.
+_CHUNKS_PER_THREAD = 16  # Where the cost of a step is unknown.
+
+
+def is_compiled(env: kernels.Env) -> bool:
+    """`NUMBA_DISABLE_JIT=1` has the effect of `compiled=False`."""
+    if not env.compiled:
+        return False
+    import numba
+
+    return not numba.config.DISABLE_JIT
+
+
+class _UncompiledJob(Job):
+    loop: Callable[[int, int], None]
+
+    def _call(self, count: int) -> None:
+        self.loop(0, count)
 
 
 class KernelSimulator(Simulator):
     resets_in_step = True
+    job: Job
 
-    def __init__(self, env: kernels.Env, count: int) -> None:
+    def __init__(self, env: kernels.Env, count: int, threads: int = 1) -> None:
         super().__init__()
+        if env.step_seconds is None:
+            chunk = math.ceil(count / (threads * _CHUNKS_PER_THREAD))
+        else:
+            chunk = min(count, math.ceil(_CHUNK_SECONDS / env.step_seconds))
+        self._is_compiled = is_compiled(env)
+        self.job = (
+            Job(count, threads, chunk) if self._is_compiled else _UncompiledJob(count, 1, count)
+        )
         self.definition = env
         self.states = np.zeros((count, env.state_size))
         self.params = _records({**env.params, **env.reset_options}, count)
-        self._limit = int(env.max_episode_steps or -1)
-        self._generators: list[np.random.Generator | None] = [None] * count
-        self._addresses = np.zeros((count, 4), np.uintp)
-        self._unseeded = set(range(count))
+        self._generators = Generators(count)
 
     def describe(self) -> Description:
         env = self.definition
         return Description(env.observation_space, env.action_space, None, {"render_modes": []})
 
     def open(self, board: Board) -> None:
-        env, count = self.definition, len(self.states)
+        env, count, generators = self.definition, len(self.states), self._generators
+        job = self.job
         obs_shape = (count, *(env.observation_space.shape or (1,)))
         self._block = block = loops.Block(
+            rows=job.rows,
+            cells=job.cells,
+            max_episode_steps=np.array([env.max_episode_steps or -1], np.int64),
             states=self.states,
             params=self.params,
-            generators=self._addresses if env.compiled else self._generators,
+            generators=generators.structs if self._is_compiled else generators.objects,
             lengths=np.zeros(count, np.int64),
             actions=board.actions[0],
             obs=board.now.arrays[0].reshape(obs_shape),
@@ -53,60 +79,47 @@ class KernelSimulator(Simulator):
             rewards=board.rewards,
             terminated=board.terminated,
             truncated=board.truncated,
-            ended=np.zeros(count, np.int64),
-            cursor=np.zeros(16, np.int64),  # Long enough to share no cache line with another's.
+            due=np.zeros(count, np.int64),
+            failures=np.zeros(count, np.intp if self._is_compiled else object),
         )
-        self._reset_rows: Callable[..., None] = loops.bind(loops.reset_rows, env)
-        self._step_rows: Callable[..., int] = loops.bind(loops.step_rows, env)
-        if env.compiled:
-            from stepwell._engines.kernel.compiler import compile_loop
+        if isinstance(job, _UncompiledJob):
+            job.loop = partial(loops.bind(env), block, 0)
+            return
+        from stepwell._engines.kernel.compiler import compile_job
 
-            rows = np.arange(count)
-            self._reset_rows = compile_loop(self._reset_rows, (rows, block, self.params, True))
-            self._step_rows = compile_loop(self._step_rows, (rows, block, self._limit))
+        self._table = np.array([(len(array), array.ctypes.data) for array in block], np.uintp)
+        job.function, job.context = compile_job(loops.bind(env), block), self._table.ctypes.data
 
     def reset(self, rows: Array, seeds: Mapping[int, int], options: dict[str, Any] | None) -> None:
-        defaults = self.definition.reset_options
-        params = self.params.copy() if options else self.params
-        refuse_unknown(options or (), defaults, "options of this env's reset")
-        for name, value in (options or {}).items():
-            params[name] = like_default(name, value, defaults[name])
-        unseeded = self._unseeded.intersection(rows.tolist()) if self._unseeded else ()
-        for row in {*seeds, *unseeded}:
-            self._seed(row, seeds.get(row))
-        self._reset(rows, params, False)
-
-    def _reset(self, rows: Array, params: Array, keep_last: bool) -> None:
-        while len(rows):
-            try:
-                self._reset_rows(rows, self._block, params, keep_last)
-                return
-            except Exception as error:
-                _, rows = self._split_at_failure(rows, error)
+        defaults, given = self.definition.reset_options, options or {}
+        refuse_unknown(given, defaults, "options of this env's reset")
+        checked = {name: like_default(name, given[name], defaults[name]) for name in given}
+        self._generators.seed(rows, seeds)
+        try:
+            for name, value in checked.items():
+                self.params[name] = value
+            self._run(Op.RESET, rows)
+        finally:
+            for name in checked:
+                self.params[name] = defaults[name]
 
     def step(self, rows: Array, autoreset: bool) -> None:
-        block = self._block
-        while len(rows):
-            try:
-                count = self._step_rows(rows, block, self._limit)
-                ended, rows = block.ended[:count], _NO_ROWS
-            except Exception as error:
-                stepped, rows = self._split_at_failure(rows, error)
-                ended = stepped[block.terminated[stepped] | block.truncated[stepped]]
-            if autoreset:
-                self._reset(ended, self.params, True)
+        self._run(step_op(autoreset), rows)
 
-    def _split_at_failure(self, rows: Array, error: Exception) -> tuple[Array, Array]:
-        """Blame the row that was running, and return those before it and those after."""
-        position = int(self._block.cursor[0])
-        self.failures[int(rows[position])] = error
-        return rows[:position], rows[position + 1 :]
+    def _run(self, op: Op, rows: Array) -> None:
+        if not self.job.run(op, rows):
+            return
+        errors = self._block.failures
+        failures = {row: error for row, error in enumerate(errors.tolist()) if error != 0}
+        errors[:] = 0
+        if self._is_compiled:
+            from stepwell._engines.kernel.native import exception_of
 
-    def _seed(self, row: int, seed: int | None) -> None:
-        self._generators[row] = generator = np.random.default_rng(seed)
-        struct = _open_capsule(generator.bit_generator.capsule, b"BitGenerator")
-        self._addresses[row] = _BitGeneratorStruct.from_address(struct)
-        self._unseeded.discard(row)
+            failures = {row: exception_of(error) for row, error in failures.items()}
+        self.failures |= failures
+
+    def close(self) -> None:
+        self.job.threads.close()
 
     def env(self, row: int) -> BlockMember:
         return _Instance(self, row)

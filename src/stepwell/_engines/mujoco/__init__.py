@@ -1,1 +1,1 @@
-"""Gymnasium's MuJoCo tasks, on MuJoCo's own batch stepping."""
+"""Gymnasium's MuJoCo tasks."""

@@ -1,7 +1,8 @@
 """How each task starts, what it observes and what it pays, for many simulations at once.
 
-`sims` has the fields of `MjData` with a row per simulation. Derived fields, such as `xpos`, are as
-`mj_step` left them: one substep behind `qpos`. Gymnasium reads them so too.
+`sims` has the fields of `MjData` with a row per simulation, and its model's `body_mass` and
+`timestep`. Derived fields, such as `xpos`, are as `mj_step` left them: one substep behind `qpos`.
+Gymnasium reads them so too. `_tasks.c` has the same tasks, with the infos in the same order.
 """
 
 from abc import ABC, abstractmethod
@@ -29,11 +30,13 @@ class Task(ABC):
     plane_axes: ClassVar[int] = 0
     starts_with_normal_velocities: ClassVar[bool] = False
     constant_reward: ClassVar[float] = 0.0
+    body_names: tuple[str | int, ...] = ()  # Those whose places it reads.
 
     def __init__(self, model: Any, options: SimpleNamespace) -> None:
         self.model, self.options = model, options
         hides = self.plane_axes and options.exclude_current_positions_from_observation
-        self._first_observed = self.plane_axes if hides else 0
+        self.first_observed = self.plane_axes if hides else 0
+        self.bodies = [model.body(name).id for name in self.body_names]
 
     def draw_start(self, rng: Generator) -> tuple[Array, Array]:
         """The `qpos` and `qvel` of a new episode."""
@@ -45,7 +48,7 @@ class Task(ABC):
 
     def observe(self, sims: Sims) -> list[Array]:
         """The parts of the observations, side by side."""
-        return [sims.qpos[:, self._first_observed :], sims.qvel]
+        return [sims.qpos[:, self.first_observed :], sims.qvel]
 
     def report(self, sims: Sims) -> Columns:
         """The infos that resets and steps both have."""
@@ -57,6 +60,15 @@ class Task(ABC):
 
     @abstractmethod
     def score(self, sims: Sims, actions: Array, x_velocity: Any) -> Score: ...
+
+    def judge(self, sims: Sims, actions: Array, before: Array | None) -> tuple[Columns, Score]:
+        """The infos and the score of a step. `before` is what `locate` gave before it."""
+        infos = self.report(sims)
+        if before is not None:
+            velocities = (self.locate(sims) - before).T / (sims.timestep * self.options.frame_skip)
+            infos.update(zip(("x_velocity", "y_velocity"), velocities, strict=False))
+        score = self.score(sims, actions, infos.get("x_velocity"))
+        return infos | score.terms, score
 
 
 def _squares(rows: Array) -> Array:
@@ -86,7 +98,7 @@ class _Runner(Task):
     """Is paid for speed along x, and charged for its controls."""
 
     def locate(self, sims: Sims) -> Array:
-        place: Array = sims.qpos[:, : self.plane_axes]
+        place: Array = sims.qpos[:, : self.plane_axes].copy()
         return place
 
     def score(self, sims: Sims, actions: Array, x_velocity: Any) -> Score:
@@ -153,8 +165,8 @@ class Ant(_FragileRunner):
     starts_with_normal_velocities = True
 
     def __init__(self, model: Any, options: SimpleNamespace) -> None:
+        self.body_names = (options.main_body,)
         super().__init__(model, options)
-        self._main_body = model.body(options.main_body).id
 
     def _forces(self, sims: Sims) -> Array:
         return _clip(sims.cfrc_ext, *self.options.contact_force_range)
@@ -169,7 +181,7 @@ class Ant(_FragileRunner):
         return _place_in_plane(sims)
 
     def locate(self, sims: Sims) -> Array:
-        place: Array = sims.xpos[:, self._main_body, :2]
+        place: Array = sims.xpos[:, self.bodies[0], :2].copy()
         return place
 
     def is_healthy(self, sims: Sims) -> Array:
@@ -208,8 +220,8 @@ class Humanoid(_HumanBody, _FragileRunner):
         return _place_in_plane(sims) | super().report(sims)
 
     def locate(self, sims: Sims) -> Array:
-        masses = self.model.body_mass
-        centre_of_mass: Array = (masses @ sims.xipos)[:, :2] / masses.sum()
+        masses = sims.body_mass[:, None]
+        centre_of_mass: Array = (masses @ sims.xipos)[:, 0, :2] / masses.sum(axis=2)
         return centre_of_mass
 
     def is_healthy(self, sims: Sims) -> Array:
@@ -233,7 +245,7 @@ class HumanoidStandup(_HumanBody):
     def score(self, sims: Sims, actions: Array, x_velocity: Any) -> Score:
         impact = self.options.impact_cost_weight * _squares(sims.cfrc_ext)
         terms = {
-            "reward_linup": sims.qpos[:, 2] / self.model.opt.timestep,
+            "reward_linup": sims.qpos[:, 2] / sims.timestep,
             "reward_quadctrl": -self.options.ctrl_cost_weight * _squares(sims.ctrl),
             "reward_impact": -_clip(impact, *self.options.impact_cost_range),
         }
@@ -268,16 +280,15 @@ class InvertedDoublePendulum(Task):
 
 
 class _Arm(Task):
-    """Is charged for its controls, and for the distance between the two bodies in `to_join`."""
+    """Is charged for its controls, and for the distance between its first two bodies."""
 
     derived_fields = ("xpos",)
-    to_join: ClassVar[tuple[str, str]]
 
-    def _place(self, sims: Sims, body: str) -> Array:
-        place: Array = sims.xpos[:, self.model.body(body).id]
+    def _place(self, sims: Sims, body: str | int) -> Array:
+        place: Array = sims.xpos[:, self.bodies[self.body_names.index(body)]]
         return place
 
-    def _distance(self, sims: Sims, one: str, other: str) -> Array:
+    def _distance(self, sims: Sims, one: str | int, other: str | int) -> Array:
         distance: Array = np.sqrt(_squares(self._place(sims, one) - self._place(sims, other)))
         return distance
 
@@ -287,13 +298,13 @@ class _Arm(Task):
         return qvel
 
     def score(self, sims: Sims, actions: Array, x_velocity: Any) -> Score:
-        distance = -self.options.reward_dist_weight * self._distance(sims, *self.to_join)
+        distance = -self.options.reward_dist_weight * self._distance(sims, *self.body_names[:2])
         control = -self.options.reward_control_weight * _squares(actions)
         return Score({"reward_dist": distance, "reward_ctrl": control})
 
 
 class Reacher(_Arm):
-    to_join = ("fingertip", "target")
+    body_names = ("fingertip", "target")
 
     def draw_start(self, rng: Generator) -> tuple[Array, Array]:
         qpos = self.model.qpos0 + rng.uniform(-0.1, 0.1, self.model.nq)
@@ -309,7 +320,7 @@ class Reacher(_Arm):
 
 
 class Pusher(_Arm):
-    to_join = ("object", "goal")
+    body_names = ("object", "goal", "tips_arm")
 
     def draw_start(self, rng: Generator) -> tuple[Array, Array]:
         qpos = self.model.qpos0.copy()

@@ -9,10 +9,10 @@ from typing import Any
 from stepwell._errors import UsageError
 from stepwell._pool.envs import Envs
 from stepwell.compat.envpool._gym import GymnasiumEnvPool, LegacyEnvPool
-from stepwell.compat.envpool._plan import plan_for
+from stepwell.compat.envpool._plan import all_tasks, plan_for
 from stepwell.compat.envpool._spec import EnvSpec
 
-__all__ = ["make", "make_dm", "make_gym", "make_gymnasium", "make_spec"]
+__all__ = ["list_all_envs", "make", "make_dm", "make_gym", "make_gymnasium", "make_spec"]
 
 _ENV_TYPES = ("gymnasium", "gym", "gym_legacy", "dm")
 
@@ -53,6 +53,11 @@ def make_gym(task_id: str | Envs, **config: Any) -> GymnasiumEnvPool:
 def make_dm(task_id: str | Envs, **config: Any) -> Any:
     """`make` with dm_env's `TimeStep`s."""
     return make(task_id, "dm", **config)
+
+
+def list_all_envs() -> list[str]:
+    """The tasks of EnvPool and of the compiled engines, as far as those are installed."""
+    return all_tasks()
 
 
 def make_spec(task_id: str, **config: Any) -> EnvSpec:

@@ -39,7 +39,8 @@ class EnvPoolBase(ABC):
         self.is_async = self._batch_size < envs.num_envs
         self._takes_dicts = isinstance(envs.action_space, spaces.Dict)
         leaves = Layout(envs.observation_space).leaves
-        self._discrete = [isinstance(leaf.space, spaces.Discrete) for leaf in leaves]
+        self._dtypes = plan.observation_dtypes(leaves)
+        self._casts = self._dtypes != [leaf.dtype for leaf in leaves]
         self._asked: list[Array] = []  # In sync mode, the ids in flight, in the caller's order.
 
     @abstractmethod
@@ -83,13 +84,22 @@ class EnvPoolBase(ABC):
         """Does nothing but warn, as in EnvPool."""
         warn("seeds are fixed when the pool is made. Pass seed to make().", UserWarning)
 
-    def render(self, env_ids: Ids | int | None = None) -> Any:
-        """The frames of `env_ids`, or of env 0, as one array."""
+    def render(self, env_ids: Ids | int | None = None, camera_id: int | None = None) -> Any:
+        """The frames of `env_ids`, or of `render_env_id`, as one array."""
         if self._envs.render_mode is None:
             raise UsageError(
                 "render() needs a render_mode. Pass render_mode='rgb_array' to make()."
             )
-        frames = self._envs.render(self._ids(0 if env_ids is None else env_ids))
+        ids = self._ids(self._plan.render_env_id if env_ids is None else env_ids)
+        if camera_id is None:
+            frames = self._envs.render(ids)
+        elif self._plan.native_spec:
+            frames = self._envs.call("render", camera_id, ids=ids)
+        else:
+            raise UsageError(
+                "only EnvPool's own engine can change cameras. "
+                "To have it, pass render_camera_id to make()."
+            )
         return None if self._envs.render_mode == "human" else np.array(frames)
 
     def close(self) -> None:
@@ -130,11 +140,10 @@ class EnvPoolBase(ABC):
         return batch
 
     def _observation(self, batch: Batch) -> Any:
-        """EnvPool gives int32 for a `Discrete`, whose dtype is int64."""
-        if not any(self._discrete):
+        if not self._casts:
             return batch.obs
-        pairs = zip(batch._columns, self._discrete, strict=True)
-        return batch._layout.batch([c.astype(np.int32) if narrow else c for c, narrow in pairs])
+        pairs = zip(batch._columns, self._dtypes, strict=True)
+        return batch._layout.batch([column.astype(dtype, copy=False) for column, dtype in pairs])
 
     def _info(self, batch: Batch) -> Info:
         return info_of(batch, self._plan)

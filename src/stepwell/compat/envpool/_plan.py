@@ -7,13 +7,17 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Discrete
 
+from stepwell._engines.atari.options import enlarges
 from stepwell._errors import UsageError, did_you_mean
+from stepwell._platform import usable_cores
 from stepwell._pool.arguments import check_count
 from stepwell._pool.envs import Envs
 from stepwell._sources import compiled
 from stepwell._sources.registry import suggest
 from stepwell._transport.messages import Op
+from stepwell._transport.spaces import Leaf
 from stepwell.compat._lease import POOL_OPTIONS, Lease
 from stepwell.compat.envpool._tasks import ATARI, TASKS, Task
 
@@ -39,6 +43,7 @@ class Plan:
         config: Every option, as EnvPool would report it.
         task: Set where the env is not EnvPool's own, but is to look like it.
         native_spec: EnvPool's spec, where the env is its own.
+        render_env_id: The env that `render` draws by default.
     """
 
     source: str | Envs
@@ -47,20 +52,45 @@ class Plan:
     task: Task | None = None
     native_spec: Any = None
     pool_options: Mapping[str, Any] = field(default_factory=dict)
+    render_env_id: int = 0
 
     def lease(self) -> Lease:
         if isinstance(self.source, Envs):
             return Lease(self.source, self.pool_options, Op.STEP_OR_RESET)
         config = self.config
         seeds = config["env_seed"] or range(config["seed"], config["seed"] + config["num_envs"])
+        # By default a compiled engine has threads that claim rows, which beat fixed shares.
+        is_compiled = self.source.startswith(compiled.PREFIX)
+        takes_all_cores = is_compiled and config["num_threads"] >= usable_cores()
         options = {
             "num_envs": config["num_envs"],
             "seed": [seed % 2**32 for seed in seeds],  # EnvPool takes negative ones too.
-            "workers": config["num_threads"] or None,
+            "workers": None if takes_all_cores else config["num_threads"] or None,
             **self.pool_options,
             "env_kwargs": {**self.env_kwargs, **(self.pool_options.get("env_kwargs") or {})},
         }
         return Lease(self.source, options, Op.STEP_OR_RESET)
+
+    def envpools_spec(self) -> Any:
+        """EnvPool's spec of this task, whichever engine runs it."""
+        task_id = self.source.removeprefix(compiled.PREFIX) if isinstance(self.source, str) else ""
+        if self.native_spec is None and not (self.task and _envpool_has(task_id)):
+            raise UsageError(
+                f"array specs are EnvPool's own, and it lacks {self.source!r} or is not installed. "
+                "Use observation_space and action_space."
+            )
+        config = {name: value for name, value in self.config.items() if name != "env_seed"}
+        return self.native_spec or _make_spec(task_id, config)
+
+    def observation_dtypes(self, leaves: Sequence[Leaf]) -> list[Any]:
+        """Those of EnvPool's arrays, which are not always its spaces': a mask is bool, not int8."""
+        if self.native_spec is None:
+            return [np.int32 if isinstance(each.space, Discrete) else each.dtype for each in leaves]
+        arrays = self.native_spec.state_array_spec
+        by_path = {tuple(key.replace(":", ".").split(".")): arrays[key].dtype for key in arrays}
+        if not leaves[0].path:  # The one part of an observation stands for it, whatever its key.
+            return [dtype for path, dtype in by_path.items() if path[0] == "obs"]
+        return [by_path["obs", *map(str, leaf.path)] for leaf in leaves]
 
     def lease_one(self) -> Lease:
         return replace(self, config=self.config | {"num_envs": 1, "env_seed": []}).lease()
@@ -69,6 +99,7 @@ class Plan:
 def plan_for(task_id: str | Envs, options: Mapping[str, Any]) -> Plan:
     given = {name: value for name, value in options.items() if name not in _COMMON}
     pool_options = {name: given.pop(name) for name in POOL_OPTIONS & given.keys()}
+    render_env_id = given.pop("render_env_id", 0)
     common = {name: options[name] for name in _COMMON if name in options}
     if isinstance(task_id, Envs):
         if fixed := sorted({*given, *common} - {"batch_size", "gym_reset_return_info"}):
@@ -81,7 +112,12 @@ def plan_for(task_id: str | Envs, options: Mapping[str, Any]) -> Plan:
         plan = _choose(task_id, given, for_python)
     else:
         raise UsageError(f"task_id must be a task's name or a pool, not {task_id!r:.80}.")
-    return replace(plan, config=_common_config(common) | plan.config, pool_options=pool_options)
+    config = _common_config(common) | plan.config
+    return replace(plan, config=config, pool_options=pool_options, render_env_id=render_env_id)
+
+
+def all_tasks() -> list[str]:
+    return list(dict.fromkeys([*_envpools_tasks(), *compiled.installed_tasks()]))
 
 
 def _choose(task_id: str, given: dict[str, Any], for_python: list[str]) -> Plan:
@@ -91,7 +127,7 @@ def _choose(task_id: str, given: dict[str, Any], for_python: list[str]) -> Plan:
     rendering = {"render_mode": mode} if (mode := given.pop("render_mode", None)) else {}
     if task is None:
         if not (for_python and task_id in gymnasium.registry) and _envpool_has(task_id):
-            return _native(task_id, given, for_python)
+            return _native(task_id, given | rendering, for_python)
         _check_registered(task_id)
         spec = gymnasium.registry.get(task_id)
         known = ("max_episode_steps", "reward_threshold")
@@ -103,9 +139,13 @@ def _choose(task_id: str, given: dict[str, Any], for_python: list[str]) -> Plan:
     if task.reward_threshold is not None:
         defaults["reward_threshold"] = task.reward_threshold
     changed = [name for name, value in given.items() if task.fixed.get(name, value) != value]
+    if task is ATARI:
+        changed += [
+            name for name in ("img_height", "img_width") if enlarges({name: given.get(name)})
+        ]
     beyond_ours = bool(changed or given.keys() - defaults.keys())
     if (beyond_ours or not (is_compiled or for_python)) and _envpool_has(task_id):
-        return _native(task_id, given, for_python)
+        return _native(task_id, given | rendering, for_python)
     _check_known(task_id, given, defaults)
     if changed:
         raise UsageError(
@@ -118,19 +158,27 @@ def _choose(task_id: str, given: dict[str, Any], for_python: list[str]) -> Plan:
     return Plan(source, config, task.env_kwargs(config) | rendering, task)
 
 
-def _envpool_has(task_id: str) -> bool:
+def _envpools_tasks() -> list[str]:
     if importlib.util.find_spec("envpool") is None:
-        return False
-    return task_id in importlib.import_module("envpool").list_all_envs()
+        return []
+    return list(importlib.import_module("envpool").list_all_envs())
+
+
+def _envpool_has(task_id: str) -> bool:
+    return task_id in _envpools_tasks()
+
+
+def _make_spec(task_id: str, config: Mapping[str, Any]) -> Any:
+    return importlib.import_module("envpool").make_spec(task_id, **config)
 
 
 def _native(task_id: str, given: dict[str, Any], for_python: list[str]) -> Plan:
-    if for_python:
+    if for_python := [name for name in for_python if name != "render_mode"]:
         raise UsageError(
             f"{for_python[0]} needs Gymnasium's env, but only EnvPool has {task_id} with the "
             f"options {given}. Leave one or the other out."
         )
-    spec = importlib.import_module("envpool").make_spec(task_id, **given)
+    spec = _make_spec(task_id, given)
     config = {name: value for name, value in spec.config._asdict().items() if name not in _COMMON}
     return Plan(f"envpool/{task_id}", config, given, native_spec=spec)
 

@@ -25,6 +25,16 @@ class EnvSpec:
         self.observation_space = self.gymnasium_observation_space = envs.observation_space
         self.action_space = self.gymnasium_action_space = actions
 
+    @property
+    def state_array_spec(self) -> dict[str, Any]:
+        """EnvPool's own description of each array of a result. It must be installed."""
+        return dict(self._plan.envpools_spec().state_array_spec)
+
+    @property
+    def action_array_spec(self) -> dict[str, Any]:
+        """Likewise, of each array of an action."""
+        return dict(self._plan.envpools_spec().action_array_spec)
+
     def observation_spec(self) -> Any:
         """The named tuple `State`: the ids, the observation and the task's info keys."""
         return self._state

@@ -1,0 +1,29 @@
+"""A NumPy generator for each env of a block, from which compiled code can draw too."""
+
+import ctypes
+from collections.abc import Mapping
+
+import numpy as np
+
+from stepwell._transport.spaces import Array
+
+_WORDS = 5  # Of NumPy's C struct `bitgen_t`: the state's address, then four functions that draw.
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Generators:
+    def __init__(self, count: int) -> None:
+        self.objects = np.empty(count, object)
+        self.structs = np.zeros((count, _WORDS), np.uintp)
+        self._unseeded = set(range(count))
+
+    def seed(self, rows: Array, seeds: Mapping[int, int]) -> None:
+        """As Gymnasium's resets do. Rows with no seed keep their generators, if they have any."""
+        unseeded = self._unseeded.intersection(rows.tolist()) if self._unseeded else ()
+        for row in {*seeds, *unseeded}:
+            self.objects[row] = generator = np.random.default_rng(seeds.get(row))
+            struct = _open_capsule(generator.bit_generator.capsule, b"BitGenerator")
+            self.structs[row] = (ctypes.c_size_t * _WORDS).from_address(struct)
+            self._unseeded.discard(row)
