@@ -30,9 +30,10 @@ class Link(ABC):
 
     status: WorkerStatus
     # What waits for `flush`. The native hot path adds the bytes of a packed `Work` itself, or
-    # writes them straight to the `pipe`, if the link has one and nothing is waiting.
+    # passes them on, if nothing is waiting and the link has a `pipe` and with it a `slot`.
     outbox: deque[Any]
     pipe: int | None = None
+    slot: memoryview
     read_descriptor: int | None = None  # Becomes readable when `receive` has news.
     write_descriptor: int | None = None  # Becomes writable when `flush` can go on.
 

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from stepwell._backends.base import Link, Shared
 from stepwell._transport.channel import Channel
+from stepwell._transport.inbox import PIPE_WRITTEN
 from stepwell._transport.memory import SharedMemory
 from stepwell._transport.messages import Reply, Request
 from stepwell._transport.status import STATUS_BYTES, WorkerStatus
@@ -48,12 +49,17 @@ class ProcessLink(Link):
         os.set_blocking(self.write_descriptor, False)
         self._channel = Channel(self.read_descriptor, self.write_descriptor)
         self.outbox, self.pipe = self._channel.backlog, self.write_descriptor
+        self.slot = self.status.slot
 
     def post(self, request: Request) -> None:
         self._channel.send(request)
+        self.slot[PIPE_WRITTEN] = True
 
     def flush(self) -> bool:
-        return self._channel.flush()
+        if self.outbox:
+            self._channel.flush()
+            self.slot[PIPE_WRITTEN] = True
+        return not self.outbox
 
     def receive(self) -> list[Reply] | None:
         return self._channel.receive()

@@ -12,6 +12,13 @@ enum { WAITING = 1, STEPPING = 4, AUTORESETTING = 5 };   /* and values of the fi
 enum { READ_BYTES = 65536, MOST_KEYS = 64, FORMATS = 8 };
 
 typedef struct {
+    int descriptor;
+    Slot *slot;
+    double awake_seconds;
+    bool came_soon;
+} Inbox;
+
+typedef struct {
     PyObject_HEAD
     PyObject *kept;
     PyObject *members, *answer_by_message, *obs_tree, *action_tree;
@@ -33,6 +40,9 @@ typedef struct {
     int bell, index;
     double report_every;
     int64_t unreported;
+
+    PyObject *given_inbox;
+    Inbox inbox;
     int64_t received[READ_BYTES / sizeof(int64_t)];
 } Stepper;
 
@@ -346,7 +356,6 @@ static Verdict serve_rows(Stepper *self, const WorkHead *work, const int64_t *ro
         }
     }
     if (verdict == USUAL) self->status[DOING] = WAITING;
-    report(self);
     return verdict;
 }
 
@@ -367,6 +376,7 @@ static PyObject *stepper_step(PyObject *object, PyObject *args) {
         rows[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(listed, i));
     WorkHead work = {.ticket = ticket, .op = op, .eager = eager};
     Verdict verdict = PyErr_Occurred() ? ERROR : serve_rows(self, &work, rows, count);
+    report(self);
     PyMem_Free(rows);
     Py_DECREF(listed);
     return verdict == ERROR ? NULL : Py_NewRef(Py_None);
@@ -374,18 +384,29 @@ static PyObject *stepper_step(PyObject *object, PyObject *args) {
 
 /* Requests, as inbox.py waits for them */
 
-static ssize_t receive(Stepper *self, int descriptor, double awake_seconds, bool *came_soon) {
-    ssize_t size;
-    Py_BEGIN_ALLOW_THREADS
-    double until = monotonic() + awake_seconds;
-    struct pollfd pipe = {descriptor, POLLIN, 0};
-    while (*came_soon && monotonic() < until) {
+static bool open_slot(const Inbox *inbox) {
+    if (!inbox->came_soon) return false;
+    struct pollfd pipe = {inbox->descriptor, POLLIN, 0};
+    if (atomic_exchange(&inbox->slot->pipe_written, false) && poll(&pipe, 1, 0)) return false;
+    inbox->slot->state = SLOT_OPEN;
+    return true;
+}
+
+/* Report the last rows only now, so that the caller finds the slot open. Needs no GIL. */
+static ssize_t report_and_receive(Stepper *self, Inbox *inbox) {
+    Slot *slot = inbox->slot;
+    bool is_open = open_slot(inbox);
+    report(self);
+    double until = monotonic() + inbox->awake_seconds;
+    while (is_open && slot->state == SLOT_OPEN && !slot->pipe_written && monotonic() < until)
         sched_yield();
-        if (poll(&pipe, 1, 0)) break;
+    if (atomic_exchange(&slot->state, SLOT_CLOSED) == SLOT_FULL) {
+        memcpy(self->received, slot->data, slot->size);
+        return slot->size;
     }
-    size = read(descriptor, self->received, READ_BYTES);
-    *came_soon = monotonic() < until;
-    Py_END_ALLOW_THREADS
+    ssize_t size = read(inbox->descriptor, self->received, READ_BYTES);
+    slot->pipe_written = true; /* There may be more. */
+    inbox->came_soon = monotonic() < until;
     return size;
 }
 
@@ -399,31 +420,42 @@ static ssize_t serve_received(Stepper *self, ssize_t size) {
         if (whole > size - done) break;
         Py_ssize_t count = (whole - (ssize_t)sizeof(WorkHead)) / 8;
         const int64_t *rows = count ? (const int64_t *)(work + 1) : NULL;
+        report(self);
         if (serve_rows(self, work, rows, count ? count : self->count) == ERROR) return -1;
         done += whole;
     }
     return done;
 }
 
-static PyObject *stepper_serve(PyObject *object, PyObject *inbox) {
-    Stepper *self = (Stepper *)object;
-    PyObject *kept = PyList_New(0);
-    if (!kept) return NULL;
-    int descriptor = (int)find_number(kept, inbox, "descriptor");
-    bool came_soon = find(kept, inbox, "came_soon") == Py_True;
-    PyObject *seconds = find(kept, inbox, "awake_seconds");
-    double awake_seconds = seconds ? PyFloat_AsDouble(seconds) : 0.0;
-    Py_DECREF(kept);
-    while (!PyErr_Occurred() && !PyErr_CheckSignals()) {
-        ssize_t size = receive(self, descriptor, awake_seconds, &came_soon);
+static PyObject *serve(Stepper *self, Inbox *inbox) {
+    while (!PyErr_CheckSignals()) {
+        ssize_t size;
+        Py_BEGIN_ALLOW_THREADS
+        size = report_and_receive(self, inbox);
+        Py_END_ALLOW_THREADS
         if (size < 0 && errno == EINTR) continue;
         if (size < 0) return PyErr_SetFromErrno(PyExc_OSError);
         ssize_t done = serve_received(self, size);
-        if (done < 0 || (done == size && size)) continue;
-        if (PyObject_SetAttrString(inbox, "came_soon", came_soon ? Py_True : Py_False)) break;
-        return PyBytes_FromStringAndSize((char *)self->received + done, size - done);
+        if (done < 0) break;
+        if (done < size || !size) return PyBytes_FromStringAndSize((char *)self->received + done, size - done);
     }
     return NULL;
+}
+
+static PyObject *stepper_serve(PyObject *object, PyObject *given) {
+    Stepper *self = (Stepper *)object;
+    if (given != self->given_inbox) {
+        self->inbox.descriptor = (int)find_number(self->kept, given, "descriptor");
+        self->inbox.slot = find_data(self->kept, given, "slot");
+        PyObject *seconds = find(self->kept, given, "awake_seconds");
+        self->inbox.awake_seconds = seconds ? PyFloat_AsDouble(seconds) : 0.0;
+        if (PyErr_Occurred() || PyList_Append(self->kept, given)) return NULL;
+        self->given_inbox = given;
+    }
+    self->inbox.slot->pipe_written = true; /* Python may have read some of it meanwhile. */
+    PyObject *rest = serve(self, &self->inbox);
+    report(self);
+    return rest;
 }
 
 /* The type */

@@ -163,15 +163,17 @@ class HotPath:
             lacking = wait.wanted - count_nonzero(self.ledger.ready(wait.rows.index, wait.owner))
             if lacking <= 0:
                 # A call that leaves some rows must listen, or quick envs would drown out messages.
-                return wait.wanted == len(wait.rows.ids) or not poll(supervisor.watched, 0.0)
+                return wait.wanted == len(wait.rows.ids) or not poll(waiters.watched, 0.0)
             seconds = min(wait.deadline, supervisor.next_patrol) - now
             set_alarm = partial(self._set_alarm, wait, total + lacking)
-            if seconds <= 0 or waiters.sleep(supervisor.watched, seconds, set_alarm):
+            if seconds <= 0 or waiters.sleep(seconds, set_alarm):
                 break
         return False
 
     def _set_alarm(self, wait: Wait, total: int) -> bool:
-        return wait.news == self.supervisor.waiters.news and self.alarm.set(total)
+        supervisor = self.supervisor
+        is_current = wait.news == supervisor.waiters.news and not supervisor.refusal
+        return is_current and self.alarm.set(total)
 
     def check_not_replaced(self, wait: Wait) -> None:
         index = wait.rows.index

@@ -91,7 +91,7 @@ class Startup:
                 rows = [row for worker in sorted(self._pending) for row in self._blocks[worker]]
                 awaited = Awaited(f"{name_envs(rows)} to be built", rows, _name)
                 warn(supervisor.describe_stall(awaited, seconds), StallWarning)
-            poll(supervisor.watched, max(supervisor.next_patrol - monotonic(), 0.0))
+            poll(supervisor.waiters.watched, max(supervisor.next_patrol - monotonic(), 0.0))
 
     def _advice(self) -> str:
         unexplained = any(

@@ -54,7 +54,6 @@ class Supervisor:
         self.links: list[Link | None] = [None] * len(assignments)
         self.backlogged: set[int] = set()  # Workers with requests that `flush` can pass on now.
         self.blocked: set[int] = set()  # Those that have to read some first.
-        self.watched: list[tuple[int, int]] = []  # The descriptors to poll, with their events.
         self.next_patrol = 0.0
         self._assignments, self._deadlines = assignments, deadlines
         self._borrowed: dict[int, threading.Lock] = {}
@@ -135,8 +134,7 @@ class Supervisor:
                     watched.append((link.read_descriptor, select.POLLIN))
                 if link.write_descriptor is not None and worker in self.blocked:
                     watched.append((link.write_descriptor, select.POLLOUT))
-        self.watched = watched
-        self.waiters.announce()
+        self.waiters.watch([] if self.refusal else watched)
 
     # Events
 
@@ -146,7 +144,7 @@ class Supervisor:
         late: dict[int, str] = {}
         with self.critical.lock:
             self.check_open()
-            stirring, now = poll(self.watched, 0.0), monotonic()
+            stirring, now = poll(self.waiters.watched, 0.0), monotonic()
             patrols = now >= self.next_patrol
             links = {w: link for w in range(len(self.links)) if (link := self._available(w))}
             heard = [
@@ -263,7 +261,7 @@ class Supervisor:
                 if self.refusal is not None:
                     return None
                 self.refusal = lambda: Closed("the pool is closed. Make a new one.")
-                self.waiters.announce()
+                self._watch()
                 let_go()
                 loans = list(self._borrowed.values())
             for loan in loans:

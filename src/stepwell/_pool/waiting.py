@@ -5,7 +5,7 @@ import select
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepwell._pool.rows import Rows, Scope
 from stepwell._transport.alarm import Bell
@@ -62,13 +62,23 @@ class Waiters:
     When the listener wakes, so do they, and one of them takes its place.
     """
 
-    __slots__ = ("bell", "listener", "lock", "news", "sleepers")
+    __slots__ = (
+        "bell", "epoll", "epoll_descriptor", "listener", "lock", "news", "sleepers", "watched",
+    )  # fmt: skip
 
     def __init__(self, bell: Bell, lock: threading.RLock) -> None:
         self.bell, self.lock = bell, lock
         self.news = 0  # Counts the events, other than rows, that a waiter may have to look at.
         self.listener: int | None = None  # That thread.
         self.sleepers: list[threading.Lock] = []
+        self.watched: list[tuple[int, int]] = []  # The workers' descriptors, with their events.
+        self.epoll: Any = None  # Of those and the bell, once a listener has made it.
+        self.epoll_descriptor = -1
+
+    def watch(self, watched: list[tuple[int, int]]) -> None:
+        # A listener keeps the old epoll open for as long as it needs it.
+        self.watched, self.epoll = watched, None
+        self.announce()
 
     def announce(self) -> None:
         """Make every waiter look again at what it is waiting for."""
@@ -83,9 +93,7 @@ class Waiters:
             while self.sleepers:
                 self.sleepers.pop().release()
 
-    def sleep(
-        self, watched: Iterable[tuple[int, int]], seconds: float, set_alarm: Callable[[], bool]
-    ) -> bool:
+    def sleep(self, seconds: float, set_alarm: Callable[[], bool]) -> bool:
         """Return whether one of the `watched` descriptors has its event.
 
         `set_alarm` runs under the lock, and says whether there is still a reason to sleep.
@@ -101,18 +109,32 @@ class Waiters:
                     sleeper = threading.Lock()
                     sleeper.acquire()
                     self.sleepers.append(sleeper)
+                if not sleeper and not self.epoll and self.bell.is_a_counter:
+                    self._make_epoll()
             if sleeper:
                 sleeper.acquire(timeout=seconds)
                 return False
-            bell = self.bell.read_descriptor
-            found = poll([*watched, (bell, select.POLLIN)], seconds)
-            if bell in found:
-                self.bell.silence()
-            return bool(found - {bell})
+            return bool(self._listen(seconds) - {self.bell.read_descriptor})
         finally:
             if leads:
                 self.listener = None
                 self.wake_sleepers()
+
+    def _make_epoll(self) -> None:
+        """It costs the same for any number of workers, and its bell needs no silencing."""
+        epoll = select.epoll()
+        epoll.register(self.bell.read_descriptor, select.EPOLLIN | select.EPOLLET)
+        for descriptor, event in self.watched:
+            epoll.register(descriptor, event)
+        self.epoll_descriptor, self.epoll = epoll.fileno(), epoll
+
+    def _listen(self, seconds: float) -> set[int]:
+        if epoll := self.epoll:
+            return {descriptor for descriptor, _ in epoll.poll(seconds, 2)}
+        found = poll([*self.watched, (self.bell.read_descriptor, select.POLLIN)], seconds)
+        if self.bell.read_descriptor in found:
+            self.bell.silence()
+        return found
 
 
 def poll(watched: Iterable[tuple[int, int]], seconds: float) -> set[int]:

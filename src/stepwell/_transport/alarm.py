@@ -60,7 +60,8 @@ class Bell:
     """Wakes a thread that polls `read_descriptor`. Once closed, it does nothing."""
 
     def __init__(self) -> None:
-        if LINUX and hasattr(os, "eventfd"):
+        self.is_a_counter = LINUX and hasattr(os, "eventfd")  # A pipe would fill up.
+        if self.is_a_counter:
             self.read_descriptor = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             self.write_descriptor = self.read_descriptor
         else:

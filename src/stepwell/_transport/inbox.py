@@ -3,6 +3,11 @@
 A core that has gone to sleep takes tens of microseconds to wake, which is a third of a lockstep
 call on small envs. But staying awake takes time from the learner, so a worker does it only while
 its last request came soon, and gives way to whoever else wants the core.
+
+While a native worker is awake, the native caller hands it work through a slot in shared memory,
+which saves each of them two system calls. The pipe and the slot keep one order: the worker opens
+the slot only when the pipe is empty, and empties it before it reads the pipe again; and whoever
+writes to the pipe says so in the slot, which is then not used until the worker has looked.
 """
 
 import os
@@ -14,11 +19,12 @@ from stepwell._transport.channel import READ_BYTES
 from stepwell._transport.messages import Assignment
 
 _LONGEST_AWAKE = 2e-3
+PIPE_WRITTEN = 1  # A cell of the slot. native.h has the others.
 
 
 class Inbox:
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
+    def __init__(self, descriptor: int, slot: memoryview) -> None:
+        self.descriptor, self.slot = descriptor, slot
         self.awake_seconds = 0.0
         self.came_soon = False
         self._poll = select.poll()

@@ -165,6 +165,20 @@ typedef struct {
 } WorkHead;
 _Static_assert(sizeof(WorkHead) == 24, "as messages.py packs it");
 
+/* inbox.py */
+
+enum { SLOT_CLOSED, SLOT_OPEN, SLOT_FULL };
+
+typedef struct {
+    _Atomic int64_t state, pipe_written;
+    int64_t size, data[501];
+} Slot;
+_Static_assert(sizeof(Slot) == 4096 - 64, "as status.py lays it out");
+
+static inline bool move_slot(Slot *slot, int64_t from, int64_t to) {
+    return atomic_compare_exchange_strong(&slot->state, &from, to);
+}
+
 /* alarm.py */
 
 typedef struct {

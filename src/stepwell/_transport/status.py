@@ -37,7 +37,9 @@ _LABELS = {
 
 # The cells of a status. The worker writes all but STOP, by which the caller calls its work off.
 DOING, ROW, SINCE, TICKET, STOP = range(5)
-STATUS_BYTES = 5 * 8
+_CELL_BYTES = 5 * 8
+STATUS_BYTES = 4096  # The rest of the page is the slot that inbox.py describes.
+_SLOT_START = 64
 WHOLE_BLOCK = -1  # In ROW: the engine is working on many envs at once.
 
 
@@ -52,7 +54,8 @@ class WorkerStatus:
     """The hot loop writes `cells` directly: a method call per env would show."""
 
     def __init__(self, memory: mmap.mmap | None = None) -> None:
-        self.cells = memoryview(bytearray(STATUS_BYTES) if memory is None else memory).cast("d")
+        page = memoryview(bytearray(STATUS_BYTES) if memory is None else memory)
+        self.cells, self.slot = page[:_CELL_BYTES].cast("d"), page[_SLOT_START:].cast("q")
 
     def read(self) -> Activity:
         doing, row, since, ticket = self.cells[:STOP].tolist()
@@ -62,3 +65,4 @@ class WorkerStatus:
         """Keep the last reading, and let go of the shared memory."""
         shared, self.cells = self.cells, memoryview(bytearray(self.cells)).cast("d")
         shared.release()
+        self.slot.release()

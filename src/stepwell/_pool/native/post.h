@@ -227,6 +227,21 @@ static bool queue(PyObject *outbox, const void *data, Py_ssize_t size) {
     return result != NULL;
 }
 
+/* Return how much has been passed on. */
+static ssize_t pass_on(PyObject *link, int pipe, const int64_t *data, ssize_t size) {
+    PyObject *view = PyObject_GetAttr(link, names.slot);
+    if (!view) return 0;
+    Slot *slot = PyMemoryView_GET_BUFFER(view)->buf;
+    Py_DECREF(view);
+    if (size <= (ssize_t)sizeof slot->data && !slot->pipe_written && slot->state == SLOT_OPEN) {
+        memcpy(slot->data, data, slot->size = size);
+        if (move_slot(slot, SLOT_OPEN, SLOT_FULL)) return size;
+    }
+    ssize_t written = write(pipe, data, size);
+    slot->pipe_written = true;
+    return written < 0 ? 0 : written;
+}
+
 /* As `Link.outbox` says. What is left there is for `Supervisor.flush`. */
 static Verdict deliver(HotPath *path, Py_ssize_t worker, const int64_t *start, const int64_t *end) {
     PyObject *link = PyList_GET_ITEM(path->links, worker);
@@ -234,8 +249,7 @@ static Verdict deliver(HotPath *path, Py_ssize_t worker, const int64_t *start, c
     if (!outbox) return ERROR;
     int pipe = (int)int_at(link, names.pipe);
     ssize_t size = (end - start) * 8, written = 0;
-    if (pipe >= 0 && !PyObject_Length(outbox)) written = write(pipe, start, size);
-    if (written < 0) written = 0;
+    if (pipe >= 0 && !PyObject_Length(outbox)) written = pass_on(link, pipe, start, size);
     if (written < size) {
         if (pipe >= 0) queue(outbox, (const char *)start + written, size - written);
         for (; pipe < 0 && start < end && queue(outbox, start + 1, -start[0]);) start += 1 - start[0] / 8;

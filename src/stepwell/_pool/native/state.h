@@ -8,8 +8,8 @@ enum { IDLE, ENDED, NEW, FAILED, BUSY }; /* ledger.py */
 
 /* The attributes that are read at each call, by their interned names. */
 #define NAMES(X)                                                                                   \
-    X(all) X(append) X(closed) X(deadline) X(ids) X(listener) X(news) X(next_patrol) X(numbers)    \
-    X(outbox) X(owner) X(pipe) X(refusal) X(release) X(rows) X(until) X(wanted) X(watched)
+    X(all) X(append) X(closed) X(deadline) X(epoll) X(epoll_descriptor) X(ids) X(listener) X(news) X(next_patrol) X(numbers)    \
+    X(outbox) X(owner) X(pipe) X(refusal) X(release) X(rows) X(slot) X(until) X(wanted)
 #define DECLARE(name) PyObject *name;
 static struct {
     NAMES(DECLARE)

@@ -1,31 +1,28 @@
 /* `wait`: sleep until enough rows are ready, as the listener of waiting.py. */
 #include "state.h"
 
+#ifdef __linux__
+#include <sys/epoll.h>
+
+/* Whether a worker's descriptor has its event. The bell's says nothing that the rows do not. */
+static bool has_message(const HotPath *self, int epoll, int milliseconds) {
+    struct epoll_event events[2];
+    int found = epoll_wait(epoll, events, 2, milliseconds);
+    return found > 1 || (found == 1 && events[0].data.fd != self->bell);
+}
+#else
+#define has_message(...) false /* There is no epoll, so the twin does the waiting. */
+#endif
+
 typedef struct {
     Rows rows;
     int64_t owner, wanted, news;
     double deadline;
-    struct pollfd *watched; /* The bell, and then the workers' descriptors. */
-    Py_ssize_t watching;
-    int milliseconds;
+    PyObject *epoll; /* Held, so that it stays open. */
+    int epoll_descriptor, milliseconds;
 } Wait;
 
-typedef enum { HAS_ROWS, NEEDS_A_LOOK, GOES_ON, LISTENS, CHECKS_FOR_MESSAGES, FOLLOWS, RAISES } Next;
-
-static Next copy_watched(HotPath *self, Wait *wait, Next next) {
-    PyObject *pairs = PyObject_GetAttr(self->supervisor, names.watched);
-    if (!pairs) return RAISES;
-    wait->watching = 1 + PyList_GET_SIZE(pairs);
-    PyMem_Free(wait->watched);
-    if (!(wait->watched = PyMem_New(struct pollfd, wait->watching))) PyErr_NoMemory();
-    for (Py_ssize_t i = 0; wait->watched && i < wait->watching; i++) {
-        PyObject *pair = i ? PyList_GET_ITEM(pairs, i - 1) : NULL;
-        wait->watched[i].fd = pair ? (int)PyLong_AsLong(PyTuple_GET_ITEM(pair, 0)) : self->bell;
-        wait->watched[i].events = pair ? (short)PyLong_AsLong(PyTuple_GET_ITEM(pair, 1)) : POLLIN;
-    }
-    Py_DECREF(pairs);
-    return PyErr_Occurred() ? RAISES : next;
-}
+typedef enum { HAS_ROWS, NEEDS_A_LOOK, GOES_ON, LISTENS, FOR_THE_TWIN, RAISES } Next;
 
 /* Under the lock. */
 static Next look(HotPath *self, Wait *wait) {
@@ -35,13 +32,15 @@ static Next look(HotPath *self, Wait *wait) {
     int64_t total = alarm_total(&self->alarm), lacking = wait->wanted;
     for (Py_ssize_t i = 0; i < wait->rows.count && lacking > 0; i++)
         lacking -= is_ready(self, wait->rows.numbers[i], wait->owner);
-    if (lacking <= 0)
-        return wait->wanted == wait->rows.count ? HAS_ROWS : copy_watched(self, wait, CHECKS_FOR_MESSAGES);
-    if (now >= wait->deadline) return NEEDS_A_LOOK;
-    if (!is_at(self->waiters, names.listener, Py_None)) return FOLLOWS;
+    if (lacking <= 0 && wait->wanted == wait->rows.count) return HAS_ROWS;
+    if (lacking > 0 && now >= wait->deadline) return NEEDS_A_LOOK;
+    if (!is_at(self->waiters, names.listener, Py_None)) return lacking > 0 ? FOR_THE_TWIN : HAS_ROWS;
+    Py_XSETREF(wait->epoll, PyObject_GetAttr(self->waiters, names.epoll));
+    if (!wait->epoll || wait->epoll == Py_None) return FOR_THE_TWIN;
+    wait->epoll_descriptor = (int)int_at(self->waiters, names.epoll_descriptor);
+    if (lacking <= 0) return has_message(self, wait->epoll_descriptor, 0) ? NEEDS_A_LOOK : HAS_ROWS;
     if (!alarm_set(&self->alarm, total + lacking)) return GOES_ON;
     wait->milliseconds = (int)ceil(1e3 * (fmin(wait->deadline, next_patrol) - now));
-    if (copy_watched(self, wait, LISTENS) == RAISES) return RAISES;
     PyObject *me = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
     int failed = !me || PyObject_SetAttr(self->waiters, names.listener, me);
     Py_XDECREF(me);
@@ -49,46 +48,28 @@ static Next look(HotPath *self, Wait *wait) {
 }
 
 /* Under the lock, after listening. */
-static void step_down(HotPath *self, const Wait *wait) {
-    if (wait->watched[0].revents) {
-        char rings[512];
-        ssize_t size = read(self->bell, rings, sizeof rings);
-        (void)size; /* Another listener may have silenced it. */
-    }
+static void wake_sleepers(HotPath *self) {
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(self->sleepers); i++)
         Py_XDECREF(PyObject_CallMethodNoArgs(PyList_GET_ITEM(self->sleepers, i), names.release));
     if (PyList_GET_SIZE(self->sleepers)) PyList_SetSlice(self->sleepers, 0, PY_SSIZE_T_MAX, NULL);
 }
 
-/* Return whether a worker's descriptor has its event. */
-static bool listen_for(Wait *wait, int milliseconds) {
-    int found;
-    if (milliseconds) {
-        Py_BEGIN_ALLOW_THREADS
-        found = poll(wait->watched, (nfds_t)wait->watching, milliseconds);
-        Py_END_ALLOW_THREADS
-    } else {
-        found = poll(wait->watched, (nfds_t)wait->watching, 0);
-    }
-    if (found < 0) wait->watched[0].revents = 0;
-    return found > (wait->watched[0].revents != 0);
-}
-
 static Next wait_for_rows(HotPath *self, Wait *wait) {
     Next next = GOES_ON;
-    bool has_message = false;
+    bool heard = false;
     while (next == GOES_ON || next == LISTENS) {
         Verdict verdict = PyErr_CheckSignals() ? ERROR : lock(self);
         if (verdict != USUAL) return verdict == ERROR ? RAISES : NEEDS_A_LOOK;
-        if (next == LISTENS) step_down(self, wait);
-        next = has_message ? NEEDS_A_LOOK : look(self, wait);
+        if (next == LISTENS) wake_sleepers(self);
+        next = heard ? NEEDS_A_LOOK : look(self, wait);
         unlock(self);
         if (next == LISTENS) {
-            has_message = listen_for(wait, wait->milliseconds);
+            Py_BEGIN_ALLOW_THREADS
+            heard = has_message(self, wait->epoll_descriptor, wait->milliseconds);
+            Py_END_ALLOW_THREADS
             if (PyObject_SetAttr(self->waiters, names.listener, Py_None)) return RAISES;
         }
     }
-    if (next == CHECKS_FOR_MESSAGES) return listen_for(wait, 0) ? NEEDS_A_LOOK : HAS_ROWS;
     return next;
 }
 
@@ -105,8 +86,8 @@ static PyObject *wait_(PyObject *object, PyObject *given) {
     wait.news = int_at(given, names.news);
     wait.deadline = float_at(given, names.deadline);
     Next next = PyErr_Occurred() ? RAISES : wait_for_rows(self, &wait);
-    PyMem_Free(wait.watched);
+    Py_XDECREF(wait.epoll);
     Py_DECREF(rows);
     if (PyErr_Occurred()) return NULL;
-    return next == FOLLOWS ? PyObject_CallOneArg(self->twin_wait, given) : PyBool_FromLong(next == HAS_ROWS);
+    return next == FOR_THE_TWIN ? PyObject_CallOneArg(self->twin_wait, given) : PyBool_FromLong(next == HAS_ROWS);
 }
