@@ -5,8 +5,6 @@
  */
 #include "stepwell/_transport/native.h"
 
-#include <sched.h>
-
 enum { DOING, ROW, SINCE, TICKET, STOP };                /* The cells of status.py, */
 enum { WAITING = 1, STEPPING = 4, AUTORESETTING = 5 };   /* and values of the first. */
 enum { READ_BYTES = 65536, MOST_KEYS = 64, FORMATS = 8 };
@@ -388,6 +386,7 @@ static bool open_slot(const Inbox *inbox) {
     if (!inbox->came_soon) return false;
     struct pollfd pipe = {inbox->descriptor, POLLIN, 0};
     if (atomic_exchange(&inbox->slot->pipe_written, false) && poll(&pipe, 1, 0)) return false;
+    atomic_store_explicit(&inbox->slot->core, current_core(), memory_order_relaxed);
     inbox->slot->state = SLOT_OPEN;
     return true;
 }

@@ -13,6 +13,7 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <time.h>
@@ -30,6 +31,14 @@ static inline double monotonic(void) {
     clock_gettime(CLOCK_MONOTONIC, &now);
 #endif
     return (double)(now.tv_sec * 1000000000LL + now.tv_nsec) / 1e9;
+}
+
+static inline int current_core(void) {
+#ifdef __linux__
+    return sched_getcpu();
+#else
+    return 0;
+#endif
 }
 
 /* Setting up. An object's constructor puts all that it points to in one list, `kept`. After the
@@ -171,7 +180,8 @@ enum { SLOT_CLOSED, SLOT_OPEN, SLOT_FULL };
 
 typedef struct {
     _Atomic int64_t state, pipe_written;
-    int64_t size, data[501];
+    _Atomic int64_t core; /* Where the worker last opened it. */
+    int64_t size, data[500];
 } Slot;
 _Static_assert(sizeof(Slot) == 4096 - 64, "as status.py lays it out");
 

@@ -16,6 +16,8 @@ typedef struct {
     PyObject *actions; /* For each leaf, an array to check and one to copy. */
     int64_t owner, ticket;
     bool eager;
+    uint64_t cores[4]; /* Those of the workers that were handed their rows, as bits. */
+    bool found_all_awake;
 } Request;
 
 /* Reading the arguments, without the lock */
@@ -228,29 +230,35 @@ static bool queue(PyObject *outbox, const void *data, Py_ssize_t size) {
 }
 
 /* Return how much has been passed on. */
-static ssize_t pass_on(PyObject *link, int pipe, const int64_t *data, ssize_t size) {
+static ssize_t pass_on(Request *request, PyObject *link, int pipe, const int64_t *data, ssize_t size) {
     PyObject *view = PyObject_GetAttr(link, names.slot);
     if (!view) return 0;
     Slot *slot = PyMemoryView_GET_BUFFER(view)->buf;
     Py_DECREF(view);
     if (size <= (ssize_t)sizeof slot->data && !slot->pipe_written && slot->state == SLOT_OPEN) {
         memcpy(slot->data, data, slot->size = size);
+        uint8_t core = (uint8_t)slot->core;
+        request->found_all_awake &= !(request->cores[core / 64] >> core % 64 & 1);
+        request->cores[core / 64] |= (uint64_t)1 << core % 64;
         if (move_slot(slot, SLOT_OPEN, SLOT_FULL)) return size;
     }
+    request->found_all_awake = false;
     ssize_t written = write(pipe, data, size);
     slot->pipe_written = true;
     return written < 0 ? 0 : written;
 }
 
 /* As `Link.outbox` says. What is left there is for `Supervisor.flush`. */
-static Verdict deliver(HotPath *path, Py_ssize_t worker, const int64_t *start, const int64_t *end) {
+static Verdict deliver(Request *request, Py_ssize_t worker, const int64_t *start, const int64_t *end) {
+    HotPath *path = request->path;
     PyObject *link = PyList_GET_ITEM(path->links, worker);
     PyObject *outbox = PyObject_GetAttr(link, names.outbox);
     if (!outbox) return ERROR;
     int pipe = (int)int_at(link, names.pipe);
     ssize_t size = (end - start) * 8, written = 0;
-    if (pipe >= 0 && !PyObject_Length(outbox)) written = pass_on(link, pipe, start, size);
+    if (pipe >= 0 && !PyObject_Length(outbox)) written = pass_on(request, link, pipe, start, size);
     if (written < size) {
+        request->found_all_awake = false;
         if (pipe >= 0) queue(outbox, (const char *)start + written, size - written);
         for (; pipe < 0 && start < end && queue(outbox, start + 1, -start[0]);) start += 1 - start[0] / 8;
         PyObject *key = PyErr_Occurred() ? NULL : PyLong_FromSsize_t(worker);
@@ -274,9 +282,10 @@ static Verdict enter_and_send(Request *request) {
         for (; to < last && to->row < path->starts[worker + 1]; to++) enter(request, to);
         int64_t *end = pack(request, from, to, worker, true, packed);
         end = pack(request, from, to, worker, false, end);
-        if (end > packed) verdict = deliver(path, worker, packed, end);
+        if (end > packed) verdict = deliver(request, worker, packed, end);
         from = to;
     }
+    atomic_store_explicit(&path->workers_are_awake, request->found_all_awake, memory_order_relaxed);
     Py_XDECREF(ticket);
     PyMem_Free(packed);
     return verdict;
@@ -304,7 +313,7 @@ static Verdict try_post(Request *request, PyObject *const *args) {
 }
 
 static PyObject *post(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    Request request = {.path = (HotPath *)self};
+    Request request = {.path = (HotPath *)self, .found_all_awake = true};
     PyObject *memory = count == 9 ? hold_memory(request.path) : NULL;
     Verdict verdict = memory ? try_post(&request, args) : ODD;
     PyMem_Free(request.entries);

@@ -30,6 +30,9 @@ typedef struct {
     PyObject *supervisor, *waiters, *acquire, *release, *links, *backlogged, *sleepers;
     int64_t *starts; /* The first row of each worker, and the end. */
     int bell;
+    /* Reasons to wait awake: the latest request found its workers awake, each on a core of its
+     * own; and the latest wait was short. */
+    _Atomic bool workers_are_awake, came_soon;
 
     PyObject *numbers, *lost, *errors, *strikes, *cut, *options;
     int8_t *states, *ops;
@@ -110,9 +113,12 @@ static inline bool is_among(PyObject *rows, int64_t row) {
     return found != 0;
 }
 
+static inline bool is_answered(HotPath *self, int64_t row) {
+    return atomic_load_explicit(&self->answered[row], memory_order_acquire) == self->tickets[row];
+}
+
 static inline bool is_ready(HotPath *self, int64_t row, int64_t owner) {
-    return self->owners[row] == owner &&
-           atomic_load_explicit(&self->answered[row], memory_order_acquire) == self->tickets[row];
+    return self->owners[row] == owner && is_answered(self, row);
 }
 
 /* The arrays of a `Rows`, which it keeps alive and never changes. */

@@ -14,6 +14,8 @@ static bool has_message(const HotPath *self, int epoll, int milliseconds) {
 #define has_message(...) false /* There is no epoll, so the twin does the waiting. */
 #endif
 
+static const double LONGEST_AWAKE = 2e-3;
+
 typedef struct {
     Rows rows;
     int64_t owner, wanted, news;
@@ -54,6 +56,20 @@ static void wake_sleepers(HotPath *self) {
     if (PyList_GET_SIZE(self->sleepers)) PyList_SetSlice(self->sleepers, 0, PY_SSIZE_T_MAX, NULL);
 }
 
+/* A short wait is cheaper awake than asleep, by a tenth of a call on eight small envs. But a caller
+ * that never sleeps would keep the system from moving two workers on one core apart. */
+static void wait_awake(HotPath *self, const Wait *wait, double until) {
+    PyObject *memory = hold_memory(self);
+    if (!memory) return;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; i < wait->rows.count && monotonic() < until;) {
+        if (is_answered(self, wait->rows.numbers[i])) i++;
+        else sched_yield();
+    }
+    Py_END_ALLOW_THREADS
+    Py_DECREF(memory);
+}
+
 static Next wait_for_rows(HotPath *self, Wait *wait) {
     Next next = GOES_ON;
     bool heard = false;
@@ -85,7 +101,11 @@ static PyObject *wait_(PyObject *object, PyObject *given) {
     wait.wanted = int_at(given, names.wanted);
     wait.news = int_at(given, names.news);
     wait.deadline = float_at(given, names.deadline);
+    double soon = monotonic() + LONGEST_AWAKE;
+    if (wait.wanted == wait.rows.count && self->workers_are_awake && self->came_soon)
+        wait_awake(self, &wait, fmin(soon, wait.deadline));
     Next next = PyErr_Occurred() ? RAISES : wait_for_rows(self, &wait);
+    atomic_store_explicit(&self->came_soon, next == HAS_ROWS && monotonic() < soon, memory_order_relaxed);
     Py_XDECREF(wait.epoll);
     Py_DECREF(rows);
     if (PyErr_Occurred()) return NULL;
