@@ -136,8 +136,10 @@ def pass_on_if_from_handler(error: BaseException) -> None:
         return
     handlers = map(_signal.getsignal, _SIGNALS)
     codes = {_code_of(handler) for handler in handlers if callable(handler)}
-    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
-        raise error
+    reworded = error.__context__ if error.__suppress_context__ else None
+    for suspect in filter(None, (error, reworded)):
+        if any(frame.f_code in codes for frame, _ in traceback.walk_tb(suspect.__traceback__)):
+            raise suspect
 
 
 def _code_of(handler: Any) -> Any:

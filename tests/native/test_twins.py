@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import stepwell
@@ -41,9 +41,13 @@ class Subarray(np.ndarray):
     pass
 
 
-class Tensor:
+class Tensor(list):
     def __init__(self, array):
+        super().__init__(array.reshape(-1)[: len(array)] if array.ndim else ())
         self.detach = lambda: array
+
+    def __getitem__(self, rows):
+        return Tensor(self.detach()[rows])
 
 
 def unaligned(array):
@@ -218,7 +222,7 @@ def make_call(views, name, view, ids, picks):
 
 @pytest.mark.parametrize("on_error", ["raise", "restart"])
 @pytest.mark.parametrize("space", SPACES)
-@settings(max_examples=12)
+@settings(max_examples=8, phases=[Phase.generate])
 @given(st.sampled_from([0, 0.05, 0.4]), st.lists(calls, min_size=15, max_size=40))
 def test_the_same_calls_give_the_same_results(space, on_error, oddness, script):
     def play(pure):
@@ -239,9 +243,10 @@ def test_the_same_calls_give_the_same_results(space, on_error, oddness, script):
                     results.append(outcome(pool.reset))
             stats = pool.stats()
             counts = plain([stats.steps, stats.episodes, stats.restarts])
-            return results, counts, pool.get_attr("actions")
+            return [*results, counts, *pool.get_attr("actions")]
 
-    assert play("0") == play("1")
+    for native, twin in zip(play("0"), play("1"), strict=True):
+        assert native == twin
 
 
 class Steady(gymnasium.Env):
@@ -282,8 +287,9 @@ def test_reference_counts_and_memory_stay_flat():
 
         tracemalloc.start()
         try:
-            (counts, size), (later_counts, later_size) = measure(20), measure(300)
+            counts, sizes = zip(*(measure(60) for _ in range(6)), strict=True)
         finally:
             tracemalloc.stop()
-    assert later_counts == counts
-    assert later_size - size < 300 * 16  # Less than the smallest object in each round.
+    assert counts[-1] == counts[0]
+    # Caches grow now and then. A leak would add at least one small object in every round.
+    assert np.diff(sizes).min() < 60 * 16

@@ -10,7 +10,7 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from stepwell._seeding import derive_seed
-from stepwell._signals import pass_on_if_from_handler
+from stepwell._signals import DeferredSignals, pass_on_if_from_handler
 from stepwell._transport.alarm import Alarm, ring
 from stepwell._transport.board import BlobColumn, Board, cells
 from stepwell._transport.inbox import Inbox
@@ -216,7 +216,8 @@ class RowWriter:
             if isinstance(error, KeyboardInterrupt):
                 raise error
             pass_on_if_from_handler(error)
-        return Failure.of(error, Doing(int(self.status[DOING])))
+        with DeferredSignals():  # Describing an exception swallows any other.
+            return Failure.of(error, Doing(int(self.status[DOING])))
 
     def fail(self, rows: Sequence[int], error: BaseException) -> None:
         """Answer rows with an env's exception."""

@@ -128,7 +128,8 @@ def dump_result(value: Any) -> bytes:
     """Pickle what an env returned: the fast way if that works, by value if not."""
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    except Exception:
+    except Exception as error:
+        pass_on_if_from_handler(error)
         return dump_by_value(value)
 
 
