@@ -1,6 +1,7 @@
 """`stepwell run` with tasks, groups and failures."""
 
 import json
+import os
 from functools import partial
 
 import pytest
@@ -49,6 +50,20 @@ def test_a_resumed_run_needs_the_same_tasks_and_groups(run, tmp_path):
     assert resume(2)[0] == 0
     (tmp_path / "tasks").write_text(LINES[1])
     assert "the tasks were 3 and are now 1" in resume(2)[2]
+
+
+def away_from_home(batch):
+    assert os.environ["CALLER"] != str(os.getpid())
+    return [0] * len(batch)
+
+
+def test_the_policy_may_run_in_the_workers(run, monkeypatch):
+    monkeypatch.setenv("CALLER", str(os.getpid()))
+    policy = "--policy", "tests.cli.test_tasks:away_from_home"
+    pool = "--backend", "process", "--workers", 1
+    facts = json.loads(run(*policy, *pool, "--in-workers", "--episodes", 2, "--json")[1])
+    assert (facts["mean_return"], facts["steps"]) == (1.75, 2)
+    assert facts["steps_per_second"] > 0
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

@@ -48,6 +48,9 @@ def run(
     on_failure: Annotated[
         _OnFailure, typer.Option(help="Whether a failing episode ends the run, or is recorded.")
     ] = _OnFailure["raise"],
+    in_workers: Annotated[
+        bool, typer.Option("--in-workers", help="Call the policy in each worker, on its own envs.")
+    ] = False,
     num_envs: Annotated[
         int | None, options.count_option(f"By default {_ENVS_PER_WORKER} per worker.")
     ] = None,
@@ -109,6 +112,7 @@ def run(
                 "tasks": task_list,
                 "group_size": group_size,
                 "on_failure": on_failure.value,
+                "in_workers": in_workers,
                 "max_episode_steps": max_episode_steps,
                 "progress": sys.stderr.isatty(),
             }
