@@ -7,6 +7,7 @@ import io
 import re
 import threading
 import types
+import warnings
 from functools import partial
 
 import numpy as np
@@ -70,6 +71,28 @@ def test_a_store_equals_what_collect_returns(tmp_path, backend):
         assert_same(store, stepwell.collect(pool, policy, episodes=7, seed=1))
     assert isinstance(store, stepwell.EpisodeStore)
     assert store[6].extras["state"].shape == (5, 3)
+
+
+def test_so_do_groups_failures_and_extras_of_any_form(tmp_path):
+    class Fragile(Scripted):
+        def reset(self, *, seed=None, options=None):
+            self.observe = lambda t: t if t != options["fails at"] else 1 / 0
+            return super().reset()
+
+    def policy(batch):
+        tokens, state = [np.arange(t + 1) for t in batch.obs], np.ones((len(batch), 3))
+        return stepwell.Decision(
+            [0] * len(batch), {"tokens": tokens, "net": {"hc": (state, state)}}
+        )
+
+    options = {"tasks": [{"fails at": t} for t in (0, 2, None)], "seed": [5, 5, 9], "group_size": 2}
+    played = partial(
+        play, env=Fragile, episodes=None, policy=policy, on_failure="record", **options
+    )
+    with warnings.catch_warnings(action="ignore"):
+        store, expected = played(tmp_path), played(None)
+    assert_same(store, expected)
+    assert [(len(e), bool(e.error)) for e in store[::2]] == [(0, True), (1, True), (3, False)]
 
 
 ARRAYS = hnp.arrays(
