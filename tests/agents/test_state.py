@@ -1,5 +1,6 @@
 """The world's state beside each row, random fallbacks, options by world, and stats."""
 
+import itertools
 import re
 from functools import partial
 
@@ -49,9 +50,13 @@ def test_each_row_has_the_state_in_which_it_was_observed(backend, autoreset):
 
 def test_rollouts_have_it_too():
     with MultiAgentPool(Watched, 2, state=True, backend="inline") as pool:
-        rollout = next(stepwell.rollouts(pool.seat("a"), ones, steps=12))
-    assert rollout.truncated.any()
-    assert_same([rollout.state, rollout.next_state], [rollout.obs * 10, rollout.next_obs * 10])
+        seat = pool.seat("a")
+        rollouts = stepwell.rollouts(seat, ones, steps=12)
+        for rollout in itertools.islice(rollouts, 2):
+            assert rollout.truncated.any()
+            assert_same([rollout.state], [rollout.obs * 10])
+            assert_same([rollout.next_state], [rollout.next_obs * 10])
+            stepwell.evaluate(seat, episodes=1)
 
 
 def test_policies_and_fallbacks_see_a_state_that_has_no_declared_space():

@@ -80,6 +80,23 @@ def test_collectors_and_the_store(tmp_path):
         stepwell.collect(pool, idle, episodes=3, store=tmp_path, resume=True)
 
 
+def test_a_policy_in_the_workers():
+    with traders(backend="process", workers=1) as pool:
+        [episode] = stepwell.collect(pool, idle, episodes=1, in_workers=True)
+        evaluation = stepwell.evaluate(pool, idle, episodes=2, in_workers=True)
+    assert_same([episode.rewards, evaluation.mean], [PAID, PAID.sum(0)])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_episode_that_failed_in_its_reset_has_the_shape_too():
+    broken = type("Broken", (Trader,), {"reset": lambda self, **_: 1 / 0})
+    with Pool([Trader, broken], backend="inline", reward_shape=(3,)) as pool:
+        evaluation = stepwell.evaluate(pool, idle, episodes=2, on_failure="record")
+        episodes = stepwell.collect(pool, idle, episodes=2, on_failure="record")
+    assert_same(evaluation.returns, [PAID.sum(0), np.zeros(3)])
+    assert episodes[1].rewards.shape == (0, 3)
+
+
 def test_adapters():
     with traders() as pool:
         for env in (pool.env(0), gym.Env(pool.env(1))):
