@@ -24,10 +24,10 @@ nox.options.reuse_venv = "yes"
 nox.options.default_venv_backend = "venv"
 
 
-def run_tests(session: nox.Session, *folders: str) -> None:
+def run_tests(session: nox.Session, *arguments: str) -> None:
     """`nox -s NAME -- COMMAND...` runs that command in the environment instead."""
     session.run(
-        *(session.posargs or ["pytest", "--durations=5", "-m", "slow or not slow", *folders])
+        *(session.posargs or ["pytest", "--durations=5", "-m", "slow or not slow", *arguments])
     )
 
 
@@ -57,7 +57,7 @@ def libraries(session: nox.Session) -> None:
     )
     session.install("--no-deps", "ai-economist==1.7.1")
     elsewhere = [f"--ignore=integration/{name}" for name in ("kaggle", "ray")]
-    run_tests(session, "integration", *elsewhere)
+    run_tests(session, "integration", *elsewhere, "-n", "2")
 
 
 @nox.session
@@ -77,10 +77,10 @@ def kaggle(session: nox.Session) -> None:
     for release, folder in other_gyms.items():
         if not folder.exists():
             session.install("--no-deps", "--target", str(folder), f"gym=={release}")
-    run_tests(session, "integration/kaggle")
+    run_tests(session, "integration/kaggle", "-n", "2")
     for folder in () if session.posargs else other_gyms.values():
         session.run(
-            "pytest", "integration/kaggle/test_real_gym.py", env={"PYTHONPATH": str(folder)}
+            "pytest", "-n0", "integration/kaggle/test_real_gym.py", env={"PYTHONPATH": str(folder)}
         )
 
 
@@ -100,14 +100,15 @@ def ray(session: nox.Session) -> None:
     """Ray and RLlib, on the Gymnasium that they pin."""
     session.install(TORCH)
     session.install("-e", ".[test,ray]", "ray[rllib]", "gymnasium[mujoco]", "joblib")
-    run_tests(session, "integration/ray")
+    run_tests(session, "integration/ray", "-n", "0")
 
 
 @nox.session
 def oldest(session: nox.Session) -> None:
     """The core's lower bounds, with nothing but this environment on the PATH.
 
-    First a program with no other library at hand, then the light suite on the portable path.
+    First a program with no other library at hand, then the light suite on the portable path and
+    on the Python twins.
     """
     core = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
     lower_bounds = [requirement.replace(">=", "==") for requirement in core]
@@ -116,8 +117,28 @@ def oldest(session: nox.Session) -> None:
         session.install("-e", ".", *lower_bounds)
         session.run("python", "-P", "tests/bare.py", env={"PATH": session.bin})
     session.install("-e", ".[test]", *lower_bounds)
-    session.env.update(PATH=session.bin, STEPWELL_PORTABLE="1")
+    session.env.update(PATH=session.bin, STEPWELL_PORTABLE="1", STEPWELL_PURE_PYTHON="1")
     run_tests(session, "tests")
+
+
+@nox.session
+def sanitizers(session: nox.Session) -> None:
+    """The C builds with no warning, and passes its tests with every access to memory checked."""
+    session.install("-e", ".[test]", "setuptools>=77")
+    checks = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+    flags = {"CFLAGS": f"-O1 -g -Wall -Wextra -Werror {checks}", "LDFLAGS": checks}
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+    with tempfile.TemporaryDirectory() as folder:
+        build = ("build", "--build-base", folder, "--build-lib", f"{folder}/lib")
+        session.run("python", "setup.py", "--quiet", *build, env=flags)
+        assert len([*Path(folder, "lib").rglob("*.so")]) == len([*Path("src").rglob("*.c")])
+        session.env.update(
+            PYTHONPATH=f"{folder}/lib",
+            PYTHONMALLOC="malloc",
+            LD_PRELOAD=runtime,
+            ASAN_OPTIONS="detect_leaks=0",  # Python frees little at exit. A test watches for leaks.
+        )
+        run_tests(session, "tests/native", "tests/pool/test_waking.py")
 
 
 @nox.session(venv_backend="micromamba", python=NEWEST_PYTHON)
@@ -138,17 +159,30 @@ def free_threaded(session: nox.Session) -> None:
 
 @nox.session
 def package(session: nox.Session) -> None:
-    """The wheel, the sdist and the repository each install afresh elsewhere, and play episodes."""
+    """The wheel, the sdist and the repository each install afresh elsewhere, and play episodes.
+
+    So does the sdist with no compiler.
+    """
     session.install("build")
     checkout = Path.cwd()
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
         session.run("python", "-m", "build", "--outdir", "dist", str(checkout), silent=True)
         (wheel,), (sdist,) = Path("dist").glob("*.whl"), Path("dist").glob("*.tar.gz")
         assert "stepwell/py.typed" in zipfile.ZipFile(wheel).namelist()
-        for number, source in enumerate([wheel, sdist, f"git+{checkout.as_uri()}"]):
+        installs = [
+            (wheel, "cc"),
+            (sdist, "cc"),
+            (f"git+{checkout.as_uri()}", "cc"),
+            (sdist, "false"),
+        ]
+        for number, (source, compiler) in enumerate(installs):
             scripts = Path(folder, f"venv{number}", "bin")
             session.run("python", "-m", "venv", str(scripts.parent))
-            session.run(scripts / "pip", "install", "--quiet", source, external=True)
+            install = (scripts / "pip", "install", "--quiet", source)
+            session.run(*install, external=True, env={"CC": compiler})
             job = ("run", "CartPole-v1", "--episodes", "1000", "--json")
             output = session.run(scripts / "stepwell", *job, external=True, silent=True)
             assert json.loads(output)["episodes"] == 1000
+            ask = "import stepwell; print(stepwell.Pool('CartPole-v1', 1).stats().native)"
+            native = session.run(scripts / "python", "-c", ask, external=True, silent=True)
+            assert native == f"{compiler == 'cc'}\n"

@@ -13,11 +13,10 @@ from stepwell._bench.race import race
 from stepwell.compat import envpool as our_envpool
 from stepwell.compat.gymnasium import VectorEnv
 
-# The env, how many, and the goals against AsyncVectorEnv and SyncVectorEnv.
-WORKLOADS = [("CartPole-v1", 64, 8, 1.1), ("HalfCheetah-v5", 32, 4, 1.6)]
+WORKLOADS = [("CartPole-v1", 16), ("CartPole-v1", 64), ("HalfCheetah-v5", 32)]
 
 
-def gymnasium_rows(env_id, count, async_goal, sync_goal):
+def gymnasium_rows(env_id, count):
     env_fns = [partial(gymnasium.make, env_id)] * count
     makers = {
         # It forks, so it goes first, before this process has other workers' pipes to pass on.
@@ -27,16 +26,15 @@ def gymnasium_rows(env_id, count, async_goal, sync_goal):
         "SameStep": partial(VectorEnv, env_fns, autoreset_mode="SameStep"),
     }
     contenders = {name: vector_contender(make) for name, make in makers.items()}
-    rates = race(contenders, rounds=25, seconds=0.15)
+    rates = race(contenders, rounds=15, seconds=0.1)
     for mode in ("NextStep", "SameStep"):
-        ours = rates[mode].median
         yield (
             f"{env_id} x {count}, {mode}",
             rates[mode],
             rates["async"],
-            f"{ours / rates['async'].median:.1f} (goal {async_goal})",
+            f"{rates[mode].ratio_to(rates['async']):.1f}",
             rates["sync"],
-            f"{ours / rates['sync'].median:.2f} (goal {sync_goal})",
+            f"{rates[mode].ratio_to(rates['sync']):.2f}",
         )
 
 

@@ -93,9 +93,9 @@ def supersuit_contender(worlds: int, processes: int) -> Iterator[Lap]:
 
 def report() -> str:
     rows = []
-    for name, make, worlds, goal in (
-        ("AI Economist, two seats on two threads", make_economy, 8, 0.85),
-        ("MPE simple_spread, one seat", make_spread, 32, 0.75),
+    for name, make, worlds in (
+        ("AI Economist, two seats on two threads", make_economy, 8),
+        ("MPE simple_spread, one seat", make_spread, 32),
     ):
         # SuperSuit forks, so it starts before there are threads or pipes to inherit.
         counts = (usable_cores(), 0) if make is make_spread else ()
@@ -104,11 +104,9 @@ def report() -> str:
             "seats": seats_contender(make, worlds),
             "ceiling": ceiling_contender(partial(Bare, make), worlds),
         }
-        rates = race(peers | ours, rounds=21, seconds=0.4 if peers else 0.8)
+        rates = race(peers | ours, rounds=15, seconds=0.25 if peers else 0.5)
         best = max((rates[peer] for peer in peers), key=lambda rate: rate.median, default="")
-        share = rates["seats"].median / rates["ceiling"].median
-        rows.append(
-            [name, worlds, rates["seats"], best, rates["ceiling"], f"{share:.0%}", f"{goal:.0%}"]
-        )
-    header = ["World steps/s", "Worlds", "stepwell", "SuperSuit", "Ceiling", "Of ceiling", "Goal"]
+        share = rates["seats"].ratio_to(rates["ceiling"])
+        rows.append([name, worlds, rates["seats"], best, rates["ceiling"], f"{share:.0%}"])
+    header = ["World steps/s", "Worlds", "stepwell", "SuperSuit", "Ceiling", "Of ceiling"]
     return table(header, rows)

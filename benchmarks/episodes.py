@@ -40,11 +40,8 @@ def report() -> str:
             "`evaluate`": lap_of(evaluate),
             "`rollouts`": rollouts,
         }
-        rates = race({name: nullcontext(lap) for name, lap in laps.items()}, rounds=15, seconds=0.3)
+        rates = race({name: nullcontext(lap) for name, lap in laps.items()}, rounds=9, seconds=0.3)
     return table(
-        [f"CartPole-v1 x {NUM_ENVS}", "Steps per second", "Of the bare loop", "Goal"],
-        [
-            [name, rate, f"{rate.median / rates[BARE].median:.0%}", "60%" * ("collect" in name)]
-            for name, rate in rates.items()
-        ],
+        [f"CartPole-v1 x {NUM_ENVS}", "Steps per second", "Of the bare loop"],
+        [[name, rate, f"{rate.ratio_to(rates[BARE]):.0%}"] for name, rate in rates.items()],
     )

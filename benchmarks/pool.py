@@ -1,10 +1,12 @@
 """Python envs under stepwell, Gymnasium's two vector envs and the ceiling."""
 
+import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -13,10 +15,9 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 import stepwell
-from benchmarks.bare_pool import bare_contender
 from benchmarks.tables import table
 from stepwell._bench.contenders import ceiling_contender, pool_contender, vector_contender
-from stepwell._bench.race import race
+from stepwell._bench.race import Lap, race
 
 
 class Picture(gymnasium.Env):
@@ -58,42 +59,54 @@ class Workload(NamedTuple):
     factory: Callable[[], gymnasium.Env]
     num_envs: int
     recv: int | None  # None: lockstep only.
+    policy_seconds: float = 0.0
 
 
 CARTPOLE = partial(gymnasium.make, "CartPole-v1")
+CHEETAH = partial(gymnasium.make, "HalfCheetah-v5")
 WORKLOADS = [
-    Workload("CartPole", CARTPOLE, 64, None),
     Workload("CartPole", CARTPOLE, 8, None),
+    Workload("CartPole", CARTPOLE, 64, None),
     Workload("A 4x84x84 image", Picture, 32, None),
-    Workload("HalfCheetah", partial(gymnasium.make, "HalfCheetah-v5"), 32, 20),
+    Workload("HalfCheetah", CHEETAH, 8, None),
+    Workload("HalfCheetah", CHEETAH, 32, 16),
     Workload("Pong, wrapped", pong, 16, 8),
     Workload("100 µs, 2% at 5 ms", Uneven, 32, 12),
 ]
+WITH_A_POLICY = [workload._replace(policy_seconds=500e-6) for workload in WORKLOADS[:2]]
+WITH_A_POLICY.append(WORKLOADS[3]._replace(policy_seconds=500e-6))
+
+
+@contextmanager
+def twin_contender(*args, **options) -> Iterator[Lap]:
+    with ExitStack() as stack:
+        with mock.patch.dict(os.environ, STEPWELL_PURE_PYTHON="1"):
+            lap = stack.enter_context(pool_contender(*args, **options))
+        yield lap
 
 
 def measure(workload: Workload) -> list[str]:
-    name, factory, count, recv = workload
+    name, factory, count, recv, policy_seconds = workload
+    policy = {"policy_seconds": policy_seconds}
     rates = race(
         {
-            "bare": bare_contender(factory, count),
-            "lockstep": pool_contender(factory, count),
+            "Async": vector_contender(partial(AsyncVectorEnv, [factory] * count), **policy),
+            "twin": twin_contender(factory, count, **policy),
+            "lockstep": pool_contender(factory, count, **policy),
             **({"async": pool_contender(factory, count, recv)} if recv else {}),
-            "Sync": vector_contender(partial(SyncVectorEnv, [factory] * count)),
-            "Async": vector_contender(partial(AsyncVectorEnv, [factory] * count)),
-            "ceiling": ceiling_contender(factory, count),
+            **({"ceiling": ceiling_contender(factory, count)} if recv else {}),
+            "Sync": vector_contender(partial(SyncVectorEnv, [factory] * count), **policy),
         },
-        rounds=25,
-        seconds=0.3 if recv else 0.08,
+        rounds=15,
+        seconds=0.2 if recv else 0.08,
     )
-    best = max(rates[mode].median for mode in ("lockstep", "async") if mode in rates)
+    lockstep = rates["lockstep"]
     return [
-        f"{name} x {count}",
-        *(
-            str(rates.get(key, ""))
-            for key in ("lockstep", "async", "Sync", "Async", "bare", "ceiling")
-        ),
-        *(f"{best / rates[peer].median:.2f}" for peer in ("Sync", "Async")),
-        f"{best / rates['ceiling'].median:.0%}",
+        f"{name} x {count}" + ", with a policy" * bool(policy_seconds),
+        *(str(rates.get(key, "")) for key in ("lockstep", "async", "Sync", "Async")),
+        *(f"{lockstep.ratio_to(rates[peer]):.2f}" for peer in ("Sync", "Async")),
+        f"{rates['async'].ratio_to(rates['ceiling']):.0%}" if recv else "",
+        f"{rates['twin'].ratio_to(rates['Sync']):.2f}",
     ]
 
 
@@ -119,6 +132,7 @@ def scaling() -> list[list[str]]:
 
 def report() -> str:
     others = start_and_memory() + scaling()
-    header = ["Workload", "Lockstep", "Async use", "Gym Sync", "Gym Async", "Bare pool", "Ceiling"]
-    speeds = table([*header, "÷ Sync", "÷ Async", "Of ceiling"], map(measure, WORKLOADS))
+    header = ["Workload", "Lockstep", "Async use", "Gym Sync", "Gym Async", "÷ Sync", "÷ Async"]
+    header += ["Async use, of ceiling", "Twin ÷ Sync"]
+    speeds = table(header, map(measure, WORKLOADS + WITH_A_POLICY))
     return f"{speeds}\n\n{table(['Also', 'Measured'], others)}"

@@ -9,21 +9,21 @@ from benchmarks.pool import WORKLOADS, Workload
 from benchmarks.tables import table
 from stepwell._bench.contenders import random_actions
 
-SECONDS = 4.0
+SECONDS = 2.0
 
 
 def measure(workload: Workload) -> list[str]:
-    name, factory, count, _ = workload
+    name, factory, count, *_ = workload
     with stepwell.Pool(factory, count, seed=0) as pool:
         pool.reset()
-        board, actions = pool._exchange.board, random_actions(pool.action_space, count)
+        board, actions = pool._driver.board, random_actions(pool.action_space, count)
         clocks = board.answered_at, board.step_seconds, board.reset_seconds
         calls, readings, end = [], [], monotonic() + SECONDS
         while (started := monotonic()) < end:
             pool.step(next(actions))
             calls.append((started, monotonic()))
             readings.append(b"".join(clocks))
-        firsts = [block.start for block in pool._crew.blocks.ranges]
+        firsts = [block.start for block in pool._driver.supervisor.blocks.ranges]
     answered, stepping, resetting = (
         np.frombuffer(b"".join(readings)).reshape(-1, 3, count).swapaxes(0, 1)
     )
@@ -42,4 +42,4 @@ def measure(workload: Workload) -> list[str]:
 
 def report() -> str:
     stages = ["To the first env", "In the envs", "For the slower worker", "Back to the caller"]
-    return table(["µs", *stages, "The call"], map(measure, WORKLOADS))
+    return table(["µs", *stages, "The call"], map(measure, WORKLOADS[:5]))

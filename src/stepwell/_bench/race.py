@@ -28,6 +28,10 @@ class Rate:
         low, _, high = statistics.quantiles(self.laps, method="inclusive")
         return (high - low) / 2 / self.median
 
+    def ratio_to(self, other: "Rate") -> float:
+        """The median over the rounds of one race, which cancels the machine's drift."""
+        return statistics.median(a / b for a, b in zip(self.laps, other.laps, strict=True))
+
     def __str__(self) -> str:
         return f"{abbreviate(self.median)} ±{self.spread:.0%}"
 
