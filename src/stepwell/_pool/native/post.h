@@ -10,7 +10,8 @@ typedef struct {
 typedef struct {
     HotPath *path;
     PyObject *rows;
-    Entry *entries; /* By ascending row. */
+    Entry *entries; /* By ascending row. NULL for a step of the whole pool, with `op`. */
+    int8_t op;
     Py_ssize_t count, steps;
     PyObject *seeds;   /* A tuple, or NULL. */
     PyObject *actions; /* For each leaf, an array to check and one to copy. */
@@ -66,6 +67,11 @@ static int compare_entries(const void *left, const void *right) {
 static Verdict list_entries(Request *request, int op, PyObject *resetting) {
     Rows rows = read_rows(request->rows);
     if (!rows.ids) return ERROR;
+    if (op <= STEP && resetting == Py_None && is_whole_pool(request->path, rows)) {
+        request->count = request->steps = rows.count;
+        request->op = (int8_t)op;
+        return USUAL;
+    }
     const npy_bool *resets = NULL;
     if (resetting != Py_None) {
         PyArrayObject *mask = (PyArrayObject *)resetting;
@@ -145,36 +151,49 @@ static Verdict read_actions(Request *request, int op, PyObject *actions) {
 
 /* Under the lock */
 
-static bool is_legal(const Request *request, Py_ssize_t leaf, Py_ssize_t place) {
+static bool are_legal(const Request *request, Py_ssize_t leaf, Py_ssize_t place, Py_ssize_t count) {
     const ActionCheck *check = &request->path->checks[leaf];
     PyArrayObject *array = (PyArrayObject *)PyList_GET_ITEM(request->actions, 2 * leaf);
     const Column *column = &request->path->actions.at[leaf];
     npy_intp size = column->row_bytes / PyArray_ITEMSIZE(column->array), start = place * size;
-    bool legal = true;
-    for (npy_intp i = 0; i < size; i++) {
-        if (check->bounds) {
-            const int64_t *pair = check->bounds + (check->pairs > 1 ? 2 * i : 0);
-            int64_t value = DATA(int64_t, array)[start + i];
+    npy_intp stop = start + count * size;
+    int legal = true;
+    if (check->bounds && check->pairs == 1) {
+        const int64_t *values = DATA(int64_t, array), low = check->bounds[0], high = check->bounds[1];
+        for (npy_intp i = start; i < stop; i++) legal &= (low <= values[i]) & (values[i] <= high);
+    } else if (check->bounds) {
+        for (npy_intp i = start; i < stop; i++) {
+            const int64_t *pair = check->bounds + 2 * (i % size), value = DATA(int64_t, array)[i];
             legal &= pair[0] <= value && value <= pair[1];
-        } else if (PyArray_TYPE(array) == NPY_FLOAT) {
-            legal &= !isnan(DATA(float, array)[start + i]);
-        } else {
-            legal &= !isnan(DATA(double, array)[start + i]);
         }
+    } else if (PyArray_TYPE(array) == NPY_FLOAT) {
+        for (npy_intp i = start; i < stop; i++) legal &= !isnan(DATA(float, array)[i]);
+    } else {
+        for (npy_intp i = start; i < stop; i++) legal &= !isnan(DATA(double, array)[i]);
     }
     return legal;
+}
+
+static bool can_all_step(const Request *request) {
+    const int8_t *states = request->path->states;
+    int8_t any_state = IDLE; /* Which is 0. */
+    for (Py_ssize_t row = 0; row < request->count; row++) any_state |= states[row];
+    for (Py_ssize_t leaf = 0; leaf < request->path->actions.count; leaf++)
+        if (!are_legal(request, leaf, 0, request->count)) return false;
+    return any_state == IDLE;
 }
 
 static Verdict check_entries(Request *request) {
     HotPath *path = request->path;
     bool any_lost = PyDict_Size(path->lost);
+    if (!request->entries) return !any_lost && can_all_step(request) ? USUAL : ODD;
     for (Entry *entry = request->entries; entry < request->entries + request->count; entry++) {
         int8_t state = path->states[entry->row];
         if (entry->op == STEP_OR_RESET) entry->op = state == ENDED ? RESET : STEP;
         if (state > (entry->op == RESET ? ENDED : IDLE)) return ODD;
         if (any_lost && is_among(path->lost, entry->row)) return ODD;
         for (Py_ssize_t leaf = 0; entry->op != RESET && leaf < path->actions.count; leaf++)
-            if (!is_legal(request, leaf, entry->place)) return ODD;
+            if (!are_legal(request, leaf, entry->place, 1)) return ODD;
     }
     return USUAL;
 }
@@ -196,6 +215,24 @@ static void enter(const Request *request, const Entry *entry) {
         const char *given = DATA(char, PyList_GET_ITEM(request->actions, 2 * leaf + 1));
         memcpy(row_of(column, row), given + entry->place * column->row_bytes, column->row_bytes);
     }
+}
+
+/* As `enter` and `pack`, for all of a worker's rows. */
+static int64_t *enter_block(const Request *request, Py_ssize_t worker, int64_t *end) {
+    HotPath *path = request->path;
+    int64_t first = path->starts[worker], count = path->starts[worker + 1] - first;
+    memset(path->states + first, BUSY, count);
+    memset(path->ops + first, request->op, count);
+    fill(path->tickets + first, request->ticket, count);
+    fill(path->owners + first, request->owner, count);
+    for (Py_ssize_t leaf = 0; leaf < path->actions.count; leaf++) {
+        const Column *column = &path->actions.at[leaf];
+        const char *given = DATA(char, PyList_GET_ITEM(request->actions, 2 * leaf + 1));
+        memcpy(row_of(column, first), given + first * column->row_bytes, count * column->row_bytes);
+    }
+    WorkHead head = {8 - (int64_t)sizeof head, request->ticket, request->op, request->eager, false};
+    memcpy(end, &head, sizeof head);
+    return end + sizeof head / 8;
 }
 
 /* Pack one worker's resets, or its steps, at `end`. Return the new end. */
@@ -276,7 +313,9 @@ static Verdict enter_and_send(Request *request) {
     PyObject *ticket = packed ? PyIter_Next(path->numbers) : PyErr_NoMemory();
     Verdict verdict = ticket ? USUAL : ERROR;
     request->ticket = ticket ? PyLong_AsLongLong(ticket) : 0;
-    const Entry *from = request->entries, *last = from + request->count;
+    for (Py_ssize_t worker = 0; verdict == USUAL && !request->entries && worker < path->alarm.workers; worker++)
+        verdict = deliver(request, worker, packed, enter_block(request, worker, packed));
+    const Entry *from = request->entries, *last = from ? from + request->count : NULL;
     for (Py_ssize_t worker = 0; verdict == USUAL && from < last; worker++) {
         const Entry *to = from;
         for (; to < last && to->row < path->starts[worker + 1]; to++) enter(request, to);

@@ -147,6 +147,25 @@ static inline Rows read_rows(PyObject *object) {
     return rows.numbers ? rows : (Rows){0};
 }
 
+/* Whether these are all rows, in order. Those are worked on a column at a time, which for
+ * thousands of cheap envs takes a fraction of the time. */
+static inline bool is_whole_pool(const HotPath *self, Rows rows) {
+    if (rows.count != self->starts[self->alarm.workers]) return false;
+    int64_t differences = 0;
+    for (Py_ssize_t i = 0; i < rows.count; i++) differences |= rows.numbers[i] ^ i;
+    return !differences;
+}
+
+static inline void fill(int64_t *values, int64_t value, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; i < count; i++) values[i] = value;
+}
+
+static inline bool all_equal(const int64_t *values, int64_t value, Py_ssize_t count) {
+    int64_t differences = 0;
+    for (Py_ssize_t i = 0; i < count; i++) differences |= values[i] ^ value;
+    return !differences;
+}
+
 static inline PyObject *vector(Py_ssize_t count, int type) {
     return PyArray_SimpleNew(1, &(npy_intp){count}, type);
 }

@@ -18,7 +18,7 @@ enum { IDS, REWARDS, TERMINATED, TRUNCATED, DONE, FIRST, INTERRUPTED, RETURNS, L
 typedef struct {
     Pick *picks, *ended; /* The second are those whose env ended and was reset. */
     Py_ssize_t count, ended_count;
-    int64_t owner;
+    int64_t owner, ticket; /* There are no picks, and a ticket, for one step of the whole pool. */
     PyObject *fields[FIELDS], *ended_positions;
     Copied now, final;
 } Taking;
@@ -33,10 +33,30 @@ static int by_age(const void *left, const void *right) {
     return a == b ? by_position(left, right) : a < b ? -1 : 1;
 }
 
+static bool has_all_stepped(HotPath *self, int64_t owner, Rows rows) {
+    if (!is_whole_pool(self, rows) || self->rewards.row_bytes != 8 || self->ops[0] == RESET ||
+        memcmp(self->ops, self->ops + 1, rows.count - 1) || !all_equal(self->owners, owner, rows.count) ||
+        !all_equal(self->tickets, self->tickets[0], rows.count))
+        return false;
+    int64_t differences = 0, ticket = self->tickets[0];
+    const Mark *answered = self->answered;
+    for (Py_ssize_t row = 0; row < rows.count; row++)
+        differences |= atomic_load_explicit(&answered[row], memory_order_relaxed) ^ ticket;
+    atomic_thread_fence(memory_order_acquire);
+    return !differences;
+}
+
+static inline int64_t picked(const Pick *picks, Py_ssize_t i) { return picks ? picks[i].row : i; }
+
 static Verdict pick_rows(HotPath *self, Taking *taking, Rows rows, Py_ssize_t most) {
     PyObject *odd_rows[] = {self->errors, self->strikes, self->cut, self->options};
     Pick *picks = taking->picks;
-    Py_ssize_t count = 0;
+    Py_ssize_t count = 0, odd_count = 0;
+    for (size_t k = 0; k < Py_ARRAY_LENGTH(odd_rows); k++) odd_count += PyObject_Length(odd_rows[k]);
+    if (!odd_count && most >= rows.count && has_all_stepped(self, taking->owner, rows)) {
+        taking->picks = NULL, taking->count = rows.count, taking->ticket = self->tickets[0];
+        return USUAL;
+    }
     for (Py_ssize_t i = 0; i < rows.count; i++) {
         int64_t row = rows.numbers[i];
         if (is_ready(self, row, taking->owner))
@@ -63,19 +83,21 @@ static PyObject *gather(const Column *column, const Pick *picks, Py_ssize_t coun
     Py_INCREF(PyArray_DESCR(column->array));
     PyObject *array = PyArray_SimpleNewFromDescr(axes, shape, PyArray_DESCR(column->array));
     for (Py_ssize_t i = 0, run = 1; array && i < count; i += run, run = 1) {
+        if (!width && !picks) run = count;
         while (!width && i + run < count && picks[i + run].row == picks[i].row + run) run++;
-        memcpy(DATA(char, array) + i * size, row_of(column, picks[i].row), run * size);
+        memcpy(DATA(char, array) + i * size, row_of(column, picked(picks, i)), run * size);
     }
     return array;
 }
 
-static Verdict copy_frame(const Frame *frame, const Pick *picks, Py_ssize_t count, Copied *copied) {
-    int32_t width = 0;
+static Verdict copy_frame(const Frame *frame, const Pick *picks, const int64_t *ids, Py_ssize_t count,
+                          Copied *copied) {
+    int32_t width = 0, least = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
-        int32_t size = frame->info_sizes[picks[i].row];
-        if (size < 0 || size > frame->info_data.row_bytes) return ODD; /* It came as a message. */
-        width = Py_MAX(width, size);
+        int32_t size = frame->info_sizes[picked(picks, i)];
+        width = Py_MAX(width, size), least = Py_MIN(least, size);
     }
+    if (least < 0 || width > frame->info_data.row_bytes) return ODD; /* It came as a message. */
     for (Py_ssize_t leaf = 0; leaf < frame->leaves.count; leaf++) {
         PyObject *array = gather(&frame->leaves.at[leaf], picks, count, 0);
         if (!array) return ERROR;
@@ -86,14 +108,37 @@ static Verdict copy_frame(const Frame *frame, const Pick *picks, Py_ssize_t coun
         !(copied->info_sizes = vector(count, NPY_INT32)) || !(copied->ids = vector(count, NPY_INT64)))
         return ERROR;
     for (Py_ssize_t i = 0; i < count; i++) {
-        DATA(int32_t, copied->info_sizes)[i] = Py_MIN(frame->info_sizes[picks[i].row], width);
-        DATA(int64_t, copied->ids)[i] = picks[i].id;
+        DATA(int32_t, copied->info_sizes)[i] = Py_MIN(frame->info_sizes[picked(picks, i)], width);
+        DATA(int64_t, copied->ids)[i] = picks ? picks[i].id : ids[i];
     }
     return USUAL;
 }
 
+/* The rest of `work_out_results`, for a step of the whole pool. */
+static Verdict work_out_columns(HotPath *self, Taking *taking, const int64_t *ids) {
+    PyObject **fields = taking->fields;
+    const Py_ssize_t count = Py_MAX(taking->count, 0); /* As the compiler cannot tell. */
+    const bool autoreset = self->ops[0] == STEP_WITH_AUTORESET;
+    const npy_bool *terminated = memcpy(DATA(npy_bool, fields[TERMINATED]), self->terminated, count);
+    const npy_bool *truncated = memcpy(DATA(npy_bool, fields[TRUNCATED]), self->truncated, count);
+    npy_bool *done = DATA(npy_bool, fields[DONE]), *first = DATA(npy_bool, fields[FIRST]);
+    for (Py_ssize_t i = 0; i < count; i++) done[i] = terminated[i] | truncated[i];
+    for (Py_ssize_t i = 0; i < count; i++) first[i] = done[i] & autoreset;
+    memset(DATA(npy_bool, fields[INTERRUPTED]), false, count);
+    memcpy(DATA(int64_t, fields[IDS]), ids, count * sizeof *ids);
+    int64_t *lengths = DATA(int64_t, fields[LENGTHS]);
+    const int64_t *before = self->lengths;
+    for (Py_ssize_t i = 0; i < count; i++) lengths[i] = before[i] + 1;
+    double *rewards = DATA(double, fields[REWARDS]), *returns = DATA(double, fields[RETURNS]);
+    bool has_nan = false;
+    for (Py_ssize_t i = 0; i < count; i++) returns[i] += rewards[i], has_nan |= isnan(rewards[i]);
+    for (npy_bool *at = first; (at = memchr(at, true, first + count - at)); at++)
+        taking->ended[taking->ended_count++] = (Pick){at - first, ids[at - first], .position = at - first};
+    return has_nan ? ODD : USUAL;
+}
+
 /* As `Ledger.results`. */
-static Verdict work_out_results(HotPath *self, Taking *taking) {
+static Verdict work_out_results(HotPath *self, Taking *taking, const int64_t *ids) {
     PyObject **fields = taking->fields;
     for (int field = 0; field < FIELDS; field++) {
         const Column *column = field == REWARDS ? &self->rewards : field == RETURNS ? &self->returns : NULL;
@@ -101,6 +146,7 @@ static Verdict work_out_results(HotPath *self, Taking *taking) {
                                : vector(taking->count, field == IDS || field == LENGTHS ? NPY_INT64 : NPY_BOOL);
         if (!fields[field]) return ERROR;
     }
+    if (!taking->picks) return work_out_columns(self, taking, ids);
     Py_ssize_t objectives = self->rewards.row_bytes / 8;
     for (Py_ssize_t i = 0; i < taking->count; i++) {
         const Pick *pick = &taking->picks[i];
@@ -132,14 +178,14 @@ static Verdict work_out_results(HotPath *self, Taking *taking) {
 static Verdict copy_out(HotPath *self, Taking *taking, Rows rows, Py_ssize_t most) {
     Verdict verdict;
     if ((verdict = pick_rows(self, taking, rows, most)) != USUAL ||
-        (verdict = work_out_results(self, taking)) != USUAL ||
-        (verdict = copy_frame(&self->now, taking->picks, taking->count, &taking->now)) != USUAL ||
+        (verdict = work_out_results(self, taking, rows.ids)) != USUAL ||
+        (verdict = copy_frame(&self->now, taking->picks, rows.ids, taking->count, &taking->now)) != USUAL ||
         !taking->ended_count)
         return verdict;
     if (!(taking->ended_positions = vector(taking->ended_count, NPY_INTP))) return ERROR;
     for (Py_ssize_t i = 0; i < taking->ended_count; i++)
         DATA(npy_intp, taking->ended_positions)[i] = taking->ended[i].position;
-    return copy_frame(&self->final, taking->ended, taking->ended_count, &taking->final);
+    return copy_frame(&self->final, taking->ended, NULL, taking->ended_count, &taking->final);
 }
 
 static PyObject *make_infos(HotPath *self, const Copied *copied, Py_ssize_t count) {
@@ -165,9 +211,36 @@ static PyObject *make_batch(HotPath *self, const Taking *taking) {
     return batch;
 }
 
+/* As `enter_taken`, for a step of the whole pool. */
+static bool enter_columns(HotPath *self, const Taking *taking) {
+    const Py_ssize_t count = Py_MAX(taking->count, 0); /* As the compiler cannot tell. */
+    if (!all_equal(self->tickets, taking->ticket, count) || !all_equal(self->owners, taking->owner, count))
+        return false;
+    PyObject *const *fields = taking->fields;
+    int64_t *steps = self->steps;
+    double *returns = memcpy(self->returns.data, DATA(double, fields[RETURNS]), count * sizeof(double));
+    memcpy(self->lengths, DATA(int64_t, fields[LENGTHS]), count * sizeof(int64_t));
+    memset(self->states, IDLE, count);
+    fill(self->owners, 0, count);
+    for (Py_ssize_t row = 0; row < count; row++) steps[row]++;
+    const npy_bool *done = DATA(npy_bool, fields[DONE]);
+    for (const npy_bool *at = done; (at = memchr(at, true, done + count - at)); at++) {
+        Py_ssize_t row = at - done;
+        self->episodes[row]++;
+        if (DATA(npy_bool, fields[FIRST])[row]) returns[row] = self->lengths[row] = 0;
+        else self->states[row] = ENDED;
+    }
+    for (Py_ssize_t leaf = 0; leaf < self->last_good.count; leaf++) {
+        const Column *kept = &self->last_good.at[leaf];
+        memcpy(kept->data, self->now.leaves.at[leaf].data, count * kept->row_bytes);
+    }
+    return true;
+}
+
 /* As `Ledger.take`, unless another thread has replaced or taken one of the rows meanwhile. */
 static bool enter_taken(HotPath *self, const Taking *taking) {
     const Pick *picks = taking->picks;
+    if (!picks) return enter_columns(self, taking);
     for (Py_ssize_t i = 0; i < taking->count; i++)
         if (self->tickets[picks[i].row] != picks[i].ticket || self->owners[picks[i].row] != taking->owner)
             return false;
@@ -195,8 +268,8 @@ static Verdict try_take(HotPath *self, Taking *taking, PyObject *wait, Rows rows
     taking->owner = int_at(wait, names.owner);
     int64_t news = int_at(wait, names.news);
     bool minds_replacements = is_at(wait, names.until, Py_None);
-    if (!(taking->picks = PyMem_New(Pick, 2 * rows.count + 1))) return PyErr_NoMemory(), ERROR;
-    taking->ended = taking->picks + rows.count;
+    if (!(taking->ended = PyMem_New(Pick, 2 * rows.count + 1))) return PyErr_NoMemory(), ERROR;
+    taking->picks = taking->ended + rows.count;
     /* Made now, since making a list can start the garbage collector, and so any Python code. */
     taking->now.leaves = PyList_New(self->now.leaves.count);
     taking->final.leaves = PyList_New(self->now.leaves.count);
@@ -232,7 +305,7 @@ static PyObject *take(PyObject *object, PyObject *const *args, Py_ssize_t count)
     Py_XDECREF(taking.ended_positions);
     free_copied(&taking.now);
     free_copied(&taking.final);
-    PyMem_Free(taking.picks);
+    PyMem_Free(taking.ended);
     Py_XDECREF(given);
     Py_XDECREF(memory);
     if (verdict == USUAL) return batch;
