@@ -22,11 +22,12 @@ _RESET, _STEP_WITH_AUTORESET = int(Op.RESET), int(Op.STEP_WITH_AUTORESET)
 
 
 class Block(NamedTuple):
-    """A row per env, after the first three."""
+    """A row per env, after the first four."""
 
     rows: Array
     cells: Array
     max_episode_steps: Array
+    params_differ: Array  # Until they do, all envs read the first row, which stays in the cache.
     states: Array
     params: Array
     generators: Array
@@ -66,9 +67,10 @@ def attempt(function: Any, arguments: tuple[Any, ...]) -> tuple[bool, Any, Any]:
 def run_rows(context: Any, thread: int, start: int, stop: int) -> None:
     block = block_at(context)
     op, limit = block.cells[OP], block.max_episode_steps[0]
+    spread = np.uintp(block.params_differ[0])
     for position in range(start, start if op == _RESET else stop):
         row = np.uintp(block.rows[np.uintp(position)])
-        rng, params = generator_of(block.generators, row), block.params[row]
+        rng, params = generator_of(block.generators, row), block.params[row * spread]
         arguments = block.states[row], block.actions[row], block.obs[row], params, rng
         failed, error, outcome = attempt(step, arguments)
         if failed:
@@ -97,7 +99,7 @@ def run_rows(context: Any, thread: int, start: int, stop: int) -> None:
             state[index] = 0.0
         block.lengths[row] = 0
         rng = generator_of(block.generators, row)
-        failed, error, _ = attempt(reset, (state, obs, block.params[row], rng))
+        failed, error, _ = attempt(reset, (state, obs, block.params[row * spread], rng))
         if failed:
             block.failures[row], block.cells[HAS_FAILURES] = error, 1
 

@@ -55,6 +55,7 @@ class KernelSimulator(Simulator):
         self.definition = env
         self.states = np.zeros((count, env.state_size))
         self.params = _records({**env.params, **env.reset_options}, count)
+        self.params_differ = np.zeros(1, np.bool_)
         self._generators = Generators(count)
 
     def describe(self) -> Description:
@@ -69,6 +70,7 @@ class KernelSimulator(Simulator):
             rows=job.rows,
             cells=job.cells,
             max_episode_steps=np.array([env.max_episode_steps or -1], np.int64),
+            params_differ=self.params_differ,
             states=self.states,
             params=self.params,
             generators=generators.structs if self._is_compiled else generators.objects,
@@ -132,7 +134,7 @@ class _Instance(BlockMember):
         super().__init__(simulator.describe())
         self._name, self._defaults = repr(simulator.definition), simulator.definition.params
         self._state, self._params = simulator.states[row], simulator.params[row]
-        self.state = self._state.copy()
+        self.state, self._params_differ = self._state.copy(), simulator.params_differ
         vars(self).update({name: self._params[name].item() for name in self._defaults})
 
     def __repr__(self) -> str:
@@ -142,6 +144,7 @@ class _Instance(BlockMember):
         refuse_unknown([name], ["state", *self._defaults], "attributes to set on this env")
         if name != "state":
             self._params[name] = like_default(name, value, self._defaults[name])
+            self._params_differ[0] = True
         elif np.shape(value) == self._state.shape:
             self._state[:] = value
         else:
