@@ -210,24 +210,39 @@ class RecordFormat:
 
 @lru_cache(maxsize=256)
 def record_format(*keys_and_types: Any) -> RecordFormat | None:
-    """For a dict with these keys and then these types of values, if it can be a record."""
+    """For a dict with these keys and then these types of values, if it can be a record.
+
+    A number in place of a type stands for an array of so many bytes.
+    """
     count = len(keys_and_types) // 2
     keys, types = keys_and_types[:count], keys_and_types[count:]
-    if any(type(key) is not str for key in keys) or any(t not in _STRUCT_CODES for t in types):
+    codes = [f"{kind}s" if type(kind) is int else _STRUCT_CODES.get(kind, "") for kind in types]
+    if any(type(key) is not str for key in keys) or not all(codes):
         return None
     fields = tuple(
-        (key, np.dtype(kind).str, (), kind in (bool, int, float))
+        (key, "|u1", (kind,), False)
+        if type(kind) is int
+        else (key, np.dtype(kind).str, (), kind in (bool, int, float))
         for key, kind in zip(keys, types, strict=True)
     )
-    header, codes = _header(fields), "".join(_STRUCT_CODES[kind] for kind in types)
+    header = _header(fields)
     sizes = bytes(struct.calcsize(f"={code}") for code in codes)
-    return RecordFormat(header, struct.Struct(f"={len(header)}s{codes}"), sizes)
+    return RecordFormat(header, struct.Struct(f"={len(header)}s{''.join(codes)}"), sizes)
+
+
+def _type_in_record(value: Any) -> type | int:
+    """A short array of bytes, such as an emulator's memory, is slow to pickle too."""
+    is_bytes = type(value) is np.ndarray and value.dtype == np.uint8 and value.ndim == 1
+    return len(value) if is_bytes and 0 < len(value) < 256 else type(value)
 
 
 def encode_info(info: Any) -> bytes:
     if type(info) is dict:
-        values = info.values()
-        if record := record_format(*info, *map(type, values)):
+        values: Any = info.values()
+        record = record_format(*info, *map(type, values))
+        if not record and (record := record_format(*info, *map(_type_in_record, values))):
+            values = [value.tobytes() if type(value) is np.ndarray else value for value in values]
+        if record:
             try:
                 return record.packing.pack(record.header, *values)
             except struct.error:  # An int beyond 64 bits.
