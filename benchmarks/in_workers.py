@@ -18,7 +18,7 @@ from stepwell._bench.contenders import think
 from stepwell._bench.race import race
 from stepwell._platform import usable_cores
 
-CHEETAH, NUM_CHEETAHS, CHEETAH_STEPS = "HalfCheetah-v5", 32, 250
+CHEETAH, NUM_CHEETAHS, CHEETAH_STEPS = "HalfCheetah-v5", 32, 1000
 WEIGHTS = [
     np.random.default_rng(0).normal(size=shape) / 8 for shape in [(17, 64), (64, 64), (64, 6)]
 ]
@@ -84,11 +84,10 @@ def play_bare_cheetahs():
 
 def cheetahs_in_workers(**options):
     pool = stepwell.Pool(CHEETAH, NUM_CHEETAHS, workers=usable_cores(), **options)
-    arguments = {"episodes": NUM_CHEETAHS, "max_episode_steps": CHEETAH_STEPS}
-    return evaluations(pool, by_network, seed=0, in_workers=True, **arguments)
+    return evaluations(pool, by_network, episodes=NUM_CHEETAHS, seed=0, in_workers=True)
 
 
-def compare(job, ours, peer, theirs, rounds=9):
+def compare(job, ours, peer, theirs, rounds=5):
     """A row of the table. The ratio is the median of those of each round."""
     mine, other = race({"ours": ours, peer: theirs}, rounds=rounds).values()
     return [job, mine, peer, other, f"{np.median(np.divide(mine.laps, other.laps)):.2f}"]
@@ -111,7 +110,6 @@ def report() -> str:
             cartpoles(True),
             "The policy in the caller",
             cartpoles(False),
-            rounds=5,
         ),
     ]
     return table(HEADER, rows)

@@ -61,7 +61,7 @@ class BlockWorlds(Worlds):
         self._step_all = self._work(self._all, Op.STEP, {}, {})
         self._returns = np.zeros((len(own), *self._board.rewards.shape[1:]))
         self._lengths = np.zeros(len(own), np.int64)
-        self._no_flags = np.zeros(len(own), np.bool_)
+        self._ones = np.ones(len(own), np.int64)
         # The worlds that have a row to be received, by what it answers; and those that failed.
         self._stepped = _NOBODY
         self._were_reset: list[int] = []
@@ -133,33 +133,35 @@ class BlockWorlds(Worlds):
         if self._were_reset:
             worlds = np.sort(np.concatenate((worlds, self._were_reset)))
         rows = self._all.at(worlds)
-        index, at = rows.index, slice(None) if rows is self._all else worlds
-        now = board.now.read(index, self._ids[at])
+        index, is_all = rows.index, rows is self._all
+        now = board.now.read(index, self._ids if is_all else self._ids[worlds])
         try:
             columns = read_columns(board.observation_layout, now, rows.numbers)
         except UnreadableRow as error:
             self._fail([error.args[0]], error.args[1])
             return self.receive(least)
 
-        rewards, first = copy_rows(board.rewards, index), copy_rows(self._no_flags, at)
-        terminated, truncated = (
-            copy_rows(board.terminated, index),
-            copy_rows(board.truncated, index),
-        )
-        self._lengths[at] += 1
-        if self._were_reset:  # Their outcomes on the board are those of an earlier step.
-            places = worlds.searchsorted(self._were_reset)
+        rewards = copy_rows(board.rewards, index)
+        terminated = copy_rows(board.terminated, index)
+        truncated = copy_rows(board.truncated, index)
+        first = np.zeros(len(worlds), np.bool_)
+        interrupted = first.copy()
+        if is_all and not self._were_reset:
+            self._returns += rewards
+            self._lengths += self._ones
+            returns, lengths = self._returns.copy(), self._lengths.copy()
+        else:
+            places = worlds.searchsorted(self._were_reset)  # The board has an old step for these.
             first[places], rewards[places] = True, 0.0
             terminated[places] = truncated[places] = False
-            self._lengths[self._were_reset] = 0
-        self._returns[at] += rewards
+            self._returns[worlds] = returns = self._returns[worlds] + rewards
+            self._lengths[worlds] = lengths = self._lengths[worlds] + ~first
         if count_nonzero(done := terminated | truncated):
-            self._counts[1, at] += done
+            self._counts[1, worlds] += done
         self._stepped, self._were_reset = _NOBODY, []
         return Batch(
             worlds.copy(), board.observation_layout, columns, now.infos, None, rewards,
-            terminated, truncated, done, first, copy_rows(self._no_flags, at),
-            copy_rows(self._returns, at), copy_rows(self._lengths, at),
+            terminated, truncated, done, first, interrupted, returns, lengths,
         )  # fmt: skip
 
     def setback(self, world: int, error: EnvError | None) -> Setback:

@@ -81,7 +81,10 @@ class _ScoreKeeper(Recorder[_Score]):
                 if not batch.interrupted.item(row):
                     self._since[env] = batch._infos, row
         if self._game_step is None:
-            self._totals[... if is_whole else batch.ids] += batch.rewards
+            if is_whole:
+                self._totals += batch.rewards
+            else:
+                self._totals[batch.ids] += batch.rewards
             return batch.done
         over = batch.truncated.copy()
         for row in np.flatnonzero(~batch.first & ~batch.interrupted).tolist():

@@ -84,6 +84,7 @@ class Player(Generic[T]):
         self._steps = np.zeros(worlds.envs.num_envs, np.int64)  # The actions sent, by row.
         self._indices = self._steps.copy()  # The episode of each row.
         self._all_ids = np.arange(worlds.envs.num_envs)
+        self._ones = np.ones_like(self._steps)  # Cheaper to add than a Python 1.
         self._rounds_to_limit = math.inf if limit is None else 0  # No row reaches it sooner.
         self._due: tuple[Batch, Array] | None = None  # The rows that want an action, and steps.
 
@@ -108,7 +109,7 @@ class Player(Generic[T]):
         self._worlds.send(actions_of(answer), ids, starts)
         self._recorder.note_answer(ids, steps, answer)
         if is_whole:
-            self._steps += 1
+            self._steps += self._ones
         else:
             self._steps[ids] = steps + 1
 

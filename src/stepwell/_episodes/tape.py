@@ -37,12 +37,14 @@ class Tape:
             self._lines = min(_PAGE_BYTES // (step_bytes + 1) + 1, _MOST_LINES)
             leading = self._num_envs, self._lines
             self._pages = [np.empty((*leading, *c.shape[1:]), c.dtype) for c in columns]
-        lines = steps % self._lines
+        lines, has_long_ones = steps, steps.item(steps.argmax()) >= self._lines - 1
+        if has_long_ones:
+            lines = steps % self._lines
         for place, column in enumerate(columns):
             if self._pages[place].ndim > column.ndim + 1:
                 self._make_ragged(place)
             self._pages[place][ids, lines] = column
-        if lines.item(lines.argmax()) == self._lines - 1:
+        if has_long_ones:
             for env in ids[lines == self._lines - 1].tolist():
                 self._full[env].append([page[env].copy() for page in self._pages])
 

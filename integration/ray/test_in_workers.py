@@ -1,0 +1,27 @@
+"""`in_workers=True` on Ray's actors."""
+
+from functools import partial
+
+import pytest
+
+from stepwell import EnvTimeout, Pool, collect
+from tests.episodes.tasks import Errand, assert_same, steady
+
+
+def test_episodes_failures_and_time_limits_are_as_in_the_caller():
+    tasks = [{}, {"length": 9, "fault": "throw", "at": 3}, {"length": 80}]
+    with Pool(Errand, 4, workers=2, backend="ray", step_timeout=2) as pool:
+        play = partial(collect, pool, steady, seed=0, group_size=2, on_failure="record")
+        expected = play(tasks=tasks)
+        assert_same(play(tasks=tasks, in_workers=True), expected)
+
+        tasks[1] = {"length": 9, "fault": "die", "at": 3}
+        episodes = play(tasks=tasks, in_workers=True)
+        assert [each.index for each in episodes if each.error] == [2, 3]
+        assert_same(episodes[:2] + episodes[4:], expected[:2] + expected[4:])
+
+        tasks[1] = {"length": 9, "fault": "freeze", "at": 3}
+        with pytest.raises(EnvTimeout, match="was playing episode 2"):
+            play(tasks=tasks, in_workers=True, on_failure="raise")
+        pool.reset(options={"length": 2})
+        assert pool.step([0] * 4).obs[:, 0].tolist() == [1] * 4
