@@ -6,8 +6,6 @@ from benchmarks.kaggle import plain_trainer, settings
 from benchmarks.tables import table
 from stepwell._platform import usable_cores
 
-GAMES_PER_CORE = 2
-
 
 def bot(obs):
     """Build a shipyard, keep three ships, and move north from a poor cell."""
@@ -19,12 +17,11 @@ def bot(obs):
 
 
 def play_bare():
-    trainer, steps = plain_trainer("halite"), 0
-    for _ in range(GAMES_PER_CORE):
-        obs, done = trainer.reset(), False
-        while not done:
-            obs, _, done, _ = trainer.step(bot(obs))
-            steps += 1
+    trainer = plain_trainer("halite")
+    obs, done, steps = trainer.reset(), False, 0
+    while not done:
+        obs, _, done, _ = trainer.step(bot(obs))
+        steps += 1
     return steps
 
 
@@ -33,7 +30,7 @@ def report() -> str:
     ours = evaluations(
         stepwell.Pool("kaggle/halite", cores, env_kwargs=settings("halite")),
         lambda batch: [bot(obs) for obs in batch.obs],
-        episodes=GAMES_PER_CORE * cores,
+        episodes=cores,
         in_workers=True,
     )
     job = f"Halite x {cores}, a scripted bot"

@@ -30,7 +30,7 @@ def noting_the_load(contender, loads):
 
 def seconds_per_episode():
     """Of the caller's CPU, where each episode comes back in a message of its own."""
-    laps, count = [], 200
+    laps, count = [], 100
     with stepwell.Pool(Idle, 1, backend="ray") as pool:
         for _ in range(5):
             started = process_time()
@@ -68,6 +68,6 @@ def report() -> str:
     with local_cluster(1, 1):
         on_ray = noting_the_load(cheetahs_in_workers(backend="ray"), loads)
         job = f"{CHEETAH} x {NUM_CHEETAHS} on Ray"
-        row = compare(job, on_ray, "The process backend", cheetahs_in_workers())
+        row = compare(job, on_ray, "The process backend", cheetahs_in_workers(), rounds=3)
         load = f"The caller used {statistics.median(loads):.1%} of a core meanwhile."
         return f"{table(HEADER, [row])}\n\n{load}\n\n{estimate()}"

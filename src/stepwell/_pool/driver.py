@@ -295,7 +295,12 @@ class Driver:
         def missing() -> list[int]:
             return [row for rows, _ in calls for row in rows.numbers.tolist()]
 
-        self._wait_until(scope, scope.all, lambda: any(c.is_over() for _, c in calls), missing)
+        supervisor = self.supervisor
+        try:
+            supervisor.patrols_rarely = len(scope.all.ids) == supervisor.blocks.num_envs
+            self._wait_until(scope, scope.all, lambda: any(c.is_over() for _, c in calls), missing)
+        finally:
+            supervisor.patrols_rarely = False
 
     def count(self, rows: Rows, steps: Array, episodes: Array) -> None:
         with self.supervisor.critical:

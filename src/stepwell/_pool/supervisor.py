@@ -26,6 +26,7 @@ from stepwell._transport.status import WHOLE_BLOCK, Doing
 # A waiter looks up this often. It thereby finds late workers, dead ones whose pipes a child still
 # holds open, and finished rows that a slow env has kept its worker from announcing.
 _PATROL_INTERVAL = 0.02
+_RARER = 5  # So many times, while the workers step all envs by themselves and no row can come.
 _MOST_STACKS = 3
 
 
@@ -54,7 +55,7 @@ class Supervisor:
         self.links: list[Link | None] = [None] * len(assignments)
         self.backlogged: set[int] = set()  # Workers with requests that `flush` can pass on now.
         self.blocked: set[int] = set()  # Those that have to read some first.
-        self.next_patrol = 0.0
+        self.next_patrol, self.patrols_rarely = 0.0, False
         self._assignments, self._deadlines = assignments, deadlines
         self._borrowed: dict[int, threading.Lock] = {}
         self.refusal: Callable[[], UsageError] | None = None
@@ -157,7 +158,7 @@ class Supervisor:
                 if not stirring.isdisjoint(_descriptors(links[worker])):
                     self._deadlines.heard_from(worker)
             if patrols:
-                self.next_patrol = now + _PATROL_INTERVAL
+                self.next_patrol = now + _PATROL_INTERVAL * (_RARER if self.patrols_rarely else 1)
                 for worker, link in links.items() if self._deadlines.limits else ():
                     activity, owes = link.status.read(), listener.awaits(worker)
                     if limit := self._deadlines.exceeded(worker, activity, owes=owes):
