@@ -224,8 +224,8 @@ def test_the_envs_of_a_worker_share_one_mapping(tmp_path):
     assert first[1] == str(file)
 
 
-@pytest.mark.parametrize("backend", ["thread", "inline"])
-def test_one_instance_is_refused_for_two_workers(backend):
+@pytest.mark.parametrize("where", ["thread", "inline"])
+def test_one_instance_is_refused_for_two_workers(where):
     env = Counter()
     with pytest.raises(stepwell.EnvError, match="same env twice"):
-        stepwell.Pool(lambda: env, 2, workers=2, backend=backend)
+        stepwell.Pool(lambda: env, 2, workers=2, backend=where)
