@@ -82,9 +82,11 @@ def play_bare_cheetahs():
     return CHEETAH_STEPS * len(envs)
 
 
-def cheetahs_in_workers(**options):
+def cheetahs_in_workers(steps=CHEETAH_STEPS, **options):
     pool = stepwell.Pool(CHEETAH, NUM_CHEETAHS, workers=usable_cores(), **options)
-    return evaluations(pool, by_network, episodes=NUM_CHEETAHS, seed=0, in_workers=True)
+    return evaluations(
+        pool, by_network, episodes=NUM_CHEETAHS, seed=0, max_episode_steps=steps, in_workers=True
+    )
 
 
 def compare(job, ours, peer, theirs, rounds=5):

@@ -13,6 +13,8 @@ from benchmarks.ray import CORES, Idle
 from benchmarks.tables import table
 from stepwell._bench.race import abbreviate
 
+STEPS = 250  # Short laps, so that the two backends meet the same machine.
+
 
 @contextmanager
 def noting_the_load(contender, loads):
@@ -66,8 +68,8 @@ def estimate():
 def report() -> str:
     loads = []
     with local_cluster(1, 1):
-        on_ray = noting_the_load(cheetahs_in_workers(backend="ray"), loads)
+        on_ray = noting_the_load(cheetahs_in_workers(STEPS, backend="ray"), loads)
         job = f"{CHEETAH} x {NUM_CHEETAHS} on Ray"
-        row = compare(job, on_ray, "The process backend", cheetahs_in_workers(), rounds=3)
+        row = compare(job, on_ray, "The process backend", cheetahs_in_workers(STEPS), rounds=11)
         load = f"The caller used {statistics.median(loads):.1%} of a core meanwhile."
         return f"{table(HEADER, [row])}\n\n{load}\n\n{estimate()}"

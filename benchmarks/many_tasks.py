@@ -1,7 +1,6 @@
 """What a slow env costs the others under `min_batch`, and the memory that many tasks take."""
 
 import statistics
-import tempfile
 import time
 
 import gymnasium
@@ -10,6 +9,9 @@ import psutil
 
 import stepwell
 from benchmarks.tables import table
+from stepwell._episodes.plan import Plan
+from stepwell._episodes.play import Rules, Run
+from stepwell._episodes.tape import EpisodeRecorder
 
 NUM_ENVS, MIN_BATCH, STEP_SECONDS = 8, 4, 0.005
 TASKS = 100_000
@@ -79,9 +81,12 @@ def memory():
         return np.zeros(len(batch), int)
 
     tasks = [{"length": 1, "prompt": f"Task {number}"} for number in range(TASKS)]
-    with stepwell.Pool(Errand, 64) as pool, tempfile.TemporaryDirectory() as folder:
-        stepwell.collect(pool, policy, tasks=tasks, store=folder)
-    return table(["Tasks collected into a store", "Caller, MB", "Workers, MB"], seen)
+    with stepwell.Pool(Errand, 64) as pool:
+        # The run behind `collect`. Each episode is dropped where a store would write it.
+        plan, rules = Plan(0, tasks=tasks), Rules(None, False, None, False)
+        for _ in Run(pool, policy, EpisodeRecorder, range(TASKS), plan, rules).play():
+            pass
+    return table(["Tasks played", "Caller, MB", "Workers, MB"], seen)
 
 
 def report() -> str:
