@@ -94,7 +94,7 @@ class Batch:
         episode_lengths: NDArray[np.int64],
     ) -> None:
         self.ids = ids
-        self.obs: Any = layout.batch(columns)
+        self.obs: Any = columns[0] if layout.is_one_array else layout.batch(columns)
         self.rewards = rewards
         self.terminated = terminated
         self.truncated = truncated

@@ -33,7 +33,7 @@ class Connection:
         try:
             while not worker.closed:
                 data = inbox.read() if channel.unread else worker.serve(inbox)
-                for request in channel.decode(data):
+                for request in () if data is None else channel.decode(data):
                     if type(request) is Assignment:
                         inbox.note_assignment(request)
                     worker.take_up(request)

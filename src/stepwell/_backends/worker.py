@@ -51,9 +51,13 @@ class Worker:
         self._engine: Engine | None = None
         self.is_open = False
 
-    def serve(self, inbox: Inbox) -> bytes:
+    def serve(self, inbox: Inbox) -> bytes | None:
         """Wait for requests, and return the bytes of those that the engine has left."""
-        return self.engine.serve(inbox) if self.is_open else inbox.read()
+        return self.engine.serve(inbox, self._take_up_packed) if self.is_open else inbox.read()
+
+    def _take_up_packed(self, packed: bytes) -> bool:
+        self.take_up(Work.unpack(packed))
+        return not self.writer.unfinished
 
     def handle(self, request: Request) -> None:
         """Carry out one request."""

@@ -5,14 +5,14 @@
  */
 #include "stepwell/_transport/native.h"
 
-enum { DOING, ROW, SINCE, TICKET, STOP };                /* The cells of status.py, */
-enum { WAITING = 1, STEPPING = 4, AUTORESETTING = 5 };   /* and values of the first. */
+enum { DOING, ROW, SINCE, TICKET, STOP };              /* The cells of status.py, */
+enum { WAITING = 1, STEPPING = 4, AUTORESETTING = 5 }; /* and values of the first. */
 enum { READ_BYTES = 65536, MOST_KEYS = 64, FORMATS = 8 };
 
 typedef struct {
     int descriptor;
     Slot *slot;
-    double awake_seconds;
+    double awake_seconds, awake_again_at;
     bool came_soon;
 } Inbox;
 
@@ -88,7 +88,8 @@ typedef struct {
 static Verdict write_array(const Column *column, char *target, PyArrayObject *array) {
     PyArray_Descr *dtype = PyArray_DESCR(column->array);
     if (!has_row_shape(array, 0, column)) return ODD;
-    bool is_alike = PyArray_DESCR(array) == dtype || PyArray_EquivTypes(PyArray_DESCR(array), dtype);
+    bool is_alike =
+        PyArray_DESCR(array) == dtype || PyArray_EquivTypes(PyArray_DESCR(array), dtype);
     if (is_alike && PyArray_IS_C_CONTIGUOUS(array)) {
         memcpy(target, PyArray_DATA(array), column->row_bytes);
         return USUAL;
@@ -96,8 +97,9 @@ static Verdict write_array(const Column *column, char *target, PyArrayObject *ar
     bool is_real = PyArray_ISBOOL(array) || PyArray_ISINTEGER(array) || PyArray_ISFLOAT(array);
     if (!is_alike && !(is_real && PyDataType_ISFLOAT(dtype))) return ODD;
     Py_INCREF(dtype);
-    PyObject *view = PyArray_NewFromDescr(&PyArray_Type, dtype, PyArray_NDIM(array),
-                                          PyArray_DIMS(array), NULL, target, NPY_ARRAY_CARRAY, NULL);
+    PyObject *view =
+        PyArray_NewFromDescr(&PyArray_Type, dtype, PyArray_NDIM(array), PyArray_DIMS(array), NULL,
+                             target, NPY_ARRAY_CARRAY, NULL);
     int failed = !view || PyArray_CopyInto((PyArrayObject *)view, array);
     Py_XDECREF(view);
     return failed ? ERROR : USUAL;
@@ -189,7 +191,8 @@ static Verdict write_record(Stepper *self, const Target *to, PyObject *info) {
     for (Py_ssize_t k = 0; verdict == USUAL && k < count; k++) {
         PyDict_Next(own, &at, &items[k], &items[count + k]);
         PyObject *value = items[count + k];
-        bool is_number = PyFloat_Check(value) || PyLong_Check(value) || PyArray_IsScalar(value, Generic);
+        bool is_number =
+            PyFloat_Check(value) || PyLong_Check(value) || PyArray_IsScalar(value, Generic);
         if (!PyUnicode_CheckExact(items[k]) || !is_number) verdict = ODD;
     }
     if (verdict == USUAL) verdict = write_values(self, to, items, count);
@@ -211,7 +214,8 @@ static Verdict write_frame(Stepper *self, const Frame *frame, int64_t row, PyObj
     Target to = {frame, row};
     Verdict verdict = visit_leaves(self->obs_tree, obs, write_leaf, &to, &(Py_ssize_t){0});
     if (verdict != USUAL || (verdict = write_record(self, &to, info)) != ODD) return verdict;
-    return called(PyObject_CallFunction(self->write_info, "OLO", frame->infos, (long long)row, info));
+    return called(
+        PyObject_CallFunction(self->write_info, "OLO", frame->infos, (long long)row, info));
 }
 
 static bool read_reward(PyObject *value, double *reward) {
@@ -245,7 +249,8 @@ static Verdict write_step(Stepper *self, int64_t row, PyObject *result, bool aut
 
 static Verdict write_reset(Stepper *self, int64_t row, PyObject *result) {
     if (!PyTuple_CheckExact(result) || PyTuple_GET_SIZE(result) != 2) return ODD;
-    return write_frame(self, &self->now, row, PyTuple_GET_ITEM(result, 0), PyTuple_GET_ITEM(result, 1));
+    return write_frame(self, &self->now, row, PyTuple_GET_ITEM(result, 0),
+                       PyTuple_GET_ITEM(result, 1));
 }
 
 /* Rows. `now` is the latest reading of the clock, which one call's end shares with the next. */
@@ -270,8 +275,10 @@ static Verdict step_env(Stepper *self, PyObject *member, int64_t row, bool autor
     Py_XDECREF(action);
     Verdict verdict = result ? write_step(self, row, result, autoreset) : ERROR;
     if (verdict == ODD)
-        verdict = handed_over(PyObject_CallFunction(self->record_step, "LOOd", (long long)row, result,
-                                               autoreset ? Py_True : Py_False, started), now);
+        verdict =
+            handed_over(PyObject_CallFunction(self->record_step, "LOOd", (long long)row, result,
+                                              autoreset ? Py_True : Py_False, started),
+                        now);
     else if (verdict == USUAL)
         self->step_seconds[row] += (*now = monotonic()) - started;
     Py_XDECREF(result);
@@ -283,7 +290,8 @@ static Verdict reset_env(Stepper *self, PyObject *member, int64_t row, double *n
     PyObject *result = PyObject_CallMethodNoArgs(member, name_reset);
     Verdict verdict = result ? write_reset(self, row, result) : ERROR;
     if (verdict == ODD)
-        verdict = handed_over(PyObject_CallFunction(self->record_reset, "LOd", (long long)row, result, started), now);
+        verdict = handed_over(
+            PyObject_CallFunction(self->record_reset, "LOd", (long long)row, result, started), now);
     else if (verdict == USUAL)
         self->reset_seconds[row] += (*now = monotonic()) - started;
     Py_XDECREF(result);
@@ -316,7 +324,8 @@ static Verdict serve_row(Stepper *self, int64_t row, const WorkHead *work, doubl
     }
     if (verdict == ERROR) {
         verdict = fail(self, key, now);
-    } else if (PySet_GET_SIZE(self->answer_by_message) && PySet_Contains(self->answer_by_message, key)) {
+    } else if (PySet_GET_SIZE(self->answer_by_message) &&
+               PySet_Contains(self->answer_by_message, key)) {
         verdict = handed_over(PyObject_CallOneArg(self->answer, key), now);
     } else {
         self->answered_at[row] = *now;
@@ -329,7 +338,8 @@ static Verdict serve_row(Stepper *self, int64_t row, const WorkHead *work, doubl
 }
 
 static void report(Stepper *self) {
-    if (self->unreported && self->bell >= 0 && alarm_count(&self->alarm, self->index, self->unreported)) {
+    if (self->unreported && self->bell >= 0 &&
+        alarm_count(&self->alarm, self->index, self->unreported)) {
         ssize_t written = write(self->bell, &(uint64_t){1}, 8);
         (void)written; /* A bell that is full is ringing already. */
     }
@@ -337,7 +347,8 @@ static void report(Stepper *self) {
 }
 
 /* `rows` is NULL for all. */
-static Verdict serve_rows(Stepper *self, const WorkHead *work, const int64_t *rows, Py_ssize_t count) {
+static Verdict serve_rows(Stepper *self, const WorkHead *work, const int64_t *rows,
+                          Py_ssize_t count) {
     double now = monotonic(), next_report = now + self->report_every;
     Verdict verdict = USUAL;
     self->status[TICKET] = (double)work->ticket;
@@ -363,7 +374,8 @@ static PyObject *stepper_step(PyObject *object, PyObject *args) {
     PyObject *given, *unused;
     long long ticket;
     int op, eager;
-    if (!PyArg_ParseTuple(args, "O(LipOOO)", &given, &ticket, &op, &eager, &unused, &unused, &unused))
+    if (!PyArg_ParseTuple(args, "O(LipOOO)", &given, &ticket, &op, &eager, &unused, &unused,
+                          &unused))
         return NULL;
     PyObject *listed = PySequence_Tuple(given);
     if (!listed) return NULL;
@@ -383,7 +395,7 @@ static PyObject *stepper_step(PyObject *object, PyObject *args) {
 /* Requests, as inbox.py waits for them */
 
 static bool open_slot(const Inbox *inbox) {
-    if (!inbox->came_soon) return false;
+    if (!inbox->came_soon || monotonic() < inbox->awake_again_at) return false;
     struct pollfd pipe = {inbox->descriptor, POLLIN, 0};
     if (atomic_exchange(&inbox->slot->pipe_written, false) && poll(&pipe, 1, 0)) return false;
     atomic_store_explicit(&inbox->slot->core, current_core(), memory_order_relaxed);
@@ -400,6 +412,8 @@ static ssize_t report_and_receive(Stepper *self, Inbox *inbox) {
     while (is_open && slot->state == SLOT_OPEN && !slot->pipe_written && monotonic() < until)
         sched_yield();
     if (atomic_exchange(&slot->state, SLOT_CLOSED) == SLOT_FULL) {
+        double now = monotonic();
+        inbox->awake_again_at = awake_again_at(now, now - slot->filled_at);
         memcpy(self->received, slot->data, slot->size);
         return slot->size;
     }
@@ -409,40 +423,51 @@ static ssize_t report_and_receive(Stepper *self, Inbox *inbox) {
     return size;
 }
 
-/* Carry out the usual steps with which `received` begins. Return their bytes, or -1. */
-static ssize_t serve_received(Stepper *self, ssize_t size) {
-    ssize_t done = 0;
-    while (!self->has_pickled_actions && size - done >= (ssize_t)sizeof(WorkHead)) {
-        const WorkHead *work = (const WorkHead *)((char *)self->received + done);
-        if (work->negative_size >= 0 || work->op == RESET) break;
-        ssize_t whole = 8 - work->negative_size;
-        if (whole > size - done) break;
-        Py_ssize_t count = (whole - (ssize_t)sizeof(WorkHead)) / 8;
-        const int64_t *rows = count ? (const int64_t *)(work + 1) : NULL;
+/* Carry out the packed work with which `received` begins, and count its bytes in `done`. */
+static Verdict serve_received(Stepper *self, PyObject *take_up, ssize_t size, ssize_t *done) {
+    Verdict verdict = USUAL;
+    while (verdict == USUAL && *done < size) {
+        const WorkHead *work = (const WorkHead *)((char *)self->received + *done);
+        if (self->has_pickled_actions || size - *done < (ssize_t)sizeof(WorkHead) ||
+            work->negative_size >= 0 || 8 - work->negative_size > size - *done)
+            return ODD;
+        *done += 8 - work->negative_size;
         report(self);
-        if (serve_rows(self, work, rows, count ? count : self->count) == ERROR) return -1;
-        done += whole;
+        if (work->op == RESET) {
+            PyObject *is_done = PyObject_CallFunction(take_up, "y#", (const char *)&work->ticket,
+                                                      (Py_ssize_t)-work->negative_size);
+            verdict = !is_done ? ERROR : is_done == Py_True ? USUAL : ODD;
+            Py_XDECREF(is_done);
+        } else {
+            Py_ssize_t count = (8 - work->negative_size - (ssize_t)sizeof(WorkHead)) / 8;
+            verdict = serve_rows(self, work, count ? (const int64_t *)(work + 1) : NULL,
+                                 count ? count : self->count);
+        }
     }
-    return done;
+    return verdict;
 }
 
-static PyObject *serve(Stepper *self, Inbox *inbox) {
+static PyObject *serve(Stepper *self, PyObject *take_up) {
     while (!PyErr_CheckSignals()) {
-        ssize_t size;
+        ssize_t size, done = 0;
         Py_BEGIN_ALLOW_THREADS
-        size = report_and_receive(self, inbox);
+        size = report_and_receive(self, &self->inbox);
         Py_END_ALLOW_THREADS
         if (size < 0 && errno == EINTR) continue;
         if (size < 0) return PyErr_SetFromErrno(PyExc_OSError);
-        ssize_t done = serve_received(self, size);
-        if (done < 0) break;
-        if (done < size || !size) return PyBytes_FromStringAndSize((char *)self->received + done, size - done);
+        Verdict verdict = size ? serve_received(self, take_up, size, &done) : ODD;
+        if (verdict == ERROR) break;
+        if (verdict == USUAL) continue;
+        if (size && done == size) Py_RETURN_NONE;
+        return PyBytes_FromStringAndSize((char *)self->received + done, size - done);
     }
     return NULL;
 }
 
-static PyObject *stepper_serve(PyObject *object, PyObject *given) {
+static PyObject *stepper_serve(PyObject *object, PyObject *args) {
     Stepper *self = (Stepper *)object;
+    PyObject *given, *take_up;
+    if (!PyArg_ParseTuple(args, "OO", &given, &take_up)) return NULL;
     if (given != self->given_inbox) {
         self->inbox.descriptor = (int)find_number(self->kept, given, "descriptor");
         self->inbox.slot = find_data(self->kept, given, "slot");
@@ -452,7 +477,7 @@ static PyObject *stepper_serve(PyObject *object, PyObject *given) {
         self->given_inbox = given;
     }
     self->inbox.slot->pipe_written = true; /* Python may have read some of it meanwhile. */
-    PyObject *rest = serve(self, &self->inbox);
+    PyObject *rest = serve(self, take_up);
     report(self);
     return rest;
 }
@@ -503,8 +528,10 @@ static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     if (!self) return NULL;
     self->record_format = record_format;
     if ((self->formats = PyList_New(FORMATS)))
-        for (Py_ssize_t i = 0; i < FORMATS; i++) PyList_SET_ITEM(self->formats, i, Py_NewRef(Py_None));
-    if ((self->kept = Py_BuildValue("[ON]", record_format, self->formats))) find_in_twin(self, twin);
+        for (Py_ssize_t i = 0; i < FORMATS; i++)
+            PyList_SET_ITEM(self->formats, i, Py_NewRef(Py_None));
+    if ((self->kept = Py_BuildValue("[ON]", record_format, self->formats)))
+        find_in_twin(self, twin);
     if (PyErr_Occurred()) Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -525,14 +552,13 @@ static void stepper_dealloc(PyObject *object) {
 }
 
 static PyMethodDef methods[] = {
-    {"serve", stepper_serve, METH_O, NULL},
+    {"serve", stepper_serve, METH_VARARGS, NULL},
     {"step", stepper_step, METH_VARARGS, NULL},
     {0},
 };
 
 static PyTypeObject type = {
-    .ob_base = PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "stepwell._engines._stepper.Stepper",
+    .ob_base = PyVarObject_HEAD_INIT(NULL, 0).tp_name = "stepwell._engines._stepper.Stepper",
     .tp_basicsize = sizeof(Stepper),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = stepper_new,

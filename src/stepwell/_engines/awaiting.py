@@ -17,7 +17,7 @@ from stepwell._engines.async_env import AsyncEnv, is_async
 from stepwell._engines.base import Abandoned
 from stepwell._engines.loop import EnvLoop
 from stepwell._engines.roster import Member
-from stepwell._transport.inbox import Inbox
+from stepwell._transport.inbox import Inbox, TakeUp
 from stepwell._transport.messages import Failure, Work
 from stepwell._transport.status import DOING, ROW, SINCE, TICKET, Doing
 
@@ -74,8 +74,8 @@ class AwaitingLoop(EnvLoop):
         if plain := [row for row in rows if row not in self._async_envs]:
             super().step(plain, request)
 
-    def serve(self, inbox: Inbox) -> bytes:
-        return inbox.read() if self._async_envs else super().serve(inbox)
+    def serve(self, inbox: Inbox, take_up: TakeUp) -> bytes | None:
+        return inbox.read() if self._async_envs else super().serve(inbox, take_up)
 
     def env(self, row: int) -> Any:
         self._finish(row)

@@ -13,8 +13,8 @@ from stepwell._seeding import derive_seed
 from stepwell._signals import DeferredSignals, pass_on_if_from_handler
 from stepwell._transport.alarm import Alarm, ring
 from stepwell._transport.board import BlobColumn, Board, cells
-from stepwell._transport.inbox import Inbox
-from stepwell._transport.memory import fence
+from stepwell._transport.inbox import Inbox, TakeUp
+from stepwell._transport.memory import REORDERS_WRITES, fence
 from stepwell._transport.messages import (
     Answered,
     Assignment,
@@ -181,7 +181,8 @@ class RowWriter:
             self.answer_by_message.remove(row)
             self.send(Answered(self.ticket, row))
         else:
-            fence()
+            if REORDERS_WRITES:
+                fence()
             self._answered[row] = int(self.status[TICKET])
             self._unreported += 1
         if now >= self._next_report:
@@ -274,8 +275,11 @@ class Engine(ABC):
     @abstractmethod
     def step(self, rows: Sequence[int], work: Work) -> None: ...
 
-    def serve(self, inbox: Inbox) -> bytes:
-        """Wait for requests and return their bytes. Usual steps may be carried out meanwhile."""
+    def serve(self, inbox: Inbox, take_up: TakeUp) -> bytes | None:
+        """Wait for requests, and return the bytes of those that are left to do, if any.
+
+        Usual work may be carried out meanwhile, its resets by `take_up`.
+        """
         return inbox.read()
 
     def native_server(self) -> Server | None:

@@ -6,7 +6,7 @@ from typing import Any
 from stepwell._engines.base import Engine, RowWriter
 from stepwell._engines.roster import Env, Member, Roster
 from stepwell._engines.stepper import Stepper
-from stepwell._transport.inbox import Inbox
+from stepwell._transport.inbox import Inbox, TakeUp
 from stepwell._transport.messages import Description, Failure, Setter, Spaces, Work
 from stepwell._transport.pickling import Sealed
 from stepwell._transport.status import Doing
@@ -48,8 +48,8 @@ class EnvLoop(Engine):
     def close(self) -> dict[int, Failure]:
         return self._roster.close()
 
-    def serve(self, inbox: Inbox) -> bytes:
-        return self._hot_path.serve(inbox)
+    def serve(self, inbox: Inbox, take_up: TakeUp) -> bytes | None:
+        return self._hot_path.serve(inbox, take_up)
 
     def step(self, rows: Sequence[int], work: Work) -> None:
         self._hot_path.step(rows, work)

@@ -12,7 +12,7 @@ from stepwell._engines.recording import Recorder
 from stepwell._engines.roster import Roster
 from stepwell._native import is_built
 from stepwell._transport.board import cells
-from stepwell._transport.inbox import Inbox
+from stepwell._transport.inbox import Inbox, TakeUp
 from stepwell._transport.messages import Work
 from stepwell._transport.pickling import record_format
 from stepwell._transport.status import Doing
@@ -21,8 +21,11 @@ _STEPPING = Doing.STEPPING  # Looking a member up on its enum costs as much as a
 
 
 class Stepping(Protocol):
-    def serve(self, inbox: Inbox, /) -> bytes:
-        """Wait for requests and return their bytes. Usual steps may be carried out meanwhile."""
+    def serve(self, inbox: Inbox, take_up: TakeUp, /) -> bytes | None:
+        """Wait for requests, and return the bytes of those that are left to do, if any.
+
+        Usual work may be carried out meanwhile, its resets by `take_up`.
+        """
 
     def step(self, rows: Sequence[int], work: Work, /) -> None:
         """Step each row's env, and answer the row."""
@@ -43,7 +46,7 @@ class Stepper:
 
         return _stepper.Stepper(self, record_format)
 
-    def serve(self, inbox: Inbox) -> bytes:
+    def serve(self, inbox: Inbox, take_up: TakeUp) -> bytes | None:
         return inbox.read()
 
     def step(self, rows: Sequence[int], work: Work) -> None:

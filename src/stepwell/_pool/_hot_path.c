@@ -13,13 +13,16 @@ static PyObject *in_flight(PyObject *object, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OL", &given, &owner)) return NULL;
     Rows rows = read_rows(given);
     Py_ssize_t count = 0;
-    for (Py_ssize_t i = 0; i < rows.count; i++) count += ((HotPath *)object)->owners[rows.numbers[i]] == owner;
+    for (Py_ssize_t i = 0; i < rows.count; i++)
+        count += ((HotPath *)object)->owners[rows.numbers[i]] == owner;
     return rows.ids ? PyLong_FromSsize_t(count) : NULL;
 }
 
 static PyObject *close_(PyObject *object, PyObject *Py_UNUSED(none)) {
     HotPath *self = (HotPath *)object;
-    return PyList_SetItem(self->mapped, 0, Py_NewRef(Py_None)) ? NULL : PyObject_CallNoArgs(self->twin_close);
+    return PyList_SetItem(self->mapped, 0, Py_NewRef(Py_None))
+               ? NULL
+               : PyObject_CallNoArgs(self->twin_close);
 }
 
 static void find_supervisor(HotPath *self, PyObject *twin) {
@@ -51,7 +54,8 @@ static void find_ledger(HotPath *self, PyObject *twin) {
     self->lengths = find_data(kept, ledger, "lengths");
     self->steps = find_data(kept, ledger, "steps");
     self->episodes = find_data(kept, ledger, "episodes");
-    if (find(kept, twin, "last_good") != Py_None) self->last_good = find_columns(kept, twin, "last_good.arrays");
+    if (find(kept, twin, "last_good") != Py_None)
+        self->last_good = find_columns(kept, twin, "last_good.arrays");
 }
 
 static void find_spaces(HotPath *self, PyObject *twin) {
@@ -89,7 +93,8 @@ static PyObject *hot_path_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
     HotPath *self = (HotPath *)type->tp_alloc(type, 0);
     PyObject *twin;
     if (self &&
-        PyArg_ParseTuple(args, "OOOOOO", &twin, &self->Rows, &self->Batch, &self->Finals, &self->Infos, &self->Blobs) &&
+        PyArg_ParseTuple(args, "OOOOOO", &twin, &self->Rows, &self->Batch, &self->Finals,
+                         &self->Infos, &self->Blobs) &&
         (self->kept = Py_BuildValue("[O[[]]]", args))) {
         self->twin_post = find(self->kept, twin, "post");
         self->twin_wait = find(self->kept, twin, "wait");
@@ -113,7 +118,8 @@ static int hot_path_traverse(PyObject *self, visitproc visit, void *arg) {
 static void hot_path_dealloc(PyObject *object) {
     HotPath *self = (HotPath *)object;
     PyObject_GC_UnTrack(self);
-    void *owned[] = {self->checks, self->last_good.at, self->actions.at, self->now.leaves.at, self->final.leaves.at};
+    void *owned[] = {self->checks, self->last_good.at, self->actions.at, self->now.leaves.at,
+                     self->final.leaves.at};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(owned); i++) PyMem_Free(owned[i]);
     Py_XDECREF(self->kept);
     Py_TYPE(self)->tp_free(self);
@@ -129,8 +135,7 @@ static PyMethodDef methods[] = {
 };
 
 static PyTypeObject type = {
-    .ob_base = PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "stepwell._pool._hot_path.HotPath",
+    .ob_base = PyVarObject_HEAD_INIT(NULL, 0).tp_name = "stepwell._pool._hot_path.HotPath",
     .tp_basicsize = sizeof(HotPath),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = hot_path_new,
@@ -142,7 +147,8 @@ static PyTypeObject type = {
 static PyModuleDef module = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "_hot_path", .m_size = -1};
 
 PyMODINIT_FUNC PyInit__hot_path(void) {
-#define INTERN(name) if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
+#define INTERN(name) \
+    if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
     NAMES(INTERN)
     return make_module(&module, &type);
 }

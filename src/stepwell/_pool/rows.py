@@ -1,7 +1,7 @@
 """Which envs a call is about: in the caller's numbering, in the pool's, and in each worker's."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +23,7 @@ class Blocks:
         edges = [index * size + min(index, extra) for index in range(workers + 1)]
         self.edges = np.array(edges, np.int64)
         self.ranges = [range(edges[index], edges[index + 1]) for index in range(workers)]
+        self._whole_blocks = [(worker, None) for worker in range(workers)]
         self.worker_of = [index for index, block in enumerate(self.ranges) for _ in block]
 
     def locate(self, row: int) -> tuple[int, int]:
@@ -30,8 +31,12 @@ class Blocks:
         worker = self.worker_of[row]
         return worker, row - self.ranges[worker].start
 
-    def split(self, index: Index) -> Iterator[tuple[int, Sequence[int] | None]]:
+    def split(self, index: Index) -> Iterable[tuple[int, Sequence[int] | None]]:
         """Each worker that has any of these rows, and its own numbers for them: None for all."""
+        is_everyone = isinstance(index, slice) and index == slice(0, self.num_envs)
+        return self._whole_blocks if is_everyone else self._split(index)
+
+    def _split(self, index: Index) -> Iterator[tuple[int, Sequence[int] | None]]:
         rows = range(self.num_envs)[index] if isinstance(index, slice) else sorted(index.tolist())
         start = 0
         while start < len(rows):

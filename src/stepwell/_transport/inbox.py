@@ -12,7 +12,9 @@ writes to the pipe says so in the slot, which is then not used until the worker 
 
 import os
 import select
+from collections.abc import Callable
 from time import monotonic
+from typing import TypeAlias
 
 from stepwell._platform import usable_cores
 from stepwell._transport.channel import READ_BYTES
@@ -20,6 +22,9 @@ from stepwell._transport.messages import Assignment
 
 _LONGEST_AWAKE = 2e-3
 PIPE_WRITTEN = 1  # A cell of the slot. native.h has the others.
+
+# Carries out a packed `Work`, and returns whether all of it is done by then.
+TakeUp: TypeAlias = Callable[[bytes], bool]
 
 
 class Inbox:

@@ -20,6 +20,10 @@ def fence() -> None:
     lock.acquire()
 
 
+# x86 shows one core's writes in their order, and keeps its reads in theirs.
+REORDERS_WRITES = os.uname().machine not in ("x86_64", "amd64")
+
+
 class SharedMemory:
     """A file to map, made empty: workers inherit its descriptor before its size is known."""
 

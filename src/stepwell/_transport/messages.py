@@ -123,19 +123,24 @@ class Work(NamedTuple):
         """The form that the native hot path writes and reads, if this has one."""
         if self.attached or (self.seeds and (self.rows is None or max(self.seeds.values()) >> 63)):
             return None
-        numbers = array("q", self.rows or ())
+        head = _WORK_HEAD.pack(self.ticket, self.op, self.eager, self.seeds)
+        if self.rows is None:
+            return head
+        numbers = array("q", self.rows)
         if self.seeds:
             numbers.extend([self.seeds.get(row, _NO_SEED) for row in numbers])
-        return _WORK_HEAD.pack(self.ticket, self.op, self.eager, self.seeds) + numbers.tobytes()
+        return head + numbers.tobytes()
 
     @classmethod
     def unpack(cls, packed: bytes | bytearray) -> "Work":
         ticket, op, eager, seeded = _WORK_HEAD.unpack_from(packed)
+        if len(packed) == _WORK_HEAD.size:
+            return cls(ticket, _OPS[op], eager, None, {}, {})
         rows, seeds = array("q", packed[_WORK_HEAD.size :]).tolist(), {}
         if seeded:
             rows, given = rows[: len(rows) // 2], rows[len(rows) // 2 :]
             seeds = {row: seed for row, seed in zip(rows, given, strict=True) if seed != _NO_SEED}
-        return cls(ticket, _OPS[op], eager, rows or None, seeds, {})
+        return cls(ticket, _OPS[op], eager, rows, seeds, {})
 
 
 class Call(NamedTuple):

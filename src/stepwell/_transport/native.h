@@ -181,9 +181,17 @@ enum { SLOT_CLOSED, SLOT_OPEN, SLOT_FULL };
 typedef struct {
     _Atomic int64_t state, pipe_written;
     _Atomic int64_t core; /* Where the worker last opened it. */
-    int64_t size, data[500];
+    double filled_at;
+    int64_t size, data[499];
 } Slot;
 _Static_assert(sizeof(Slot) == 4096 - 64, "as status.py lays it out");
+
+/* A process that yields its core to a busy program gets it back only after a whole time slice,
+ * where one that sleeps would be woken sooner, or elsewhere. So after such a `delay` it does not
+ * wait awake before the time that this returns, which keeps the loss to a twentieth. */
+static inline double awake_again_at(double now, double delay) {
+    return delay < 1e-3 ? 0.0 : now + fmin(20 * delay, 0.25);
+}
 
 static inline bool move_slot(Slot *slot, int64_t from, int64_t to) {
     return atomic_compare_exchange_strong(&slot->state, &from, to);

@@ -36,7 +36,8 @@ static PyObject *copy_ids(PyObject *ids) {
     for (Py_ssize_t i = 0; copy && i < PyTuple_GET_SIZE(listed); i++) {
         PyObject *id = PyTuple_GET_ITEM(listed, i);
         int overflow; /* Which gives -1, and that is out of range. */
-        DATA(int64_t, copy)[i] = PyLong_CheckExact(id) ? PyLong_AsLongLongAndOverflow(id, &overflow) : -1;
+        DATA(int64_t, copy)
+        [i] = PyLong_CheckExact(id) ? PyLong_AsLongLongAndOverflow(id, &overflow) : -1;
     }
     Py_XDECREF(listed);
     return copy;
@@ -53,7 +54,8 @@ static Verdict select_rows(Request *request, PyObject *scope, PyObject *given) {
         DATA(int64_t, numbers)[i] = all.numbers[DATA(int64_t, ids)[i]];
     bool is_usual = numbers && i == count;
     if (is_usual)
-        Py_SETREF(request->rows, PyObject_CallFunctionObjArgs(request->path->Rows, ids, numbers, numbers, NULL));
+        Py_SETREF(request->rows,
+                  PyObject_CallFunctionObjArgs(request->path->Rows, ids, numbers, numbers, NULL));
     Py_XDECREF(ids);
     Py_XDECREF(numbers);
     return PyErr_Occurred() ? ERROR : is_usual ? USUAL : ODD;
@@ -105,7 +107,8 @@ static Verdict read_seeds(Request *request, PyObject *seeds) {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(request->seeds); i++) {
         PyObject *seed = PyTuple_GET_ITEM(request->seeds, i);
         int overflow;
-        if (seed != Py_None && (!PyLong_CheckExact(seed) || PyLong_AsLongLongAndOverflow(seed, &overflow) < 0))
+        if (seed != Py_None &&
+            (!PyLong_CheckExact(seed) || PyLong_AsLongLongAndOverflow(seed, &overflow) < 0))
             return ODD;
     }
     return USUAL;
@@ -119,8 +122,10 @@ static Verdict convert_actions(Request *request, Py_ssize_t leaf, PyArrayObject 
     bool fits_int64 = PyArray_ISBOOL(given) || PyArray_ISSIGNED(given) ||
                       (PyArray_ISUNSIGNED(given) && PyArray_ITEMSIZE(given) < 8);
     bool is_usual = is_whole ? fits_int64
-                             : (type == NPY_FLOAT || type == NPY_DOUBLE) && (fits_int64 || PyArray_ISFLOAT(given));
-    if (!is_usual || !has_row_shape(given, 1, column) || PyArray_DIM(given, 0) != request->steps) return ODD;
+                             : (type == NPY_FLOAT || type == NPY_DOUBLE) &&
+                                   (fits_int64 || PyArray_ISFLOAT(given));
+    if (!is_usual || !has_row_shape(given, 1, column) || PyArray_DIM(given, 0) != request->steps)
+        return ODD;
     int types[] = {is_whole ? NPY_INT64 : type, type};
     for (int i = 0; i < 2; i++) {
         given = (PyArrayObject *)PyArray_FromArray(given, PyArray_DescrFromType(types[i]),
@@ -135,7 +140,9 @@ static Verdict read_leaf(void *context, Py_ssize_t leaf, PyObject *value) {
     Request *request = context;
     if (PyArray_CheckExact(value)) return convert_actions(request, leaf, (PyArrayObject *)value);
     PyObject *array = PyObject_CallOneArg(request->path->checks[leaf].as_array, value);
-    Verdict verdict = !array ? ERROR : PyArray_CheckExact(array) ? read_leaf(request, leaf, array) : ODD;
+    Verdict verdict = !array                      ? ERROR
+                      : PyArray_CheckExact(array) ? read_leaf(request, leaf, array)
+                                                  : ODD;
     Py_XDECREF(array);
     return verdict;
 }
@@ -239,7 +246,8 @@ static int64_t *enter_block(const Request *request, Py_ssize_t worker, int64_t *
 static int64_t *pack(const Request *request, const Entry *from, const Entry *to, Py_ssize_t worker,
                      bool resets, int64_t *end) {
     const int64_t *starts = request->path->starts + worker;
-    WorkHead head = {.ticket = request->ticket, .eager = request->eager, .seeded = resets && request->seeds};
+    WorkHead head = {
+        .ticket = request->ticket, .eager = request->eager, .seeded = resets && request->seeds};
     int64_t *rows = end + sizeof(WorkHead) / 8, count = 0;
     for (const Entry *entry = from; entry < to; entry++)
         if ((entry->op == RESET) == resets) {
@@ -267,13 +275,15 @@ static bool queue(PyObject *outbox, const void *data, Py_ssize_t size) {
 }
 
 /* Return how much has been passed on. */
-static ssize_t pass_on(Request *request, PyObject *link, int pipe, const int64_t *data, ssize_t size) {
+static ssize_t pass_on(Request *request, PyObject *link, int pipe, const int64_t *data,
+                       ssize_t size) {
     PyObject *view = PyObject_GetAttr(link, names.slot);
     if (!view) return 0;
     Slot *slot = PyMemoryView_GET_BUFFER(view)->buf;
     Py_DECREF(view);
     if (size <= (ssize_t)sizeof slot->data && !slot->pipe_written && slot->state == SLOT_OPEN) {
         memcpy(slot->data, data, slot->size = size);
+        slot->filled_at = monotonic();
         uint8_t core = (uint8_t)slot->core;
         request->found_all_awake &= !(request->cores[core / 64] >> core % 64 & 1);
         request->cores[core / 64] |= (uint64_t)1 << core % 64;
@@ -286,7 +296,8 @@ static ssize_t pass_on(Request *request, PyObject *link, int pipe, const int64_t
 }
 
 /* As `Link.outbox` says. What is left there is for `Supervisor.flush`. */
-static Verdict deliver(Request *request, Py_ssize_t worker, const int64_t *start, const int64_t *end) {
+static Verdict deliver(Request *request, Py_ssize_t worker, const int64_t *start,
+                       const int64_t *end) {
     HotPath *path = request->path;
     PyObject *link = PyList_GET_ITEM(path->links, worker);
     PyObject *outbox = PyObject_GetAttr(link, names.outbox);
@@ -297,7 +308,8 @@ static Verdict deliver(Request *request, Py_ssize_t worker, const int64_t *start
     if (written < size) {
         request->found_all_awake = false;
         if (pipe >= 0) queue(outbox, (const char *)start + written, size - written);
-        for (; pipe < 0 && start < end && queue(outbox, start + 1, -start[0]);) start += 1 - start[0] / 8;
+        for (; pipe < 0 && start < end && queue(outbox, start + 1, -start[0]);)
+            start += 1 - start[0] / 8;
         PyObject *key = PyErr_Occurred() ? NULL : PyLong_FromSsize_t(worker);
         if (key) PySet_Add(path->backlogged, key);
         Py_XDECREF(key);
@@ -337,7 +349,8 @@ static Verdict try_post(Request *request, PyObject *const *args) {
     request->owner = PyLong_AsLongLong(args[7]);
     request->eager = args[8] == Py_True;
     if (PyErr_Occurred()) return ERROR;
-    if (options != Py_None || (op == STEP_OR_RESET && seeds != Py_None) || !is_at(scope, names.closed, Py_False))
+    if (options != Py_None || (op == STEP_OR_RESET && seeds != Py_None) ||
+        !is_at(scope, names.closed, Py_False))
         return ODD;
     Verdict verdict;
     if ((verdict = select_rows(request, scope, ids)) != USUAL ||
@@ -361,5 +374,6 @@ static PyObject *post(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     Py_XDECREF(memory);
     if (verdict == USUAL) return request.rows;
     Py_XDECREF(request.rows);
-    return PyErr_Occurred() ? NULL : PyObject_Vectorcall(request.path->twin_post, args, count, NULL);
+    return PyErr_Occurred() ? NULL
+                            : PyObject_Vectorcall(request.path->twin_post, args, count, NULL);
 }

@@ -8,8 +8,10 @@ enum { IDLE, ENDED, NEW, FAILED, BUSY }; /* ledger.py */
 
 /* The attributes that are read at each call, by their interned names. */
 #define NAMES(X)                                                                                   \
-    X(all) X(append) X(closed) X(deadline) X(epoll) X(epoll_descriptor) X(ids) X(listener) X(news) X(next_patrol) X(numbers)    \
-    X(outbox) X(owner) X(pipe) X(refusal) X(release) X(rows) X(slot) X(until) X(wanted)
+    X(all)                                                                                         \
+    X(append) X(closed) X(deadline) X(epoll) X(epoll_descriptor) X(ids) X(listener) X(news)        \
+        X(next_patrol) X(numbers) X(outbox) X(owner) X(pipe) X(refusal) X(release) X(rows) X(slot) \
+            X(until) X(wanted)
 #define DECLARE(name) PyObject *name;
 static struct {
     NAMES(DECLARE)
@@ -33,6 +35,7 @@ typedef struct {
     /* Reasons to wait awake: the latest request found its workers awake, each on a core of its
      * own; and the latest wait was short. */
     _Atomic bool workers_are_awake, came_soon;
+    _Atomic double awake_again_at;
 
     PyObject *numbers, *lost, *errors, *strikes, *cut, *options;
     int8_t *states, *ops;
@@ -132,7 +135,8 @@ static inline const int64_t *ints_at(PyObject *object, PyObject *name, Py_ssize_
     if (!value) return NULL;
     Py_DECREF(value);
     PyArrayObject *array = (PyArrayObject *)value;
-    if (!PyArray_CheckExact(value) || PyArray_TYPE(array) != NPY_INT64 || !PyArray_ISCARRAY_RO(array)) {
+    if (!PyArray_CheckExact(value) || PyArray_TYPE(array) != NPY_INT64 ||
+        !PyArray_ISCARRAY_RO(array)) {
         PyErr_SetString(PyExc_TypeError, "rows must be contiguous arrays of int64");
         return NULL;
     }

@@ -60,7 +60,8 @@ static Verdict pick_rows(HotPath *self, Taking *taking, Rows rows, Py_ssize_t mo
     for (Py_ssize_t i = 0; i < rows.count; i++) {
         int64_t row = rows.numbers[i];
         if (is_ready(self, row, taking->owner))
-            picks[count++] = (Pick){row, rows.ids[i], self->tickets[row], i, self->answered_at[row]};
+            picks[count++] =
+                (Pick){row, rows.ids[i], self->tickets[row], i, self->answered_at[row]};
     }
     for (size_t k = 0; k < Py_ARRAY_LENGTH(odd_rows); k++)
         for (Py_ssize_t i = PyObject_Length(odd_rows[k]) ? 0 : count; i < count; i++)
@@ -105,7 +106,8 @@ static Verdict copy_frame(const Frame *frame, const Pick *picks, const int64_t *
     }
     if (!width) return USUAL;
     if (!(copied->info_data = gather(&frame->info_data, picks, count, width)) ||
-        !(copied->info_sizes = vector(count, NPY_INT32)) || !(copied->ids = vector(count, NPY_INT64)))
+        !(copied->info_sizes = vector(count, NPY_INT32)) ||
+        !(copied->ids = vector(count, NPY_INT64)))
         return ERROR;
     for (Py_ssize_t i = 0; i < count; i++) {
         DATA(int32_t, copied->info_sizes)[i] = Py_MIN(frame->info_sizes[picked(picks, i)], width);
@@ -141,9 +143,12 @@ static Verdict work_out_columns(HotPath *self, Taking *taking, const int64_t *id
 static Verdict work_out_results(HotPath *self, Taking *taking, const int64_t *ids) {
     PyObject **fields = taking->fields;
     for (int field = 0; field < FIELDS; field++) {
-        const Column *column = field == REWARDS ? &self->rewards : field == RETURNS ? &self->returns : NULL;
-        fields[field] = column ? gather(column, taking->picks, taking->count, 0)
-                               : vector(taking->count, field == IDS || field == LENGTHS ? NPY_INT64 : NPY_BOOL);
+        const Column *column = field == REWARDS   ? &self->rewards
+                               : field == RETURNS ? &self->returns
+                                                  : NULL;
+        fields[field] =
+            column ? gather(column, taking->picks, taking->count, 0)
+                   : vector(taking->count, field == IDS || field == LENGTHS ? NPY_INT64 : NPY_BOOL);
         if (!fields[field]) return ERROR;
     }
     if (!taking->picks) return work_out_columns(self, taking, ids);
@@ -152,7 +157,8 @@ static Verdict work_out_results(HotPath *self, Taking *taking, const int64_t *id
         const Pick *pick = &taking->picks[i];
         int8_t op = self->ops[pick->row];
         bool stepped = op != RESET;
-        bool terminated = stepped && self->terminated[pick->row], truncated = stepped && self->truncated[pick->row];
+        bool terminated = stepped && self->terminated[pick->row],
+             truncated = stepped && self->truncated[pick->row];
         bool done = terminated || truncated, renewed = done && op == STEP_WITH_AUTORESET;
         DATA(int64_t, fields[IDS])[i] = pick->id;
         DATA(npy_bool, fields[TERMINATED])[i] = terminated;
@@ -163,8 +169,10 @@ static Verdict work_out_results(HotPath *self, Taking *taking, const int64_t *id
         DATA(int64_t, fields[LENGTHS])[i] = stepped ? self->lengths[pick->row] + 1 : 0;
         double *rewards = DATA(double, fields[REWARDS]), *returns = DATA(double, fields[RETURNS]);
         for (Py_ssize_t k = i * objectives; k < (i + 1) * objectives; k++) {
-            if (stepped) returns[k] += rewards[k];
-            else returns[k] = rewards[k] = 0.0;
+            if (stepped)
+                returns[k] += rewards[k];
+            else
+                returns[k] = rewards[k] = 0.0;
             if (isnan(rewards[k])) return ODD;
         }
         if (renewed) {
@@ -190,7 +198,8 @@ static Verdict copy_out(HotPath *self, Taking *taking, Rows rows, Py_ssize_t mos
 
 static PyObject *make_infos(HotPath *self, const Copied *copied, Py_ssize_t count) {
     if (!copied->info_data) return PyObject_CallFunction(self->Infos, "n", count);
-    PyObject *blobs = PyObject_CallFunction(self->Blobs, "OOO{}", copied->ids, copied->info_sizes, copied->info_data);
+    PyObject *blobs = PyObject_CallFunction(self->Blobs, "OOO{}", copied->ids, copied->info_sizes,
+                                            copied->info_data);
     return blobs ? PyObject_CallFunction(self->Infos, "nN", count, blobs) : NULL;
 }
 
@@ -198,14 +207,16 @@ static PyObject *make_batch(HotPath *self, const Taking *taking) {
     PyObject *finals = Py_NewRef(Py_None), *const *fields = taking->fields;
     if (taking->ended_count) {
         PyObject *infos = make_infos(self, &taking->final, taking->ended_count);
-        Py_SETREF(finals, infos ? PyObject_CallFunction(self->Finals, "OON", taking->ended_positions,
-                                                        taking->final.leaves, infos)
-                                : NULL);
+        Py_SETREF(finals, infos
+                              ? PyObject_CallFunction(self->Finals, "OON", taking->ended_positions,
+                                                      taking->final.leaves, infos)
+                              : NULL);
     }
     PyObject *infos = finals ? make_infos(self, &taking->now, taking->count) : NULL;
     PyObject *args[4 + FIELDS] = {fields[IDS], self->layout, taking->now.leaves, infos, finals};
     memcpy(args + 5, fields + REWARDS, (FIELDS - REWARDS) * sizeof(PyObject *));
-    PyObject *batch = infos ? PyObject_Vectorcall(self->Batch, args, Py_ARRAY_LENGTH(args), NULL) : NULL;
+    PyObject *batch =
+        infos ? PyObject_Vectorcall(self->Batch, args, Py_ARRAY_LENGTH(args), NULL) : NULL;
     Py_XDECREF(infos);
     Py_XDECREF(finals);
     return batch;
@@ -242,7 +253,8 @@ static bool enter_taken(HotPath *self, const Taking *taking) {
     const Pick *picks = taking->picks;
     if (!picks) return enter_columns(self, taking);
     for (Py_ssize_t i = 0; i < taking->count; i++)
-        if (self->tickets[picks[i].row] != picks[i].ticket || self->owners[picks[i].row] != taking->owner)
+        if (self->tickets[picks[i].row] != picks[i].ticket ||
+            self->owners[picks[i].row] != taking->owner)
             return false;
     PyObject *const *fields = taking->fields;
     npy_intp size = self->returns.row_bytes;
@@ -255,7 +267,8 @@ static bool enter_taken(HotPath *self, const Taking *taking) {
         self->episodes[row] += done;
         self->lengths[row] = first ? 0 : DATA(int64_t, fields[LENGTHS])[i];
         for (npy_intp k = 0; k < size / 8; k++)
-            ((double *)row_of(&self->returns, row))[k] = first ? 0.0 : DATA(double, fields[RETURNS])[i * size / 8 + k];
+            ((double *)row_of(&self->returns, row))[k] =
+                first ? 0.0 : DATA(double, fields[RETURNS])[i * size / 8 + k];
         for (Py_ssize_t leaf = 0; leaf < self->last_good.count; leaf++) {
             const Column *kept = &self->last_good.at[leaf];
             memcpy(row_of(kept, row), row_of(&self->now.leaves.at[leaf], row), kept->row_bytes);
@@ -264,7 +277,8 @@ static bool enter_taken(HotPath *self, const Taking *taking) {
     return true;
 }
 
-static Verdict try_take(HotPath *self, Taking *taking, PyObject *wait, Rows rows, Py_ssize_t most, PyObject **batch) {
+static Verdict try_take(HotPath *self, Taking *taking, PyObject *wait, Rows rows, Py_ssize_t most,
+                        PyObject **batch) {
     taking->owner = int_at(wait, names.owner);
     int64_t news = int_at(wait, names.news);
     bool minds_replacements = is_at(wait, names.until, Py_None);

@@ -29,14 +29,16 @@ typedef enum { HAS_ROWS, NEEDS_A_LOOK, GOES_ON, LISTENS, FOR_THE_TWIN, RAISES } 
 /* Under the lock. */
 static Next look(HotPath *self, Wait *wait) {
     double now = monotonic(), next_patrol = float_at(self->supervisor, names.next_patrol);
-    if (now >= next_patrol || wait->news != int_at(self->waiters, names.news) || PySet_Size(self->backlogged))
+    if (now >= next_patrol || wait->news != int_at(self->waiters, names.news) ||
+        PySet_Size(self->backlogged))
         return NEEDS_A_LOOK;
     int64_t total = alarm_total(&self->alarm), lacking = wait->wanted;
     for (Py_ssize_t i = 0; i < wait->rows.count && lacking > 0; i++)
         lacking -= is_ready(self, wait->rows.numbers[i], wait->owner);
     if (lacking <= 0 && wait->wanted == wait->rows.count) return HAS_ROWS;
     if (lacking > 0 && now >= wait->deadline) return NEEDS_A_LOOK;
-    if (!is_at(self->waiters, names.listener, Py_None)) return lacking > 0 ? FOR_THE_TWIN : HAS_ROWS;
+    if (!is_at(self->waiters, names.listener, Py_None))
+        return lacking > 0 ? FOR_THE_TWIN : HAS_ROWS;
     Py_XSETREF(wait->epoll, PyObject_GetAttr(self->waiters, names.epoll));
     if (!wait->epoll || wait->epoll == Py_None) return FOR_THE_TWIN;
     wait->epoll_descriptor = (int)int_at(self->waiters, names.epoll_descriptor);
@@ -62,10 +64,22 @@ static void wait_awake(HotPath *self, const Wait *wait, double until) {
     PyObject *memory = hold_memory(self);
     if (!memory) return;
     Py_BEGIN_ALLOW_THREADS
-    for (Py_ssize_t i = 0; i < wait->rows.count && monotonic() < until;) {
-        if (is_answered(self, wait->rows.numbers[i])) i++;
-        else sched_yield();
+    double now = monotonic(), latest = 0.0;
+    Py_ssize_t i = 0;
+    while (i < wait->rows.count) {
+        int64_t row = wait->rows.numbers[i];
+        if (is_answered(self, row)) {
+            latest = fmax(latest, self->answered_at[row]);
+            i++;
+        } else if (now < until && now >= self->awake_again_at) {
+            sched_yield();
+            now = monotonic();
+        } else {
+            break;
+        }
     }
+    if (i == wait->rows.count && now - latest > 0)
+        self->awake_again_at = awake_again_at(now, now - latest);
     Py_END_ALLOW_THREADS
     Py_DECREF(memory);
 }
@@ -105,9 +119,11 @@ static PyObject *wait_(PyObject *object, PyObject *given) {
     if (wait.wanted == wait.rows.count && self->workers_are_awake && self->came_soon)
         wait_awake(self, &wait, fmin(soon, wait.deadline));
     Next next = PyErr_Occurred() ? RAISES : wait_for_rows(self, &wait);
-    atomic_store_explicit(&self->came_soon, next == HAS_ROWS && monotonic() < soon, memory_order_relaxed);
+    atomic_store_explicit(&self->came_soon, next == HAS_ROWS && monotonic() < soon,
+                          memory_order_relaxed);
     Py_XDECREF(wait.epoll);
     Py_DECREF(rows);
     if (PyErr_Occurred()) return NULL;
-    return next == FOR_THE_TWIN ? PyObject_CallOneArg(self->twin_wait, given) : PyBool_FromLong(next == HAS_ROWS);
+    return next == FOR_THE_TWIN ? PyObject_CallOneArg(self->twin_wait, given)
+                                : PyBool_FromLong(next == HAS_ROWS);
 }
