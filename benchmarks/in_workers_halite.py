@@ -1,10 +1,15 @@
 """`evaluate` with a scripted Halite bot in the workers, against independent processes."""
 
+from functools import cache
+
 import stepwell
+from benchmarks.collector_block import make_trainer
 from benchmarks.in_workers import HEADER, compare, evaluations, processes
-from benchmarks.kaggle import plain_trainer, settings
 from benchmarks.tables import table
 from stepwell._platform import usable_cores
+
+# A step costs more with each ship, so all four players are the bot and every lap is the same game.
+CONFIGURATION = {"episodeSteps": 31, "randomSeed": 1}
 
 
 def bot(obs):
@@ -16,8 +21,13 @@ def bot(obs):
     return moves | dict.fromkeys(shipyards if len(ships) < 3 and halite >= 500 else (), "SPAWN")
 
 
+@cache
+def plain_trainer():
+    return make_trainer("halite", [bot] * 3, **CONFIGURATION)
+
+
 def play_bare():
-    trainer = plain_trainer("halite")
+    trainer = plain_trainer()
     obs, done, steps = trainer.reset(), False, 0
     while not done:
         obs, _, done, _ = trainer.step(bot(obs))
@@ -28,10 +38,14 @@ def play_bare():
 def report() -> str:
     cores = usable_cores()
     ours = evaluations(
-        stepwell.Pool("kaggle/halite", cores, env_kwargs=settings("halite")),
+        stepwell.Pool(
+            "kaggle/halite",
+            cores,
+            env_kwargs={"opponents": [bot] * 3, "configuration": CONFIGURATION},
+        ),
         lambda batch: [bot(obs) for obs in batch.obs],
         episodes=cores,
         in_workers=True,
     )
     job = f"Halite x {cores}, a scripted bot"
-    return table(HEADER, [compare(job, ours, "Independent processes", processes(play_bare))])
+    return table(HEADER, [compare(job, ours, "Independent processes", processes(play_bare), 7)])
