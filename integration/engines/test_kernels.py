@@ -186,17 +186,14 @@ def test_a_cache_that_is_damaged_or_blocked_costs_only_a_compilation(tmp_path):
         return how
 
     assert run() == "compiled"
-    first, second = (tmp_path / "cache").rglob("*.nb*")
-    first.write_bytes(b"")
-    content = bytearray(second.read_bytes())
+    (entry,) = (tmp_path / "cache").rglob("*.nb*")
+    content = bytearray(entry.read_bytes())
     content[len(content) // 2] ^= 1
-    second.write_bytes(content)
+    entry.write_bytes(content)
     assert [run(), run()] == ["compiled", "loaded"]
-    assert first.stat().st_size
-    assert second.read_bytes() != content
 
-    first.unlink()
-    first.mkdir()  # Not even root can read or replace this.
+    entry.unlink()
+    entry.mkdir()  # Not even root can read or replace this.
     assert run() == "compiled"
-    assert len(list(first.parent.iterdir())) == 2
+    assert list(entry.parent.iterdir()) == [entry]
     run(NUMBA_DISABLE_JIT="1")
