@@ -152,6 +152,9 @@ _SECTIONS: "weakref.WeakSet[CriticalSection]" = weakref.WeakSet()
 
 def _after_fork() -> None:
     global _main_thread
+    if threading.get_ident() != _main_thread and _latest and _latest._deferring:
+        _latest._deferring = False  # The thread that would end that block is not in the child.
+        _latest._restore()
     _main_thread = threading.get_ident()
     for section in _SECTIONS:
         if not section.lock.acquire(blocking=False):  # Its holder is not in the child.

@@ -45,10 +45,11 @@ def test_a_handler_can_call_the_envs_during_a_wait(concurrent_backend, tmp_path,
     assert saved == ["begun", [1, 1]]
 
 
-def test_a_handler_that_has_interrupted_an_inline_env_is_refused(on_signal):
+@pytest.mark.parametrize("call", [lambda pool: pool.get_attr("t"), lambda pool: pool.recv()])
+def test_a_handler_that_has_interrupted_an_inline_env_is_refused(on_signal, call):
     def save(number, frame):
         with pytest.raises(stepwell.UsageError, match="signal handler"):
-            pool.get_attr("t")
+            call(pool)
         refusals.append(number)
 
     on_signal(save)
@@ -56,5 +57,6 @@ def test_a_handler_that_has_interrupted_an_inline_env_is_refused(on_signal):
     env = partial(Scripted, lambda env: signal.raise_signal(signal.SIGUSR1))
     with stepwell.Pool(env, 1, backend="inline") as pool:
         pool.reset()
-        assert [pool.step([0]).obs.item() for _ in range(2)] == [1, 2]
+        pool.send([0])
+        assert [pool.recv().obs.item(), pool.step([0]).obs.item()] == [1, 2]
     assert refusals == [signal.SIGUSR1]

@@ -142,3 +142,19 @@ def test_the_native_path_swaps_no_handler(monkeypatch):
         pool.reset(seed=0)
         monkeypatch.undo()
         assert bool(swaps) != pool.stats().native
+
+
+def test_a_child_that_another_thread_forks_meanwhile_gets_its_signals(tmp_path):
+    source = """
+        import os
+        from stepwell._signals import DeferredSignals
+
+        def fork():
+            if (child := os.fork()) == 0:
+                os._exit(signal.getsignal(signal.SIGALRM) is not on_alarm)
+            return os.waitpid(child, 0)[1]
+
+        with DeferredSignals():
+            assert from_another_thread(fork) == 0
+    """
+    run(tmp_path, source)

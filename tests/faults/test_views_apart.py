@@ -90,3 +90,19 @@ def test_the_gymnasium_adapter_is_told_of_a_reset(held, mode):
         envs.step([0, 0])
     envs.reset()
     assert envs.step([0, 0])[0].tolist() == [1, 1]
+
+
+def test_recv_waits_on_if_its_row_is_replaced_at_the_last_moment(held, monkeypatch):
+    pool, gate, _ = held
+    pool.reset()
+    pool.send([0, 0])
+    wait, other = pool._driver.wait, pool.view([1])
+
+    def wait_and_lose_the_row(*args):
+        wait(*args)
+        monkeypatch.undo()
+        other.async_reset()
+        threading.Thread(target=gate.open).start()
+
+    monkeypatch.setattr(pool._driver, "wait", wait_and_lose_the_row)
+    assert pool.recv(1).ids.tolist() == [0]

@@ -283,6 +283,8 @@ def test_reference_counts_and_memory_stay_flat():
                 with pytest.raises(stepwell.UsageError):
                     pool.step(refused, ids)
             gc.collect()
+            # It keeps the names by which NumPy looks up attributes.
+            (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
             return list(map(sys.getrefcount, watched)), tracemalloc.get_traced_memory()[0]
 
         tracemalloc.start()

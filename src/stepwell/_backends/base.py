@@ -49,6 +49,9 @@ class Link(ABC):
     def flush(self) -> bool:
         """Pass requests on, and return whether none is left."""
 
+    def check_can_wait(self) -> None:  # noqa: B027
+        """Raise if the calling thread is itself in the middle of this worker's work."""
+
     def flush_for_close(self) -> None:
         self.flush()
 

@@ -7,7 +7,7 @@ from stepwell._backends.worker import Worker
 from stepwell._engines.base import RowWriter
 from stepwell._errors import UsageError
 from stepwell._signals import DeferredSignals
-from stepwell._transport.messages import Failed, Failure, Op, Reply, Request, Work
+from stepwell._transport.messages import Call, Called, Failed, Failure, Op, Reply, Request, Work
 from stepwell._transport.status import Doing
 
 
@@ -20,23 +20,26 @@ class InlineLink(LocalLink):
         writer = RowWriter(self.status, self._replies.append, None, hears_signals=True)
         self._worker = Worker(writer, shared.memory.map, remote=False)
         self._lock = threading.RLock()
-        self._running = False
+        self._runner: int | None = None  # The thread that is at work.
 
     def flush(self) -> bool:
+        self.check_can_wait()
         with self._lock:
-            if self._running:
-                raise UsageError(
-                    "cannot wait here: this call comes from a signal handler or an inline env, in "
-                    "the middle of the pool's own work. Its request stays queued. "
-                    "Set a flag here, and use the pool once the outer call has returned."
-                )
             try:
-                self._running = True
+                self._runner = threading.get_ident()
                 while self.outbox:
                     self._run_next()
             finally:
-                self._running = False
+                self._runner = None
         return True
+
+    def check_can_wait(self) -> None:
+        if self._runner == threading.get_ident():
+            raise UsageError(
+                "cannot wait here: this call comes from a signal handler or an inline env, in the "
+                "middle of the pool's own work. Its request stays queued. "
+                "Set a flag here, and use the pool once the outer call has returned."
+            )
 
     def _run_next(self) -> None:
         request = self.next_request()
@@ -56,9 +59,13 @@ class InlineLink(LocalLink):
             doing = Doing.RESETTING if request.op is Op.RESET else Doing.STEPPING
             if rows := [row for row in asked if answered[row] != request.ticket]:
                 self._replies.append(Failed(request.ticket, rows, Failure.of(error, doing)))
+        elif type(request) is Call:
+            failures = dict.fromkeys(request.functions, Failure.of(error, Doing.CALLING))
+            if not any(type(r) is Called and r.ticket == request.ticket for r in self._replies):
+                self._replies.append(Called(request.ticket, {**failures}))
 
     def flush_for_close(self) -> None:
-        if not self._running:  # Else whoever runs it comes to the last request too.
+        if self._runner is None:  # Else whoever runs it comes to the last request too.
             self.flush()
 
     def receive(self) -> list[Reply] | None:

@@ -167,6 +167,7 @@ class Driver:
             wait.news = self._waiters.news
             if self._is_over(wait):
                 break
+            self.supervisor.check_can_wait()
             if self._notices:
                 self._notices.issue(wait.rows)
             self._warn_if_stalled(wait)
@@ -221,7 +222,7 @@ class Driver:
 
     def standing(self, scope: Scope) -> Batch:
         """What the idle envs last showed. No request is made, and no reward is paid again."""
-        with self.supervisor.critical.lock:
+        with self.supervisor.critical:
             self.check_open()
             rows, results = self.ledger.standing(scope.all)
             now = self.board.now.read(rows.index, rows.ids)

@@ -21,6 +21,7 @@ from stepwell._pool.ledger import Ledger, Outcome, Results, Warn
 from stepwell._pool.rows import Ids, Rows, Scope
 from stepwell._pool.supervisor import Supervisor
 from stepwell._pool.waiting import Wait, poll
+from stepwell._signals import DeferredSignals
 from stepwell._transport.actions import ActionChecker
 from stepwell._transport.alarm import Alarm
 from stepwell._transport.board import Board, Copied, Frame, copy_rows
@@ -191,39 +192,42 @@ class HotPath:
     def take(self, wait: Wait, most: int) -> Batch | None:
         """The rows are unpickled without the lock, and only then taken."""
         supervisor, ledger = self.supervisor, self.ledger
-        with supervisor.critical.lock:
-            supervisor.check_open()
-            if wait.news != supervisor.waiters.news:
-                self.check_not_replaced(wait)
-            rows = ledger.oldest_rows(wait.rows, wait.owner, most)
-            tickets = ledger.tickets[rows.index].tobytes()
-            results, now, ended, final = self._read(rows)
+        with DeferredSignals() as signals:
+            with supervisor.critical:
+                supervisor.check_open()
+                if wait.news != supervisor.waiters.news:
+                    self.check_not_replaced(wait)
+                rows = ledger.oldest_rows(wait.rows, wait.owner, most)
+                if len(rows.ids) < wait.wanted and not wait.until and monotonic() < wait.deadline:
+                    return None
+                tickets = ledger.tickets[rows.index].tobytes()
+                results, *copied = self._read(rows)
+            made = signals.allowing(self._make_batch, rows, results, *copied)
+            with supervisor.critical:
+                supervisor.check_open()
+                is_current = tickets == ledger.tickets[rows.index].tobytes()
+                if not is_current or self.in_flight(rows, wait.owner) < len(rows.ids):
+                    return None
+                if isinstance(made, UnreadableRow):
+                    self._carry_out(ledger.on_unreadable(*made.args), False, {})
+                    return None
+                if self.warn_of_nan(wait.scope, rows, results.rewards):
+                    return None  # A filter may make the warning an error, which must lose no row.
+                ledger.take(rows, results)
+                if self.last_good is not None:
+                    self.last_good.copy_observations_from(self.board.now, rows.index)
+        return made
+
+    def _make_batch(
+        self, rows: Rows, results: Results, now: Copied, ended: Array, final: Copied | None
+    ) -> "Batch | UnreadableRow":
         try:
             columns = read_columns(self.layout, now, rows.numbers)
-            finals = final and Finals(
-                ended, read_columns(self.layout, final, rows.numbers[ended]), final.infos
-            )
+            last = read_columns(self.layout, final, rows.numbers[ended]) if final else []
         except UnreadableRow as error:
-            row, fault = error.args
-        else:
-            batch = Batch(rows.ids.copy(), self.layout, columns, now.infos, finals, *results)
-            fault = None
-        with supervisor.critical:
-            supervisor.check_open()
-            if not (
-                tickets == ledger.tickets[rows.index].tobytes()
-                and self.in_flight(rows, wait.owner) == len(rows.ids)
-            ):
-                return None
-            if fault is not None:
-                self._carry_out(ledger.on_unreadable(row, fault), False, {})
-                return None
-            if self.warn_of_nan(wait.scope, rows, results.rewards):
-                return None  # A filter may make the warning an error, which must lose no row.
-            ledger.take(rows, results)
-            if self.last_good is not None:
-                self.last_good.copy_observations_from(self.board.now, rows.index)
-        return batch
+            return error
+        finals = final and Finals(ended, last, final.infos)
+        return Batch(rows.ids.copy(), self.layout, columns, now.infos, finals, *results)
 
     def warn_of_nan(self, scope: Scope, rows: Rows, rewards: Array) -> bool:
         if self._has_warned_of_nan or not count_nonzero(is_nan := np.isnan(rewards)):

@@ -28,6 +28,7 @@ from stepwell._transport.status import WHOLE_BLOCK, Doing
 _PATROL_INTERVAL = 0.02
 _RARER = 5  # So many times, while the workers step all envs by themselves and no row can come.
 _MOST_STACKS = 3
+_LONGEST_LOAN = 15.0
 
 
 class Listener(Protocol):
@@ -64,6 +65,10 @@ class Supervisor:
     def check_open(self) -> None:
         if self.refusal is not None:
             raise self.refusal()
+
+    def check_can_wait(self) -> None:
+        for link in filter(None, self.links):
+            link.check_can_wait()
 
     # Requests
 
@@ -142,7 +147,7 @@ class Supervisor:
     def attend(self, listener: Listener) -> None:
         """Do what there is to do for the workers, without waiting for any."""
         self.flush()
-        late: dict[int, str] = {}
+        late: list[int] = []
         with self.critical.lock:
             self.check_open()
             stirring, now = poll(self.waiters.watched, 0.0), monotonic()
@@ -159,16 +164,21 @@ class Supervisor:
                     self._deadlines.heard_from(worker)
             if patrols:
                 self.next_patrol = now + _PATROL_INTERVAL * (_RARER if self.patrols_rarely else 1)
-                for worker, link in links.items() if self._deadlines.limits else ():
-                    activity, owes = link.status.read(), listener.awaits(worker)
-                    if limit := self._deadlines.exceeded(worker, activity, owes=owes):
-                        late[worker] = limit
+                late = [w for w, link in links.items() if self._limit_passed(w, link, listener)]
         for worker in heard:
             if not self._hear(worker, links[worker], listener):
-                late.pop(worker, None)
                 self._retire(worker, links[worker], None, listener)
-        for worker, limit in late.items():
-            self._retire(worker, links[worker], limit, listener)
+        for worker in late:
+            with self.critical.lock:  # While others were killed, this one may have gone on.
+                is_there = links[worker] is self._available(worker)
+                limit = is_there and self._limit_passed(worker, links[worker], listener)
+            if limit:
+                self._retire(worker, links[worker], limit, listener)
+
+    def _limit_passed(self, worker: int, link: Link, listener: Listener) -> str | None:
+        if not self._deadlines.limits:
+            return None
+        return self._deadlines.exceeded(worker, link.status.read(), owes=listener.awaits(worker))
 
     def _hear(self, worker: int, link: Link, listener: Listener) -> bool:
         """Return whether the worker lives."""
@@ -181,6 +191,8 @@ class Supervisor:
                 return False
             if worker in self.blocked:
                 self._write(worker)
+                if link.pipe is None:  # Its descriptors may stand for a new connection by now.
+                    self._watch()
             if replies is not None:
                 for reply in replies:
                     listener.on_reply(worker, reply)
@@ -266,7 +278,9 @@ class Supervisor:
                 let_go()
                 loans = list(self._borrowed.values())
             for loan in loans:
-                loan.acquire()
+                # A signal handler may close the pool while its thread holds the lock, for which a
+                # borrower would then wait in vain.
+                loan.acquire(timeout=_LONGEST_LOAN)
             # No other thread touches the links from here on.
             links = {worker: link for worker, link in enumerate(self.links) if link}
             try:

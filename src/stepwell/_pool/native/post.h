@@ -16,7 +16,7 @@ typedef struct {
     PyObject *seeds;   /* A tuple, or NULL. */
     PyObject *actions; /* For each leaf, an array to check and one to copy. */
     int64_t owner, ticket;
-    bool eager;
+    bool eager, may_ignore_actions;
     uint64_t cores[4]; /* Those of the workers that were handed their rows, as bits. */
     bool found_all_awake;
 } Request;
@@ -139,6 +139,8 @@ static Verdict convert_actions(Request *request, Py_ssize_t leaf, PyArrayObject 
 static Verdict read_leaf(void *context, Py_ssize_t leaf, PyObject *value) {
     Request *request = context;
     if (PyArray_CheckExact(value)) return convert_actions(request, leaf, (PyArrayObject *)value);
+    /* An action that is to be ignored may be anything, so no list of them is made an array here. */
+    if (request->may_ignore_actions && (PyList_Check(value) || PyTuple_Check(value))) return ODD;
     PyObject *array = PyObject_CallOneArg(request->path->checks[leaf].as_array, value);
     Verdict verdict = !array                      ? ERROR
                       : PyArray_CheckExact(array) ? read_leaf(request, leaf, array)
@@ -150,8 +152,8 @@ static Verdict read_leaf(void *context, Py_ssize_t leaf, PyObject *value) {
 static Verdict read_actions(Request *request, int op, PyObject *actions) {
     HotPath *path = request->path;
     if (op == RESET) return USUAL;
-    /* An action that is to be ignored may be anything, so no list of them is made an array here. */
-    if (path->has_pickled_actions || (op == STEP_OR_RESET && PyList_Check(actions))) return ODD;
+    if (path->has_pickled_actions) return ODD;
+    request->may_ignore_actions = op == STEP_OR_RESET;
     if (!(request->actions = PyList_New(2 * path->actions.count))) return ERROR;
     return visit_leaves(path->action_tree, actions, read_leaf, request, &(Py_ssize_t){0});
 }
