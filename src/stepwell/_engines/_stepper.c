@@ -12,7 +12,8 @@ enum { READ_BYTES = 65536, MOST_KEYS = 64, FORMATS = 8 };
 typedef struct {
     int descriptor;
     Slot *slot;
-    double awake_seconds, awake_again_at;
+    double awake_seconds;
+    Backoff backoff;
     bool came_soon;
 } Inbox;
 
@@ -395,7 +396,7 @@ static PyObject *stepper_step(PyObject *object, PyObject *args) {
 /* Requests, as inbox.py waits for them */
 
 static bool open_slot(const Inbox *inbox) {
-    if (!inbox->came_soon || monotonic() < inbox->awake_again_at) return false;
+    if (!inbox->came_soon || monotonic() < inbox->backoff.until) return false;
     struct pollfd pipe = {inbox->descriptor, POLLIN, 0};
     if (atomic_exchange(&inbox->slot->pipe_written, false) && poll(&pipe, 1, 0)) return false;
     atomic_store_explicit(&inbox->slot->core, current_core(), memory_order_relaxed);
@@ -413,7 +414,7 @@ static ssize_t report_and_receive(Stepper *self, Inbox *inbox) {
         sched_yield();
     if (atomic_exchange(&slot->state, SLOT_CLOSED) == SLOT_FULL) {
         double now = monotonic();
-        inbox->awake_again_at = awake_again_at(now, now - slot->filled_at);
+        note_delay(&inbox->backoff, now, now - slot->filled_at);
         memcpy(self->received, slot->data, slot->size);
         return slot->size;
     }

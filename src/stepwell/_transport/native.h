@@ -187,10 +187,22 @@ typedef struct {
 _Static_assert(sizeof(Slot) == 4096 - 64, "as status.py lays it out");
 
 /* A process that yields its core to a busy program gets it back only after a whole time slice,
- * where one that sleeps would be woken sooner, or elsewhere. So after such a `delay` it does not
- * wait awake before the time that this returns, which keeps the loss to a twentieth. */
-static inline double awake_again_at(double now, double delay) {
-    return delay < 1e-3 ? 0.0 : now + fmin(20 * delay, 0.25);
+ * where one that sleeps would be woken sooner, or elsewhere. So it stops waiting awake for a while
+ * if such delays come close together. Single ones are usual on a virtual machine. */
+typedef struct {
+    _Atomic int strikes;
+    _Atomic double until;
+} Backoff;
+
+static inline void note_delay(Backoff *backoff, double now, double delay) {
+    int strikes = backoff->strikes;
+    if (delay < 1e-3) {
+        if (strikes) backoff->strikes = strikes - 1;
+    } else if (strikes < 12) {
+        backoff->strikes = strikes + 6;
+    } else {
+        backoff->until = now + fmin(20 * delay, 0.1);
+    }
 }
 
 static inline bool move_slot(Slot *slot, int64_t from, int64_t to) {

@@ -168,7 +168,8 @@ static bool are_legal(const Request *request, Py_ssize_t leaf, Py_ssize_t place,
     npy_intp stop = start + count * size;
     int legal = true;
     if (check->bounds && check->pairs == 1) {
-        const int64_t *values = DATA(int64_t, array), low = check->bounds[0], high = check->bounds[1];
+        const int64_t *values = DATA(int64_t, array), low = check->bounds[0],
+                      high = check->bounds[1];
         for (npy_intp i = start; i < stop; i++) legal &= (low <= values[i]) & (values[i] <= high);
     } else if (check->bounds) {
         for (npy_intp i = start; i < stop; i++) {
@@ -327,7 +328,8 @@ static Verdict enter_and_send(Request *request) {
     PyObject *ticket = packed ? PyIter_Next(path->numbers) : PyErr_NoMemory();
     Verdict verdict = ticket ? USUAL : ERROR;
     request->ticket = ticket ? PyLong_AsLongLong(ticket) : 0;
-    for (Py_ssize_t worker = 0; verdict == USUAL && !request->entries && worker < path->alarm.workers; worker++)
+    for (Py_ssize_t worker = 0;
+         verdict == USUAL && !request->entries && worker < path->alarm.workers; worker++)
         verdict = deliver(request, worker, packed, enter_block(request, worker, packed));
     const Entry *from = request->entries, *last = from ? from + request->count : NULL;
     for (Py_ssize_t worker = 0; verdict == USUAL && from < last; worker++) {

@@ -7,11 +7,12 @@
 enum { IDLE, ENDED, NEW, FAILED, BUSY }; /* ledger.py */
 
 /* The attributes that are read at each call, by their interned names. */
-#define NAMES(X)                                                                                   \
-    X(all)                                                                                         \
-    X(append) X(closed) X(deadline) X(epoll) X(epoll_descriptor) X(ids) X(listener) X(news)        \
-        X(next_patrol) X(numbers) X(outbox) X(owner) X(pipe) X(refusal) X(release) X(rows) X(slot) \
-            X(until) X(wanted)
+#define NAMES(X)                                                                                 \
+    X(all)                                                                                       \
+    X(append)                                                                                    \
+    X(closed) X(deadline) X(epoll) X(epoll_descriptor) X(ids) X(listener) X(news) X(next_patrol) \
+        X(numbers) X(outbox) X(owner) X(pipe) X(refusal) X(release) X(rows) X(slot) X(until)     \
+            X(wanted)
 #define DECLARE(name) PyObject *name;
 static struct {
     NAMES(DECLARE)
@@ -35,7 +36,7 @@ typedef struct {
     /* Reasons to wait awake: the latest request found its workers awake, each on a core of its
      * own; and the latest wait was short. */
     _Atomic bool workers_are_awake, came_soon;
-    _Atomic double awake_again_at;
+    Backoff backoff;
 
     PyObject *numbers, *lost, *errors, *strikes, *cut, *options;
     int8_t *states, *ops;

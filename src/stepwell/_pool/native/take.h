@@ -35,7 +35,8 @@ static int by_age(const void *left, const void *right) {
 
 static bool has_all_stepped(HotPath *self, int64_t owner, Rows rows) {
     if (!is_whole_pool(self, rows) || self->rewards.row_bytes != 8 || self->ops[0] == RESET ||
-        memcmp(self->ops, self->ops + 1, rows.count - 1) || !all_equal(self->owners, owner, rows.count) ||
+        memcmp(self->ops, self->ops + 1, rows.count - 1) ||
+        !all_equal(self->owners, owner, rows.count) ||
         !all_equal(self->tickets, self->tickets[0], rows.count))
         return false;
     int64_t differences = 0, ticket = self->tickets[0];
@@ -46,13 +47,16 @@ static bool has_all_stepped(HotPath *self, int64_t owner, Rows rows) {
     return !differences;
 }
 
-static inline int64_t picked(const Pick *picks, Py_ssize_t i) { return picks ? picks[i].row : i; }
+static inline int64_t picked(const Pick *picks, Py_ssize_t i) {
+    return picks ? picks[i].row : i;
+}
 
 static Verdict pick_rows(HotPath *self, Taking *taking, Rows rows, Py_ssize_t most) {
     PyObject *odd_rows[] = {self->errors, self->strikes, self->cut, self->options};
     Pick *picks = taking->picks;
     Py_ssize_t count = 0, odd_count = 0;
-    for (size_t k = 0; k < Py_ARRAY_LENGTH(odd_rows); k++) odd_count += PyObject_Length(odd_rows[k]);
+    for (size_t k = 0; k < Py_ARRAY_LENGTH(odd_rows); k++)
+        odd_count += PyObject_Length(odd_rows[k]);
     if (!odd_count && most >= rows.count && has_all_stepped(self, taking->owner, rows)) {
         taking->picks = NULL, taking->count = rows.count, taking->ticket = self->tickets[0];
         return USUAL;
@@ -91,8 +95,8 @@ static PyObject *gather(const Column *column, const Pick *picks, Py_ssize_t coun
     return array;
 }
 
-static Verdict copy_frame(const Frame *frame, const Pick *picks, const int64_t *ids, Py_ssize_t count,
-                          Copied *copied) {
+static Verdict copy_frame(const Frame *frame, const Pick *picks, const int64_t *ids,
+                          Py_ssize_t count, Copied *copied) {
     int32_t width = 0, least = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
         int32_t size = frame->info_sizes[picked(picks, i)];
@@ -121,7 +125,8 @@ static Verdict work_out_columns(HotPath *self, Taking *taking, const int64_t *id
     PyObject **fields = taking->fields;
     const Py_ssize_t count = Py_MAX(taking->count, 0); /* As the compiler cannot tell. */
     const bool autoreset = self->ops[0] == STEP_WITH_AUTORESET;
-    const npy_bool *terminated = memcpy(DATA(npy_bool, fields[TERMINATED]), self->terminated, count);
+    const npy_bool *terminated =
+        memcpy(DATA(npy_bool, fields[TERMINATED]), self->terminated, count);
     const npy_bool *truncated = memcpy(DATA(npy_bool, fields[TRUNCATED]), self->truncated, count);
     npy_bool *done = DATA(npy_bool, fields[DONE]), *first = DATA(npy_bool, fields[FIRST]);
     for (Py_ssize_t i = 0; i < count; i++) done[i] = terminated[i] | truncated[i];
@@ -135,7 +140,8 @@ static Verdict work_out_columns(HotPath *self, Taking *taking, const int64_t *id
     bool has_nan = false;
     for (Py_ssize_t i = 0; i < count; i++) returns[i] += rewards[i], has_nan |= isnan(rewards[i]);
     for (npy_bool *at = first; (at = memchr(at, true, first + count - at)); at++)
-        taking->ended[taking->ended_count++] = (Pick){at - first, ids[at - first], .position = at - first};
+        taking->ended[taking->ended_count++] =
+            (Pick){at - first, ids[at - first], .position = at - first};
     return has_nan ? ODD : USUAL;
 }
 
@@ -187,7 +193,8 @@ static Verdict copy_out(HotPath *self, Taking *taking, Rows rows, Py_ssize_t mos
     Verdict verdict;
     if ((verdict = pick_rows(self, taking, rows, most)) != USUAL ||
         (verdict = work_out_results(self, taking, rows.ids)) != USUAL ||
-        (verdict = copy_frame(&self->now, taking->picks, rows.ids, taking->count, &taking->now)) != USUAL ||
+        (verdict = copy_frame(&self->now, taking->picks, rows.ids, taking->count, &taking->now)) !=
+            USUAL ||
         !taking->ended_count)
         return verdict;
     if (!(taking->ended_positions = vector(taking->ended_count, NPY_INTP))) return ERROR;
@@ -225,11 +232,13 @@ static PyObject *make_batch(HotPath *self, const Taking *taking) {
 /* As `enter_taken`, for a step of the whole pool. */
 static bool enter_columns(HotPath *self, const Taking *taking) {
     const Py_ssize_t count = Py_MAX(taking->count, 0); /* As the compiler cannot tell. */
-    if (!all_equal(self->tickets, taking->ticket, count) || !all_equal(self->owners, taking->owner, count))
+    if (!all_equal(self->tickets, taking->ticket, count) ||
+        !all_equal(self->owners, taking->owner, count))
         return false;
     PyObject *const *fields = taking->fields;
     int64_t *steps = self->steps;
-    double *returns = memcpy(self->returns.data, DATA(double, fields[RETURNS]), count * sizeof(double));
+    double *returns =
+        memcpy(self->returns.data, DATA(double, fields[RETURNS]), count * sizeof(double));
     memcpy(self->lengths, DATA(int64_t, fields[LENGTHS]), count * sizeof(int64_t));
     memset(self->states, IDLE, count);
     fill(self->owners, 0, count);
@@ -238,8 +247,10 @@ static bool enter_columns(HotPath *self, const Taking *taking) {
     for (const npy_bool *at = done; (at = memchr(at, true, done + count - at)); at++) {
         Py_ssize_t row = at - done;
         self->episodes[row]++;
-        if (DATA(npy_bool, fields[FIRST])[row]) returns[row] = self->lengths[row] = 0;
-        else self->states[row] = ENDED;
+        if (DATA(npy_bool, fields[FIRST])[row])
+            returns[row] = self->lengths[row] = 0;
+        else
+            self->states[row] = ENDED;
     }
     for (Py_ssize_t leaf = 0; leaf < self->last_good.count; leaf++) {
         const Column *kept = &self->last_good.at[leaf];

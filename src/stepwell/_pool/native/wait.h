@@ -71,15 +71,14 @@ static void wait_awake(HotPath *self, const Wait *wait, double until) {
         if (is_answered(self, row)) {
             latest = fmax(latest, self->answered_at[row]);
             i++;
-        } else if (now < until && now >= self->awake_again_at) {
+        } else if (now < until && now >= self->backoff.until) {
             sched_yield();
             now = monotonic();
         } else {
             break;
         }
     }
-    if (i == wait->rows.count && now - latest > 0)
-        self->awake_again_at = awake_again_at(now, now - latest);
+    if (i == wait->rows.count && now - latest > 0) note_delay(&self->backoff, now, now - latest);
     Py_END_ALLOW_THREADS
     Py_DECREF(memory);
 }
