@@ -15,7 +15,7 @@ AddInfo = Callable[[Info, Info, int], Info]
 def merge_infos(batches: Sequence[Batch], num_envs: int, add_info: AddInfo) -> Info:
     """Merge by columns where rows are alike, and else row by row with Gymnasium's `add_info`."""
     merged: Info = {}
-    if all(batch._infos.all_empty for batch in batches):
+    if batches[0]._infos.all_empty and len(batches) == 1:
         return merged
     groups = uniform_groups(batches[0]) if len(batches) == 1 else None
     if groups is None:

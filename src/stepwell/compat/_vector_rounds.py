@@ -1,7 +1,5 @@
 """One reset or step of a Gymnasium vector env: requests to the pool, and its rows put together."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +19,9 @@ StepResult: TypeAlias = tuple[Any, Array, Array, Array, dict[str, Any]]
 
 class Rounds:
     def __init__(self, envs: Envs, mode: AutoresetMode, add_info: AddInfo, *, copy: bool) -> None:
-        self._envs, self._mode, self._add_info, self._copy = envs, mode, add_info, copy
+        self._envs, self._add_info, self._copy = envs, add_info, copy
+        self._same_step = mode is AutoresetMode.SAME_STEP
+        self._disabled = mode is AutoresetMode.DISABLED
         self._observations = Layout(envs.observation_space)
         # Every env's latest observation, for the rows that a masked reset leaves alone.
         self._columns = [
@@ -50,41 +50,26 @@ class Rounds:
         self._envs.send(actions)
         self._rows_due = self._envs.num_envs
 
-    def step(self, actions: Any) -> StepResult | None:
+    def step(self, actions: Any) -> StepResult:
         """`ask_step` and `collect` in one."""
         self._check_steppable()
         self._rows_due = self._envs.num_envs
         try:
-            return self._take(partial(self._envs.step, actions))
-        except UsageError:
-            self._rows_due = 0
+            batch = self._envs.step(actions)
+        except (EnvError, UsageError) as error:
+            self._give_up(error)
             raise
+        self._rows_due = 0
+        return self._assemble([batch])
 
     def collect(self, timeout: float | None) -> StepResult | None:
         """The round's results, or None if some are still due after `timeout`."""
-        return self._take(
-            partial(self._envs.recv, timeout=timeout), may_be_short=timeout is not None
-        )
-
-    def _check_steppable(self) -> None:
-        if self._why_reset:
-            raise ResetNeeded(f"{self._why_reset}. Call reset() before step().")
-        if self._mode is AutoresetMode.DISABLED and count_nonzero(self._ended):
-            raise ResetNeeded(
-                f"the episode is over in {name_envs(self._ended.nonzero()[0])}, and autoreset is "
-                "disabled. Call reset(options={'reset_mask': terminated | truncated}) first."
-            )
-
-    def _take(self, wait: Callable[[], Batch], *, may_be_short: bool = False) -> StepResult | None:
         try:
-            batch = wait()
-            if len(batch) < self._rows_due and not may_be_short:
+            batch = self._envs.recv(timeout=timeout)
+            if len(batch) < self._rows_due and timeout is None:
                 raise rows_missing()
-        except Replaced:
-            self._rows_due, self._why_reset = 0, "another thread has reset some of the envs"
-            raise
-        except EnvError as error:
-            self._rows_due, self._why_reset = 0, f"{name_envs(error.ids)} failed"
+        except (EnvError, Replaced) as error:
+            self._give_up(error)
             raise
         if len(batch):
             self._batches.append(batch)
@@ -94,10 +79,25 @@ class Rounds:
         batches, self._batches = self._batches, []
         return self._assemble(batches)
 
+    def _give_up(self, error: EnvError | UsageError) -> None:
+        self._rows_due = 0
+        if isinstance(error, EnvError):
+            self._why_reset = f"{name_envs(error.ids)} failed"
+        elif isinstance(error, Replaced):
+            self._why_reset = "another thread has reset some of the envs"
+
+    def _check_steppable(self) -> None:
+        if self._why_reset:
+            raise ResetNeeded(f"{self._why_reset}. Call reset() before step().")
+        if self._disabled and count_nonzero(self._ended):
+            raise ResetNeeded(
+                f"the episode is over in {name_envs(self._ended.nonzero()[0])}, and autoreset is "
+                "disabled. Call reset(options={'reset_mask': terminated | truncated}) first."
+            )
+
     def _assemble(self, batches: list[Batch]) -> StepResult:
         count = self._envs.num_envs
-        same_step = self._mode is AutoresetMode.SAME_STEP
-        if len(batches[0]) == count:
+        if len(batches[0].ids) == count:
             (batch,) = batches
             self._columns = batch._columns
             rewards, terminated, truncated = batch.rewards, batch.terminated, batch.truncated
@@ -112,12 +112,12 @@ class Rounds:
                 terminated[batch.ids], truncated[batch.ids] = batch.terminated, batch.truncated
 
         info = merge_infos(batches, count, self._add_info)
-        if same_step:
+        if self._same_step:
             self._add_endings(info, batches)
-        elif self._mode is AutoresetMode.DISABLED:
+        elif self._disabled:
             for batch in batches:
                 self._ended[batch.ids] = batch.done
-        columns = [column.copy() for column in self._columns] if self._copy else self._columns
+        columns = list(map(np.ndarray.copy, self._columns)) if self._copy else self._columns
         return self._observations.batch(columns), rewards, terminated, truncated, info
 
     def _add_endings(self, info: dict[str, Any], batches: list[Batch]) -> None:

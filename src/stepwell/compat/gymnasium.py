@@ -1,11 +1,13 @@
 """Gymnasium's vector interface, in place of `AsyncVectorEnv`, `SyncVectorEnv` and `make_vec`."""
 
 import copy
+import math
 import multiprocessing
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
+from time import monotonic
 from typing import Any, Literal
 
 import gymnasium
@@ -17,6 +19,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from stepwell._errors import UsageError
+from stepwell._platform import LONGEST_SLEEP
 from stepwell._pool.arguments import check_count
 from stepwell._pool.calls import call_method
 from stepwell._sources.registry import find_spec
@@ -124,9 +127,14 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> StepResult:
         """Step all envs. The actions are cast to the dtype of their space."""
-        self._check_free("step")
-        self._pending = "step"
-        return self._wait("step", None, partial(self._rounds.step, actions))
+        if self._pending or self.closed:
+            self._check_free("step")
+        try:
+            self._pending, self._gave_up = "step", True
+            result: StepResult = unwrapping(self._rounds.step, actions)
+        finally:
+            self._end_wait()
+        return result
 
     def step_async(self, actions: Any) -> None:
         """Ask for a step, and return."""
@@ -151,8 +159,10 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Wait for the call. After a timeout it is still pending: wait again, or reset."""
         self._begin_wait("call")
-        if not wait([self._called], timeout).done:
-            raise _timed_out("call", timeout)
+        deadline = monotonic() + (math.inf if timeout is None else timeout)
+        while not wait([self._called], min(deadline - monotonic(), LONGEST_SLEEP)).done:
+            if monotonic() >= deadline:
+                raise _timed_out("call", timeout)
         self._pending, self._gave_up = None, False
         return self._called.result()
 
@@ -209,17 +219,16 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             raise NoAsyncCallError(f"{call}_wait() needs a {call}_async() before it.", call)
         self._gave_up = True
 
-    def _wait(
-        self, call: _Call, timeout: float | None, collect: Callable[[], Any] | None = None
-    ) -> StepResult:
+    def _end_wait(self) -> None:
+        if not self._rounds.in_progress:
+            self._pending, self._gave_up = None, False
+
+    def _wait(self, call: _Call, timeout: float | None) -> StepResult:
         self._begin_wait(call)
         try:
-            result: StepResult | None = unwrapping(
-                collect or partial(self._rounds.collect, timeout)
-            )
+            result: StepResult | None = unwrapping(self._rounds.collect, timeout)
         finally:
-            if not self._rounds.in_progress:
-                self._pending, self._gave_up = None, False
+            self._end_wait()
         if result is None:
             raise _timed_out(call, timeout)
         return result
