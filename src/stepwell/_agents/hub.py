@@ -37,9 +37,16 @@ class Waiter:
 
 
 class Hub:
+    """`casts` has the roles of each world, or just of the first if all are alike."""
+
     def __init__(
-        self, core: Pool, roles: Sequence[Role], autoreset: bool, seat_timeout: float | None
+        self,
+        core: Pool,
+        casts: Sequence[Sequence[Role]],
+        autoreset: bool,
+        seat_timeout: float | None,
     ) -> None:
+        roles = casts[0]
         self.core, self.roles, self.seat_timeout = core, roles, seat_timeout
         self.clock = RunningClock(ticks_itself=seat_timeout is not None)
         self.driver, self._scope = core._driver, core._scope
@@ -49,7 +56,7 @@ class Hub:
         records, remote = lay_out(roles), self.driver.remote
         self.role_rows = [
             RoleRows(*each, core.num_envs, remote=remote)
-            for each in zip(roles, records, strict=True)
+            for each in zip(zip(*casts, strict=True), records, strict=True)
         ]
         self._statuses = np.array([place for each in records for place in each.statuses()])
         self.fallbacks: dict[int, Callable[[Batch], Any]] = {}

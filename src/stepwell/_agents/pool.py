@@ -14,7 +14,7 @@ from stepwell._agents.cast import Casting, check_roles
 from stepwell._agents.claim import Claim
 from stepwell._agents.hub import Hub
 from stepwell._agents.seat import Seat
-from stepwell._agents.world import NEEDS_ISOLATION, OWN_METADATA, ROLES, build_world
+from stepwell._agents.world import NEEDS_ISOLATION, OWN_METADATA, ROLES, World, build_world
 from stepwell._batch import Batch
 from stepwell._errors import EnvError, UsageError
 from stepwell._pool.arguments import (
@@ -124,7 +124,9 @@ class MultiAgentPool:
         if backend == "thread" and (reason := _why_no_threads(core.metadata, isolate_rng)):
             core.close()
             raise UsageError(f"backend='thread' cannot be used: {reason}. Use backend='process'.")
-        self._hub = Hub(core, core.metadata[ROLES], autoreset, seat_timeout)
+        # The worlds of a list may differ in their action spaces.
+        casts = core.call(_roles_in) if is_list else [core.metadata[ROLES]]
+        self._hub = Hub(core, casts, autoreset, seat_timeout)
         # Every role draws the same seeds for its runs of episodes, in whatever order they ask.
         shared = core._origin.next_seed()
         origin = replace(
@@ -221,6 +223,10 @@ class _RandomFallback:
             if (seed := self._seat._hub.barriers[self._seat.agents[row][0]].seed) is not None:
                 self._policy.start(row, seed)
         return self._policy(batch)
+
+
+def _roles_in(world: World) -> Any:
+    return world.metadata[ROLES]
 
 
 def _why_no_threads(metadata: Mapping[str, Any], isolate_rng: bool | None) -> str | None:

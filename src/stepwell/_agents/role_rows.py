@@ -23,11 +23,20 @@ _TERMINATED, _TRUNCATED = int(Status.TERMINATED), int(Status.TRUNCATED)
 class RoleRows:
     """Its rows are a seat's: world by world, and agent by agent within each."""
 
-    def __init__(self, role: Role, records: Records, worlds: int, *, remote: bool) -> None:
+    def __init__(
+        self, by_world: Sequence[Role], records: Records, worlds: int, *, remote: bool
+    ) -> None:
+        role = by_world[0]
         self.role, self.size = role, len(role.agents)
         self.layout, self._records = records.layout, records
         action_layout = Layout(role.action_space)
-        self._checker = ActionChecker(action_layout)
+        self.own_action_spaces = {  # By row, where it is not the first world's.
+            world * self.size + place: own.action_space
+            for world, own in enumerate(by_world)
+            if own.action_space != role.action_space
+            for place in range(self.size)
+        }
+        self._checker = ActionChecker(action_layout, self.own_action_spaces, self._observed_nan)
         self._remote = remote
         self._data = np.zeros((worlds, records.size), np.uint8)
         self._now = records.columns(self._data)
@@ -52,9 +61,15 @@ class RoleRows:
 
     # Actions
 
-    def check_actions(self, actions: Any, ids: Array, used: Array | None = None) -> list[Array]:
-        columns = self._checker.columns(actions, ids, used)
+    def check_actions(
+        self, actions: Any, ids: Array, rows: Array, used: Array | None = None
+    ) -> list[Array]:
+        columns = self._checker.columns(actions, ids, used, rows)
         return [self._sealed(column) if column.dtype.kind == "O" else column for column in columns]
+
+    def _observed_nan(self, row: int) -> bool:
+        leaves = self._now[2:]
+        return any(each.dtype.kind == "f" and np.isnan(each[row]).any() for each in leaves)
 
     def _sealed(self, column: Array) -> Array:
         # Now, so that an action that cannot be pickled fails its own seat's call.

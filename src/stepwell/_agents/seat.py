@@ -45,7 +45,12 @@ class Seat(Envs):
         self._origin = origin
         role, core = claim.role_rows.role, claim.hub.core
         self.num_envs, self.autoreset = len(claim.rows), autoreset
-        self.observation_space, self.action_space = role.observation_space, role.action_space
+        own = claim.role_rows.own_action_spaces
+        spaces = [own.get(row, role.action_space) for row in claim.rows.tolist()]
+        self.observation_space, self.action_space = role.observation_space, spaces[0]
+        self._own_action_spaces = {
+            i: each for i, each in enumerate(spaces) if each is not spaces[0]
+        }
         self.render_mode, self.metadata = core.render_mode, core.metadata[OWN_METADATA]
         self.agents = [(w, role.agents[slot - role.slots.start]) for w, slot in claim.places]
 
@@ -89,7 +94,7 @@ class Seat(Envs):
 
     def step(self, actions: Any, ids: Ids | None = None) -> Batch:
         chosen = self._select(ids)
-        columns = self._claim.role_rows.check_actions(actions, chosen)
+        columns = self._claim.role_rows.check_actions(actions, chosen, self._claim.rows[chosen])
 
         def begin() -> None:
             self._check_not_waiting()
@@ -316,7 +321,7 @@ class Seat(Envs):
 
     def _send_some(self, actions: Any, ids: Array, used: Array | None) -> None:
         """Send the actions of the mask `used`, or all."""
-        columns = self._claim.role_rows.check_actions(actions, ids, used)
+        columns = self._claim.role_rows.check_actions(actions, ids, self._claim.rows[ids], used)
         ids = ids if used is None else ids[used]
         with self._hub.critical:
             self._act(ids, columns, self._check_idle(ids))

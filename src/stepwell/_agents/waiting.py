@@ -208,7 +208,8 @@ class SeatWait:
                 batch = role_rows.batch(rows.copy(), rows, replies)
             try:
                 decision: Any = policy(batch)
-                columns = role_rows.check_actions(getattr(decision, "actions", decision), rows)
+                actions = getattr(decision, "actions", decision)
+                columns = role_rows.check_actions(actions, rows, rows)
             except Exception as error:
                 error.add_note(f"Raised by the fallback of the role {role_rows.role.name!r}.")
                 raise
