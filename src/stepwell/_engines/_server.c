@@ -5,9 +5,6 @@
  */
 #include "threads.h"
 
-enum { DOING, ROW, SINCE, TICKET, STOP }; /* status.py */
-enum { WAITING = 1, RESETTING = 3, STEPPING = 4, WHOLE_BLOCK = -1 };
-
 static PyObject *name_acquire, *name_release;
 
 typedef struct {

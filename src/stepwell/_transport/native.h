@@ -174,6 +174,12 @@ typedef struct {
 } WorkHead;
 _Static_assert(sizeof(WorkHead) == 24, "as messages.py packs it");
 
+/* status.py */
+
+enum { DOING, ROW, SINCE, TICKET, STOP };
+enum { WAITING = 1, RESETTING = 3, STEPPING = 4, AUTORESETTING = 5 };
+enum { WHOLE_BLOCK = -1 };
+
 /* inbox.py */
 
 enum { SLOT_CLOSED, SLOT_OPEN, SLOT_FULL };
