@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from benchmarks.tables import table
 from stepwell.compat.sb3 import VecEnv
 
-ENV_ID, NUM_ENVS, STEPS, ROUNDS = "HalfCheetah-v5", 16, 49_152, 5
+ENV_ID, NUM_ENVS, STEPS, ROUNDS = "HalfCheetah-v5", 16, 49_152, 3
 
 
 def train(make, steps):
