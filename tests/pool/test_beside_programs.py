@@ -11,6 +11,7 @@ import sys
 import tracemalloc
 from functools import partial
 
+import gymnasium
 import numpy as np
 import psutil
 import pytest
@@ -229,3 +230,26 @@ def test_one_instance_is_refused_for_two_workers(where):
     env = Counter()
     with pytest.raises(stepwell.EnvError, match="same env twice"):
         stepwell.Pool(lambda: env, 2, workers=2, backend=where)
+
+
+def test_an_env_that_its_wrapper_has_given_up_is_free_for_another():
+    """As is its address, which is what a new env gets by chance."""
+    spare = []
+
+    class Renewing(gymnasium.Wrapper):
+        def reset(self, **options):
+            spare.append(self.env)
+            self.env = Counter()
+            return self.env.reset(**options)
+
+        def step(self, action):
+            raise ValueError
+
+    def make():
+        return Renewing(spare.pop() if spare else Counter())
+
+    with stepwell.Pool(make, 2, backend="inline") as pool:
+        pool.reset()
+        with pytest.raises(stepwell.EnvError):
+            pool.step([0, 0])
+        assert len(pool.reset()) == 2

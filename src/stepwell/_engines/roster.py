@@ -32,6 +32,7 @@ class Member:
     """A built env. Its `reset` and `step` run under its own global generators, if it has any."""
 
     env: Env
+    identity: int  # As it was when the env was built.
     reset: Callable[..., Any]
     step: Callable[[Any], Any]
     isolated: IsolatedGlobals | None
@@ -110,10 +111,10 @@ class Roster:
         return failures
 
     def _close(self, row: int) -> Failure | None:
-        env = self.members.pop(row).env
-        self._instances.pop(_identity(env), None)
+        member = self.members.pop(row)
+        self._instances.pop(member.identity, None)
         try:
-            self._writer.awaited(env.close())  # type: ignore[func-returns-value]
+            self._writer.awaited(member.env.close())  # type: ignore[func-returns-value]
         except BaseException as error:
             return self._writer.failure(error)
         return None
@@ -124,8 +125,7 @@ class Roster:
         factory = self._factories[row].open(renew_classes=True)
         isolated = self._isolation(row) if self._isolate_rng else None
         env = isolated.around(factory)() if isolated else factory()
-        if self._instances.setdefault(_identity(env), claim := object()) is not claim:
-            raise UsageError("the factory returned the same env twice. Make a new one per call.")
+        identity = self._claim(env)
         settings.compare()
         gl_contexts.keep_apart()
         if self._isolate_rng is None and getattr(env.unwrapped, "uses_global_rng", False):
@@ -133,9 +133,18 @@ class Roster:
         defaults = _reset_defaults(getattr(env.reset, "__func__", None))
         calls: list[Any] = [partial(env.reset, **defaults) if defaults else env.reset, env.step]
         reset, step = map(isolated.around, calls) if isolated else calls
-        self.members[row] = Member(env, reset, step, isolated, defaults)
+        self.members[row] = Member(env, identity, reset, step, isolated, defaults)
         for setter in self._setters.get(row, {}).values():
             setter.open()(env)
+
+    def _claim(self, env: Env) -> int:
+        identity, claim = _identity(env), [env]
+        holder: Any = self._instances.setdefault(identity, claim)
+        # A wrapper may have replaced its env since, and a new one can get the old one's address.
+        if holder is not claim and _identity(holder[0]) == identity:
+            raise UsageError("the factory returned the same env twice. Make a new one per call.")
+        self._instances[identity] = claim
+        return identity
 
     def _isolation(self, row: int) -> IsolatedGlobals:
         seed = self._seeds[row]
