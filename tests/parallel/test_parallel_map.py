@@ -98,3 +98,15 @@ def test_what_holds_the_gil_is_ended_without_other_tools(tmp_path):
     (tmp_path / "psutil.py").write_text("raise ImportError")
     result = run_script(tmp_path, (ROOT / "tests/bare.py").read_text(), env={"PATH": ""})
     assert (result.returncode, result.stdout) == (0, "nothing is left\n"), result.stderr
+
+
+def test_a_child_does_not_run_the_file_that_started_it(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os, stepwell\n"
+        "assert 'STARTED' not in os.environ, 'run again'\n"
+        "os.environ['STARTED'] = '1'\n"
+        "def work(item): pass\n"
+        "stepwell.parallel_map(work, [0])\n"
+    )
+    result = run_script(tmp_path, "import runpy; runpy.run_path('job.py')")
+    assert "No module named '<run_path>'" in result.stderr

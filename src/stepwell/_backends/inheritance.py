@@ -14,7 +14,7 @@ from stepwell._backends.debugger import refuse_breakpoints
 from stepwell._backends.output import OutputSettings
 from stepwell._backends.ray.connection import joining_variables
 from stepwell._backends.script_functions import send_by_value
-from stepwell._backends.user_modules import find_by_file, user_modules
+from stepwell._backends.user_modules import being_imported, find_by_file, user_modules
 from stepwell._engines.settings import Settings, read_settings
 from stepwell._sources.registry import export_registrations
 
@@ -43,6 +43,8 @@ class Inheritance(NamedTuple):
     @classmethod
     def here(cls) -> "Inheritance":
         directory, modules = working_directory(), user_modules()
+        for name in being_imported():
+            modules.pop(name, None)
         return cls(
             path=[os.path.normpath(os.path.join(directory, entry)) for entry in sys.path],
             directory=directory,

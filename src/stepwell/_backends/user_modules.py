@@ -3,6 +3,7 @@
 import os
 import site
 import sys
+import traceback
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
@@ -27,6 +28,12 @@ def user_modules() -> dict[str, ModuleType]:
         ):
             found[name] = module
     return found
+
+
+def being_imported() -> set[str]:
+    """A worker that imported one of these would run the code that started it, and so on."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return {str(f.f_globals.get("__name__")) for f in frames if f.f_code.co_name == "<module>"}
 
 
 def find_by_file(files: Mapping[str, str], *, first: bool) -> None:
