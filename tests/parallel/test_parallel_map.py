@@ -1,5 +1,7 @@
+import importlib.util
 import os
 import signal
+import sys
 
 import gymnasium
 import psutil
@@ -110,3 +112,14 @@ def test_a_child_does_not_run_the_file_that_started_it(tmp_path):
     )
     result = run_script(tmp_path, "import runpy; runpy.run_path('job.py')")
     assert "No module named '<run_path>'" in result.stderr
+
+
+def test_children_follow_modules_that_are_loaded_by_file_path(tmp_path, monkeypatch):
+    for number in range(2):
+        file = tmp_path / f"agent{number}.py"
+        file.write_text(f"def act(item): return {number}")
+        spec = importlib.util.spec_from_file_location("agent", file)
+        agent = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, "agent", agent)
+        spec.loader.exec_module(agent)
+        assert parallel_map(agent.act, [0]) == [number]

@@ -7,6 +7,7 @@ has to end with its caller even while it holds the GIL.
 
 import atexit
 import contextlib
+import operator
 import os
 import pickle
 import select
@@ -18,6 +19,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from stepwell._backends.inheritance import Inheritance, worker_environment, working_directory
+from stepwell._backends.user_modules import being_imported, user_modules
 from stepwell._backends.warden import GuardedProcess, fill_standard_streams
 from stepwell._parallel.jobs import Death, Job, Outcome, run
 from stepwell._platform import nameless_file
@@ -101,7 +103,7 @@ class _IdleChildren:
         self._children: list[_Child] = []
 
     def take(self, setting: list[str]) -> _Child | None:
-        """One that was started with another path or directory is of no use, and is ended."""
+        """One that was started with another path, directory or modules is of no use, and ends."""
         while True:
             with self._lock:
                 if not self._children:
@@ -125,9 +127,23 @@ def end_idle_children() -> None:
     _idle.take([])  # No child has this setting.
 
 
+_last_look: tuple[list[object], dict[str, str]] = [], {}
+
+
+def _module_files() -> list[str]:
+    """A child finds the user's modules by these. To list them anew would double a short call."""
+    global _last_look
+    loaded: list[object] = list(sys.modules.values())
+    seen, files = _last_look
+    if len(loaded) != len(seen) or not all(map(operator.is_, loaded, seen)):
+        files = {name: str(module.__file__) for name, module in user_modules().items()}
+        _last_look = loaded, files
+    return [f"{name}={files[name]}" for name in sorted(files.keys() - being_imported())]
+
+
 class ChildRunner:
     def __init__(self) -> None:
-        self._setting = [working_directory(), *sys.path]
+        self._setting = [working_directory(), *sys.path, *_module_files()]
         self._running: dict[int, _Child] = {}
 
     def start(self, index: int, job: Job) -> None:
