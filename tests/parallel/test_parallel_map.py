@@ -123,3 +123,9 @@ def test_children_follow_modules_that_are_loaded_by_file_path(tmp_path, monkeypa
         monkeypatch.setitem(sys.modules, "agent", agent)
         spec.loader.exec_module(agent)
         assert parallel_map(agent.act, [0]) == [number]
+
+
+def test_the_keyword_of_a_path_hook_arrives_as_it_is(monkeypatch):
+    keyword = "__editable__.envs-1.0.finder.__path_hook__"
+    monkeypatch.setattr(sys, "path", [*sys.path, keyword])
+    assert parallel_map(lambda item: sys.path[-1], [0]) == [keyword]

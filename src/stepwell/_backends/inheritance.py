@@ -46,7 +46,7 @@ class Inheritance(NamedTuple):
         for name in being_imported():
             modules.pop(name, None)
         return cls(
-            path=[os.path.normpath(os.path.join(directory, entry)) for entry in sys.path],
+            path=[_absolute(os.fspath(entry), directory) for entry in sys.path],
             directory=directory,
             argv=sys.argv[:],
             module_files={name: str(module.__file__) for name, module in modules.items()},
@@ -81,6 +81,12 @@ class Inheritance(NamedTuple):
         refuse_breakpoints(only_in_worker_threads=False)
         send_by_value()
         return inheritance, descriptors
+
+
+def _absolute(entry: str, directory: str) -> str:
+    """What is no file may be a path hook's keyword, as for a namespace package under `pip -e`."""
+    path = os.path.normpath(os.path.join(directory, entry))
+    return path if os.path.exists(path) else entry
 
 
 def working_directory() -> str:
