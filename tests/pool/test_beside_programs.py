@@ -253,3 +253,12 @@ def test_an_env_that_its_wrapper_has_given_up_is_free_for_another():
         with pytest.raises(stepwell.EnvError):
             pool.step([0, 0])
         assert len(pool.reset()) == 2
+
+
+@pytest.mark.skipif(not LINUX, reason="only Linux tells which file is mapped")
+def test_a_map_whose_file_has_been_replaced_is_copied(tmp_path):
+    np.save(tmp_path / "levels.npy", [1, 2])
+    levels = np.load(tmp_path / "levels.npy", "r")
+    np.save(tmp_path / "new.npy", [3, 4])
+    os.replace(tmp_path / "new.npy", tmp_path / "levels.npy")
+    assert pickle.loads(dump_by_value(levels, SharingPickler)).tolist() == [1, 2]

@@ -4,10 +4,13 @@ import mmap
 import os
 import sys
 import weakref
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepwell._platform import LINUX
 from stepwell._transport.pickling import ValuePickler
 
 
@@ -36,13 +39,23 @@ class SharingPickler(ValuePickler):
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
         is_map = isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap)
-        if not is_map or whole.mode == "c" or not os.path.isfile(whole.filename or ""):
+        if not is_map or whole.mode == "c" or not self._still_has_name(whole.filename):
             return NotImplemented
         mode = "r" if whole.mode == "r" else "r+"  # "w+" would empty the file.
         region = _Region(os.fspath(whole.filename), mode, whole.offset, whole.nbytes)
         start = value.ctypes.data - whole.ctypes.data
         form = value.shape, value.dtype, start, value.strides
         return _map, (region, type(value), *form, value.flags.writeable)
+
+    def _still_has_name(self, file: Any) -> bool:
+        """Another file may have been saved under it since it was mapped."""
+        if not os.path.isfile(file or ""):
+            return False
+        return os.fsencode(os.path.realpath(file)) + b" (deleted)\n" not in self._mappings
+
+    @cached_property
+    def _mappings(self) -> bytes:
+        return Path("/proc/self/maps").read_bytes() if LINUX else b""
 
 
 _maps: "weakref.WeakValueDictionary[_Region, np.memmap[Any, Any]]" = weakref.WeakValueDictionary()
