@@ -36,6 +36,13 @@ def test_a_tuple_of_batched_arrays_is_a_structure(num_envs):
     assert rollout.extras["hc"][1][:, -1].tolist() == (-h[:2]).tolist()
 
 
+def test_a_tuple_of_empty_dicts_is_rows():
+    policy = recording(lambda batch: {"notes": tuple({} for _ in batch.ids)})
+    with counters(1, 3) as pool:
+        episodes = collect(pool, policy, episodes=2)
+    assert [each.extras["notes"].tolist() for each in episodes] == [[{}], [{}] * 3]
+
+
 def test_a_tuple_of_single_values_is_rows():
     extras = {"words": ("no", "on\0"), "numbers": (1, 2), "dicts": ({"a": 1}, {"a": 2})}
     with counters(1, 1) as pool:

@@ -101,6 +101,8 @@ def _tree_of(value: Any, rows: int, label: str) -> _Tree:
     if isinstance(value, Mapping):
         return {key: _tree_of(child, rows, f"{label}[{key!r}]") for key, child in value.items()}
     if isinstance(value, tuple) and all(_is_batched(child, rows) for child in value):
+        if len(value) == rows and _is_hollow(value):  # Such as infos that are empty so far.
+            return _Leaf(label)
         return tuple(_tree_of(child, rows, f"{label}[{i}]") for i, child in enumerate(value))
     return _Leaf(label)
 
@@ -111,6 +113,12 @@ def _is_batched(value: Any, rows: int) -> bool:
     if isinstance(value, tuple) and all(_is_batched(child, rows) for child in value):
         return True
     return has_rows(value, rows)
+
+
+def _is_hollow(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(map(_is_hollow, value.values()))
+    return isinstance(value, tuple) and all(map(_is_hollow, value))
 
 
 def _pair(tree: _Tree, value: Any, label: str) -> Iterator[tuple[_Leaf, Any]]:
