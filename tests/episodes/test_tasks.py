@@ -1,6 +1,7 @@
 """Tasks, groups and lists of seeds, and what an evaluation says of them."""
 
 import gc
+import threading
 import tracemalloc
 from functools import partial
 
@@ -150,6 +151,13 @@ def test_bad_arguments_reset_no_env(function, arguments, message):
         with pytest.raises(UsageError, match=message):
             function(pool, **arguments)
         assert pool.call(lambda env: hasattr(env.unwrapped, "task")) == [False]
+
+
+@pytest.mark.parametrize("in_workers", [False, True])
+def test_a_task_that_cannot_be_copied_is_named(in_workers):
+    tasks = [TASKS[0], {"lock": threading.Lock()}]
+    with inline() as pool, pytest.raises(UsageError, match="episode 1 cannot be copied"):
+        evaluate(pool, tasks=tasks, in_workers=in_workers)
 
 
 @pytest.mark.slow

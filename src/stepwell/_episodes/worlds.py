@@ -14,10 +14,11 @@ import numpy as np
 from stepwell._agents.seat import Seat
 from stepwell._batch import Batch
 from stepwell._episodes.plan import Start
-from stepwell._errors import EnvError
+from stepwell._errors import EnvError, UsageError
 from stepwell._pool.envs import Envs
 from stepwell._pool.faults import Fault
 from stepwell._pool.view import View
+from stepwell._signals import pass_on_if_from_handler
 from stepwell._transport.spaces import Array
 
 
@@ -171,4 +172,12 @@ def _options(starts: Collection[Start]) -> list[Any] | None:
 
 def options_of(start: Start) -> dict[str, Any] | None:
     """A copy, since an env in this process may change it, and the task is needed again."""
-    return None if start.task is None else copy.deepcopy(dict(start.task))
+    try:
+        return None if start.task is None else copy.deepcopy(dict(start.task))
+    except Exception as error:
+        pass_on_if_from_handler(error)
+        raise UsageError(
+            f"each reset gets a copy of its task, but that of episode {start.number} cannot be "
+            f"copied ({type(error).__name__}: {error}). Keep plain data in a task, and let the env "
+            "make such objects from it."
+        ) from error
