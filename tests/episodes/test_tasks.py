@@ -160,6 +160,18 @@ def test_a_task_that_cannot_be_copied_is_named(in_workers):
         evaluate(pool, tasks=tasks, in_workers=in_workers)
 
 
+def test_an_endless_iterator_of_tasks_is_read_as_far_as_needed():
+    def endless():
+        yield from TASKS
+        pytest.fail("a fourth task was read")
+
+    with inline() as pool:
+        episodes = collect(pool, tasks=endless(), episodes=5, group_size=2)
+        with pytest.raises(UsageError, match="2 seeds for 3 tasks or more"):
+            collect(pool, tasks=endless(), seed=[1, 2])
+    assert [len(each) for each in episodes] == [3, 3, 1, 1, 5]
+
+
 @pytest.mark.slow
 def test_a_run_keeps_nothing_of_finished_episodes():
     plan, used = Plan(0, tasks=[{"length": 1, "text": "x" * 1000}]), {}

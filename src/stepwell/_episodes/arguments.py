@@ -1,6 +1,7 @@
 """Checks of the arguments that `collect`, `evaluate` and `rollouts` share."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,9 +67,15 @@ class Wanted(NamedTuple):
 
 def check_wanted(envs: Envs, episodes: Any, seed: Any, group_size: Any, tasks: Any) -> Wanted:
     size = check_count(group_size, "group_size")
-    tasks = None if tasks is None else _check_tasks(tasks)
     seed = seed.tolist() if isinstance(seed, np.ndarray) else seed
-    if not isinstance(seed, Sequence) or isinstance(seed, str | bytes):
+    is_listed = isinstance(seed, Sequence) and not isinstance(seed, str | bytes)
+    is_iterator = isinstance(tasks, Iterator)
+    if is_iterator and episodes is not None:  # It may have no end.
+        tasks = islice(tasks, -(-check_count(episodes, "episodes") // size))
+    elif is_iterator and is_listed:
+        tasks = islice(tasks, len(seed) + 1)
+    tasks = None if tasks is None else _check_tasks(tasks)
+    if not is_listed:
         if episodes is None and tasks is None:
             raise UsageError("episodes is required, unless tasks or a list of seeds says how many.")
         count = len(tasks) * size if episodes is None else check_count(episodes, "episodes")
@@ -87,8 +94,8 @@ def check_wanted(envs: Envs, episodes: Any, seed: Any, group_size: Any, tasks: A
         )
     if episodes is None and tasks is not None and len(tasks) > len(seeds):
         raise UsageError(
-            f"got {len(seeds)} seeds for {len(tasks)} tasks, so some tasks would not be played. "
-            "Pass a seed for each, or one integer."
+            f"got {len(seeds)} seeds for {len(tasks)} tasks{' or more' * is_iterator}, so some "
+            "tasks would not be played. Pass a seed for each, or one integer."
         )
     return Wanted(count, seeds, size, tasks)
 
