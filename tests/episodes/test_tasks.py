@@ -242,3 +242,8 @@ def test_statistics_are_per_objective():
         assert (both.mean[objective], both.std[objective]) == (one.mean, one.std)
         assert [end[objective] for end in both.interval] == pytest.approx(one.interval)
     assert "mean=[2.33333, 20]" in repr(both)
+
+
+def test_a_task_that_cannot_be_stored_is_refused_with_advice(tmp_path):
+    with inline() as pool, pytest.raises(UsageError, match=r"tasks\[0\]\['map'\].* in the tasks"):
+        collect(pool, tasks=[{"map": tmp_path}], store=tmp_path)

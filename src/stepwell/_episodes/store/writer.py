@@ -207,7 +207,7 @@ def _explained(path: Path) -> Iterator[None]:
         raise UsageError(
             f"cannot store {path}: {error}. A store holds NumPy arrays and scalars, numbers, text, "
             "bytes, enums and None, in dicts, lists, tuples, sets and dataclasses. Convert or drop "
-            "it in a wrapper."
+            "it: in a wrapper if it is the env's, or else in the tasks or the policy."
         ) from None
     except OSError as error:
         advice = (
