@@ -43,6 +43,12 @@ def test_each_task_gets_a_group_and_a_bad_one_is_recorded(run):
     assert "Failed  1 episode" in run("--on-failure", "record")[1]
 
 
+def test_show_gives_the_error_of_a_lone_episode(run, tmp_path, capsys):
+    (tmp_path / "tasks").write_text(LINES[2])
+    run("--on-failure", "record", "--out", "store")
+    assert "0: the env failed in reset(): ValueError" in command(capsys, "show", "store")[1]
+
+
 def test_a_resumed_run_needs_the_same_tasks_and_groups(run, tmp_path):
     resume = partial(run, "--out", "store", "--resume", "--episodes")
     assert resume(1)[0] == 0

@@ -41,10 +41,10 @@ def print_returns(out: Console, evaluation: Evaluation) -> None:
         _print_histogram(out, returns)
     extremes = f"  (from {lengths.min():,} to {lengths.max():,})"
     print_fact(out, "Length", f"mean {figure(lengths.mean())}", extremes)
-    _print_errors(out, evaluation.errors)
+    print_errors(out, evaluation.errors)
 
 
-def _print_errors(out: Console, errors: Mapping[int, str]) -> None:
+def print_errors(out: Console, errors: Mapping[int, str]) -> None:
     if errors:
         print_fact(out, "Failed", count_of(len(errors), "episode"), "  (counted as far as played)")
     for index in sorted(errors)[:_MOST_ERRORS]:

@@ -23,7 +23,7 @@ from stepwell._cli.output import (
     stdout_kept_clean,
 )
 from stepwell._cli.plot import draw_plot, plot_format
-from stepwell._cli.returns import facts_of, print_fact, print_returns
+from stepwell._cli.returns import facts_of, print_errors, print_fact, print_returns
 from stepwell._cli.transcript import print_entry, print_transcript
 from stepwell._cli.video import check_video, encode_gif, film
 from stepwell._episodes.episode import Episode
@@ -184,6 +184,8 @@ def _print_report(
         )
     if len(rows) > 1 and indices is not None:
         print_returns(out, survey.evaluation)
+    elif indices is not None:
+        print_errors(out, survey.errors)
     _print_episodes(out, episodes, manifest)
     if manifest:
         for label, space in zip(("Obs", "Actions"), manifest.spaces(), strict=True):
