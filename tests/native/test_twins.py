@@ -58,7 +58,9 @@ def unaligned(array):
 
 
 def with_one(value):
-    return lambda array: np.where(np.arange(array.size).reshape(array.shape) == 0, value, array)
+    return lambda array: np.where(
+        np.arange(array.size).reshape(array.shape) == 0, np.array(value), array
+    )
 
 
 DTYPES = [

@@ -201,7 +201,7 @@ def test_equal_factories_are_kept_once():
 
 
 @pytest.mark.parametrize("mode", ["r", "r+", "c"])
-def test_a_mapped_file_stays_mapped_unless_it_may_differ(tmp_path, mode):
+def test_a_mapped_file_stays_mapped_if_it_is_read_only(tmp_path, mode):
     np.save(file := tmp_path / "data.npy", np.arange(24).reshape(4, 6))
     data = np.load(file, mode)
     parts = [data, data[::-2, 1:], np.asarray(data).T]
@@ -209,7 +209,7 @@ def test_a_mapped_file_stays_mapped_unless_it_may_differ(tmp_path, mode):
     for copy, part in zip(ours, parts, strict=True):
         np.testing.assert_array_equal(copy, part, strict=True)
         assert (type(copy), copy.flags.writeable) == (type(part), part.flags.writeable)
-    assert np.shares_memory(ours[0], pickle.loads(blob)[1]) == (mode != "c")
+    assert np.shares_memory(ours[0], pickle.loads(blob)[1]) == (mode == "r")
 
 
 def test_the_envs_of_a_worker_share_one_mapping(tmp_path):

@@ -161,6 +161,8 @@ def tell(pool: bytes, files: Mapping[str, str], differences: list[Difference]) -
         f"{each.in_worker or 'not set':.80} in the worker"
         for each in news
         if sources[each.module].is_setting(each, program)
+        # Gymnasium 1.2's vector envs write this one into the metadata of the env's class.
+        and each.place[-1] != "['autoreset_mode']"
     ]
     if lines:
         warn(

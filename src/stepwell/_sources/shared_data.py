@@ -16,7 +16,6 @@ from stepwell._transport.pickling import ValuePickler
 
 class _Region(NamedTuple):
     file: str
-    mode: Any
     offset: int
     size: int
 
@@ -34,18 +33,17 @@ class SharingPickler(ValuePickler):
         return super().reducer_override(value)
 
     def _reduce_array(self, value: Any) -> Any:
-        """A mapped file goes by name. A copy-on-write map may differ from its file, so not that."""
+        """A read-only map goes by name. Any other is copied, lest an env change the file."""
         whole = value
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
         is_map = isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap)
-        if not is_map or whole.mode == "c" or not self._still_has_name(whole.filename):
+        if not is_map or whole.mode != "r" or not self._still_has_name(whole.filename):
             return NotImplemented
-        mode = "r" if whole.mode == "r" else "r+"  # "w+" would empty the file.
-        region = _Region(os.fspath(whole.filename), mode, whole.offset, whole.nbytes)
+        region = _Region(os.fspath(whole.filename), whole.offset, whole.nbytes)
         start = value.ctypes.data - whole.ctypes.data
         form = value.shape, value.dtype, start, value.strides
-        return _map, (region, type(value), *form, value.flags.writeable)
+        return _map, (region, type(value), *form)
 
     def _still_has_name(self, file: Any) -> bool:
         """Another file may have been saved under it since it was mapped."""
@@ -61,14 +59,11 @@ class SharingPickler(ValuePickler):
 _maps: "weakref.WeakValueDictionary[_Region, np.memmap[Any, Any]]" = weakref.WeakValueDictionary()
 
 
-def _map(
-    region: _Region, kind: type, shape: Any, dtype: Any, start: int, strides: Any, writeable: bool
-) -> Any:
+def _map(region: _Region, kind: type, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
     if (whole := _maps.get(region)) is None:
-        whole = np.memmap(region.file, np.uint8, region.mode, region.offset, region.size)
+        whole = np.memmap(region.file, np.uint8, "r", region.offset, region.size)
         _maps[region] = whole
     array: Any = np.ndarray.__new__(kind, shape, dtype, whole, start, strides)
     if kind is np.memmap:
         vars(array).update(vars(whole))
-    array.flags.writeable = writeable
     return array
