@@ -31,6 +31,8 @@ def legal_actions(space):
 @pytest.mark.parametrize("task", one_task_of_each_kind())
 def test_results_are_envpools(task, monkeypatch):
     monkeypatch.setattr("stepwell._sources.compiled.has_engine", lambda task: False)
+    if "vizdoom" in registry.specs[task][0]:
+        pytest.skip("EnvPool's own constructor sometimes waits for ever for the game, in C")
     for env_type in ("gymnasium", "dm"):
         try:
             theirs = real.make(task, env_type, num_envs=2)
