@@ -43,5 +43,8 @@ def test_results_are_envpools(task, monkeypatch):
         actions = legal_actions(theirs.spec.action_space)
         with closing(envpool.make(task, env_type, num_envs=2, num_threads=1)) as ours:
             results = [(each.reset(), each.step(actions)) for each in (ours, theirs)]
+        if env_type == "dm" and "info:elapsed_step" in theirs._state_keys:
+            for timestep in results[1]:  # The task's own count, from -1, hides the pool's.
+                timestep.observation.elapsed_step[:] += 1
         assert outline(results[0]) == outline(results[1])
         assert_same(*(tuple(map(numbers, each)) for each in results))
