@@ -170,9 +170,7 @@ class Ledger:
         options: Sequence[Any] | None,
         owner: int,
     ) -> list[Outcome]:
-        states = self.states[rows.index].copy()
-        ticket = self._post(rows.index, Op.RESET, owner)
-        self._replaced_at[rows.numbers[states == _BUSY]] = ticket
+        ticket, states = self._replace_requests(rows, owner)
         self.seeds[rows.index] = seeds
         outcomes: list[Outcome] = []
         hit: list[int] = []
@@ -191,6 +189,13 @@ class Ledger:
             elif self.lost.pop(row, None) or is_broken:
                 self.restarts[row] += 1
         return outcomes + _send_but(hit, ticket, Op.RESET, rows)
+
+    def _replace_requests(self, rows: Rows, owner: int) -> tuple[int, Array]:
+        """Post a reset over whatever is in flight. Returns its ticket and the former states."""
+        states = self.states[rows.index].copy()
+        ticket = self._post(rows.index, Op.RESET, owner)
+        self._replaced_at[rows.numbers[states == _BUSY]] = ticket
+        return ticket, states
 
     def _note_arguments(self, row: int, options: Any) -> None:
         first_seed = self._first_seeds.pop(row, None)
@@ -213,8 +218,7 @@ class Ledger:
 
     def lend(self, rows: Rows) -> list[Outcome]:
         """It replaces their requests as a reset does, and leaves them new."""
-        states = self.states[rows.index].copy()
-        self._replaced_at[rows.numbers[states == _BUSY]] = self._post(rows.index, Op.RESET, _NOBODY)
+        _, states = self._replace_requests(rows, _NOBODY)
         self.states[rows.index] = int(State.NEW)
         outcomes: list[Outcome] = []
         for row, state in zip(rows.numbers.tolist(), states.tolist(), strict=True):
