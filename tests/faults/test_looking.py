@@ -63,3 +63,36 @@ def test_a_timeout_has_the_stack_and_is_not_turned_into_a_row(killable_backend, 
         with pytest.raises(stepwell.EnvTimeout, match=r"(?s)stood.* in wait"):
             pool.step([0])
         assert len(pool.recv(timeout=0)) == 0
+
+
+def at_depth(depth, function):
+    return at_depth(depth - 1, function) if depth else function()
+
+
+@pytest.mark.parametrize(
+    ("ending", "kind"),
+    [
+        (lambda: ctypes.string_at(0), stepwell.WorkerDied),
+        (lambda: ctypes.PyDLL(None).poll(None, 0, -1), stepwell.EnvTimeout),
+    ],
+)
+def test_deep_stacks_of_many_threads_do_not_hold_up_a_death(killable_backend, ending, kind):
+    def end_among_threads(env):
+        all_there = threading.Barrier(31)
+
+        def stand():
+            all_there.wait()
+            threading.Event().wait()
+
+        for _ in range(30):
+            threading.Thread(target=at_depth, args=(90, stand), daemon=True).start()
+        all_there.wait()
+        at_depth(90, ending)
+
+    limit = 2 if kind is stepwell.EnvTimeout else None
+    env = partial(Scripted, end_among_threads)
+    with stepwell.Pool(env, 1, step_timeout=limit, backend=killable_backend) as pool:
+        pool.reset()
+        with pytest.raises(kind, match=r"(?s)Current thread.* in end_among_threads") as raised:
+            pool.step([0])
+    assert str(raised.value).count(" in stand") == 8

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from stepwell._backends import process_main, stacks
+from stepwell._backends import last_words, process_main, stacks
 from stepwell._backends.base import Backend, BackendOptions, Link
 from stepwell._backends.inheritance import Inheritance, worker_environment
 from stepwell._backends.process_link import ProcessLink
@@ -39,12 +39,11 @@ class WorkerProcess:
         return self._process.is_alive()
 
     def stack(self) -> str:
-        """Empty while an env keeps the GIL. After a `kill` that follows, it is where that stood."""
-        return self._stacks.ask() if self.is_alive() else self._stacks.last_words()
+        return self._stacks.ask()
 
     def kill(self) -> str:
         if self._stacks.unanswered and self.is_alive():
-            self._process.send_signal(stacks.LAST_SIGNAL)
+            self._process.send_signal(last_words.LAST_SIGNAL)
             self._process.wait(stacks.ANSWER_WAIT)
         return self._process.kill()
 

@@ -15,8 +15,8 @@ from stepwell._transport.status import STATUS_BYTES, WorkerStatus
 
 class Connection:
     def __init__(self, descriptors: Sequence[int], settle_in: Callable[[], None]) -> None:
-        requests, replies, status_memory, memory, bell = descriptors
-        status = WorkerStatus(SharedMemory(status_memory).map(STATUS_BYTES))
+        requests, replies, self.status_file, memory, bell = descriptors
+        status = WorkerStatus(SharedMemory(self.status_file).map(STATUS_BYTES))
         self._channel, self._inbox = Channel(requests, replies), Inbox(requests, status.slot)
         self.writer = RowWriter(status, self._send, bell)
         self._worker = Worker(

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Protocol
 
+from stepwell._backends import last_words
 from stepwell._backends.base import Link, Shared
 from stepwell._transport.channel import Channel
 from stepwell._transport.inbox import PIPE_WRITTEN
 from stepwell._transport.memory import SharedMemory
 from stepwell._transport.messages import Reply, Request
-from stepwell._transport.status import STATUS_BYTES, WorkerStatus
+from stepwell._transport.status import WorkerStatus
 
 
 class Process(Protocol):
@@ -39,7 +40,8 @@ class ProcessLink(Link):
             status_memory = SharedMemory()
             theirs.callback(status_memory.close_descriptor)
             ours.callback(status_memory.close)
-            self.status = WorkerStatus(status_memory.map(STATUS_BYTES))
+            self._status_file = status_memory.map(last_words.FILE_BYTES)
+            self.status = WorkerStatus(self._status_file)
             ours.callback(self.status.detach)
             of_the_pool = shared.memory.descriptor, shared.bell.write_descriptor
             self._process = start((requests, replies, status_memory.descriptor, *of_the_pool))
@@ -68,7 +70,12 @@ class ProcessLink(Link):
         return self._process.is_alive()
 
     def stack(self) -> str:
-        return self._process.stack()
+        """Empty while an env keeps the GIL. After a `kill` that follows, it is where that stood."""
+        if self.is_alive():
+            return self._process.stack()
+        with suppress(ValueError):  # Another thread has closed the link.
+            return last_words.read(self._status_file)
+        return ""
 
     def kill(self) -> str:
         return self._process.kill()

@@ -3,7 +3,7 @@
 import sys
 from functools import partial
 
-from stepwell._backends import stacks
+from stepwell._backends import last_words, stacks
 from stepwell._backends.inheritance import Inheritance
 from stepwell._backends.process_connection import Connection
 from stepwell._engines import settings
@@ -13,9 +13,9 @@ from stepwell._sources.registry import import_registrations
 
 def main() -> None:
     inheritance, (stack_line, *of_connection) = Inheritance.receive()
-    stacks.dump_at_death(stack_line)
     yield_to_the_caller()
     connection = Connection(of_connection, partial(import_registrations, inheritance.registrations))
+    last_words.leave_at_crash(connection.status_file)
     stacks.answer_questions(stack_line, lambda: connection.writer.waits())
     inheritance.output.apply_in_worker(connection.forward)
     tell = partial(settings.tell, inheritance.token, inheritance.module_files)
@@ -23,5 +23,5 @@ def main() -> None:
     try:
         connection.serve()
     except Exception:  # Such as that of a successor's initializer.
-        stacks.leave_traceback(stack_line)
+        last_words.leave_traceback(connection.status_file)
         sys.exit(1)

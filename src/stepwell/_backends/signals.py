@@ -20,7 +20,7 @@ def _named(names: str) -> set[int]:
 
 # A program often installs its handler for one of these only once it has a pool to save.
 _SENT_TO_JOBS = _named("HUP INT QUIT TERM USR1 USR2 ALRM XCPU")
-# These report a fault of the process itself, or do not end it. The last is for `stacks`.
+# These report a fault of the process itself, or do not end it. The last is `last_words`'.
 _LEFT_ALONE = _named("SEGV BUS FPE ILL ABRT TRAP SYS CHLD CONT TSTP TTIN TTOU URG WINCH VTALRM")
 
 

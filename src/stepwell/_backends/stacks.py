@@ -2,16 +2,14 @@
 
 A signal would break a system call that the env waits in, and `faulthandler` reads the frames of
 running threads, which can crash. So a thread of the worker answers, under the GIL. An env that
-keeps the GIL can be looked at only as its worker dies: by a crash, or by `LAST_SIGNAL`.
+keeps the GIL can be looked at only as its worker dies, by its last words.
 """
 
 import _thread
 import contextlib
-import faulthandler
 import gc
 import os
 import select
-import signal
 import socket
 import sys
 import threading
@@ -19,13 +17,12 @@ import traceback
 from collections.abc import Callable
 from time import monotonic
 
+from stepwell._backends.last_words import MOST_THREADS
 from stepwell._backends.signals import all_blocked
 
-# Seldom used, and fatal without a core dump. The env never runs again after it.
-LAST_SIGNAL = signal.SIGVTALRM
 ANSWER_WAIT = 0.25
 _END = b"\0"
-_MOST_THREADS, _MOST_FRAMES, _MOST_BYTES = 8, 60, 1 << 16
+_MOST_FRAMES, _MOST_BYTES = 60, 1 << 16
 
 
 class StackReader:
@@ -50,28 +47,12 @@ class StackReader:
                     return answer
         return ""
 
-    def last_words(self) -> str:
-        with contextlib.suppress(OSError, EOFError):
-            while True:
-                self._read()
-        return self._unread.decode(errors="replace").partition("\nExtension modules:")[0].strip()
-
     def _read(self) -> str:
         if not (data := self._line.recv(_MOST_BYTES)):
             raise EOFError
         *answers, self._unread = (self._unread + data).split(_END)
         self.unanswered = max(self.unanswered - len(answers), 0)
         return answers[-1].decode(errors="replace").rstrip() if answers else ""
-
-
-def dump_at_death(line: int) -> None:
-    faulthandler.enable(line)
-    signal.signal(LAST_SIGNAL, signal.SIG_DFL)
-    faulthandler.register(LAST_SIGNAL, line, chain=True)
-
-
-def leave_traceback(line: int) -> None:
-    os.write(line, _encode(traceback.format_exc()))
 
 
 def _encode(text: str) -> bytes:
@@ -108,7 +89,7 @@ def _describe(main: int, waits: Callable[[], str]) -> str:
     places = {ident: list(traceback.walk_stack(frame)) for ident, frame in frames.items()}
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     lines = []
-    for ident in sorted(places, key=lambda ident: ident != main)[:_MOST_THREADS]:
+    for ident in sorted(places, key=lambda ident: ident != main)[:MOST_THREADS]:
         lines.append(f"{names.get(ident, 'A thread')} (most recent call last):\n")
         lines += traceback.StackSummary.extract(reversed(places[ident][:_MOST_FRAMES])).format()
     if awaited := waits():

@@ -54,7 +54,7 @@ class WorkerStatus:
     """The hot loop writes `cells` directly: a method call per env would show."""
 
     def __init__(self, memory: mmap.mmap | None = None) -> None:
-        page = memoryview(bytearray(STATUS_BYTES) if memory is None else memory)
+        page = memoryview(bytearray(STATUS_BYTES) if memory is None else memory)[:STATUS_BYTES]
         self.cells, self.slot = page[:_CELL_BYTES].cast("d"), page[_SLOT_START:].cast("q")
 
     def read(self) -> Activity:

@@ -1,0 +1,37 @@
+"""What a worker leaves as it dies: its stacks, or a traceback.
+
+It writes them to the file of its status, after the status. A pipe would not do: nobody may be
+reading, and once it was full the worker would hang in the middle of its crash.
+"""
+
+import faulthandler
+import mmap
+import os
+import signal
+import traceback
+
+from stepwell._transport.status import STATUS_BYTES
+
+# Seldom used, and fatal without a core dump. The env never runs again after it.
+LAST_SIGNAL = signal.SIGVTALRM
+# `faulthandler` writes up to 100 frames of 100 threads. Pages cost nothing until they are written.
+FILE_BYTES = STATUS_BYTES + (1 << 22)
+MOST_THREADS = 8
+
+
+def leave_at_crash(file: int) -> None:
+    os.lseek(file, STATUS_BYTES, os.SEEK_SET)
+    faulthandler.enable(file)
+    signal.signal(LAST_SIGNAL, signal.SIG_DFL)
+    faulthandler.register(LAST_SIGNAL, file, chain=True)
+
+
+def leave_traceback(file: int) -> None:
+    os.write(file, traceback.format_exc().encode(errors="replace"))
+
+
+def read(memory: mmap.mmap) -> str:
+    text = memory[STATUS_BYTES : memory.find(b"\0", STATUS_BYTES)].decode(errors="replace")
+    parts = text.partition("\nExtension modules:")[0].strip().split("\n\n")
+    surplus = [part for part in parts if part.startswith("Thread 0x")][MOST_THREADS:]
+    return "\n\n".join(part for part in parts if part not in surplus)
