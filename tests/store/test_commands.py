@@ -161,7 +161,7 @@ def test_show_on_a_store_with_no_episode_yet(tmp_path, capsys):
         (f"run {'x' * 300}", "there is no env"),
         (f"run {'x' * 300}:make", "there is no module"),
         (f"show {'x' * 300}", "File name too long"),
-        ("show a\0b", "null byte"),
+        ("show a\0b", "embedded null"),
         (f"show store --episode {10**20}", "there is no episode"),
         ("show store --agent a", "Add --episode"),
         ("show nowhere", "nowhere does not exist"),
