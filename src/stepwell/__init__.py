@@ -17,17 +17,17 @@ from stepwell._errors import (
     WorkerDied,
 )
 from stepwell._parallel import parallel_map
-from stepwell._pool.envs import Envs
-from stepwell._pool.pool import Pool
 from stepwell._transport.spaces import ObjectSpace
 
 # Every worker imports this package before it can build an env, and needs none of these.
 _LOADED_AT_FIRST_USE = {
     "Decision": "_episodes.policy",
+    "Envs": "_pool.envs",
     "Episode": "_episodes.episode",
     "EpisodeStore": "_episodes.store.reader",
     "Evaluation": "_episodes.evaluation",
     "MultiAgentPool": "_agents.pool",
+    "Pool": "_pool.pool",
     "Rollout": "_episodes.rollouts",
     "collect": "_episodes.collect",
     "evaluate": "_episodes.evaluate",
@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from stepwell._episodes.policy import Decision
     from stepwell._episodes.rollouts import Rollout, rollouts
     from stepwell._episodes.store.reader import EpisodeStore
+    from stepwell._pool.envs import Envs
+    from stepwell._pool.pool import Pool
 else:
 
     def __getattr__(name: str) -> object:

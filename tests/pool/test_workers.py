@@ -1,5 +1,6 @@
 """What a worker process takes over from the caller, and what it does not."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -59,10 +60,18 @@ def test_a_script_needs_no_main_guard(tmp_path):
 
 
 def test_import_loads_nothing_heavy():
-    code = "import sys, stepwell; print(*sys.modules)"
+    code = "import sys; from stepwell import Pool; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"rich", "typer", "numba", "torch", "ray", "mujoco", "asyncio"}
-    assert not loaded & {"stepwell._agents", "stepwell._episodes"}  # Workers would wait for them.
+    assert not loaded & {"stepwell._agents", "stepwell._episodes"}
+
+
+def test_a_worker_loads_only_its_own_side_and_collects_garbage():
+    with stepwell.Pool("CartPole-v1", 1) as pool:
+        ((loaded, collects),) = pool.call(lambda env: ({*sys.modules}, gc.isenabled()))
+    unused = "_pool.driver", "_pool.envs", "_sources.compiled", "_agents", "_episodes"
+    assert not loaded & {f"stepwell.{name}" for name in unused}
+    assert collects
 
 
 class Draws(Counter):

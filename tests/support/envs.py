@@ -10,8 +10,6 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tests.support.processes import wait_until
-
 
 class Counter(gymnasium.Env):
     """Observes its steps since the reset, pays `gain` a step, and ends on step `length`."""
@@ -110,6 +108,8 @@ class Gate:
             time.sleep(0.002)
 
     def wait_until_reached(self):
+        from tests.support.processes import wait_until  # Spares each worker the import of psutil.
+
         wait_until(self._reached.exists)
 
     def open(self):

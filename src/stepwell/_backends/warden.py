@@ -18,12 +18,13 @@ from stepwell._backends.signals import all_blocked
 from stepwell._platform import LINUX, nameless_file
 
 # The path has to be right before anything can be imported. The warden is loaded as a file, since
-# to import it would import the package, and NumPy.
+# to import it would import the package, and NumPy. What the imports make lives to the end, so the
+# collector is spared from going through it: meanwhile, during steps, and at the exit.
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[4:]; "
+    "import gc, sys; sys.path[:] = sys.argv[4:]; "
     "from importlib.machinery import SourceFileLoader as Loader; "
     "exec(Loader('warden', sys.argv[3]).get_code(None), dict(__name__='__main__')); "
-    "from {} import main; main()"
+    "gc.disable(); from {} import main; gc.freeze(); gc.enable(); main()"
 )
 _WARDEN = str(Path(__file__).with_name("warden_main.py"))
 _REPORT_WAIT = 5.0

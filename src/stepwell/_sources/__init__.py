@@ -10,7 +10,6 @@ import gymnasium
 from stepwell import kernels
 from stepwell._errors import UsageError
 from stepwell._sources.base import PythonSource, Recipe, Source
-from stepwell._sources.compiled import kernel_source
 
 # The module whose `resolve(env_id, recipe)` handles the ids that start with each prefix.
 _MODULES_BY_PREFIX: dict[str, str] = {
@@ -47,6 +46,8 @@ def _resolve_one(env: Any, recipe: Recipe) -> Source:
         source: Source = importlib.import_module(f"{__name__}.{module}").resolve(env, recipe)
         return source
     if isinstance(env, kernels.Env):
+        from stepwell._sources.compiled import kernel_source  # Most workers can do without.
+
         return kernel_source(env, recipe.env_kwargs, repr(env))
     if callable(env):
         return PythonSource([partial(env, **recipe.env_kwargs)])
