@@ -2,6 +2,7 @@
 
 import shutil
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 from gymnasium import spaces
 
 import stepwell
-from tests.support.stores import Scripted, assert_same, play, reader_in_the_docs
+from stepwell._cli import main
+from tests.agents.games import TWO_ROLES, Comings
+from tests.support.stores import Scripted, assert_same, contents, play, reader_in_the_docs
 
 FIXTURES = Path(__file__).parent / "format_1"
 SEEDS = [1067599368, 1067599369]
@@ -65,6 +68,27 @@ def test_it_resumes(tmp_path):
     (folder / "episodes" / "00000001.npz").unlink()
     store = play(folder, Sampler, 2, policy=policy, resume=True)
     assert_same(store, [expected(0), expected(1)])
+
+
+def run_the_command(folder, resume):
+    job = ["CartPole-v1", "--episodes=3", "--seed=0", '--kwargs={"max_episode_steps": 5}']
+    assert main(["run", *job, "--backend=inline", f"--out={folder}", *["--resume"] * resume]) == 0
+
+
+def play_a_role(folder, resume):
+    world = partial(Comings, None)
+    with stepwell.MultiAgentPool(world, 1, roles=TWO_ROLES, backend="inline") as pool:
+        pool.set_fallback("stayer", lambda batch: [0] * len(batch))
+        stepwell.collect(pool.seat("others"), episodes=3, seed=0, store=folder, resume=resume)
+
+
+@pytest.mark.parametrize(("name", "job"), [("command", run_the_command), ("role", play_a_role)])
+def test_a_job_of_the_first_release_goes_on_as_if_unbroken(name, job, tmp_path):
+    folder = shutil.copytree(FIXTURES / name, tmp_path / "resumed")
+    job(folder, resume=True)
+    job(tmp_path / "unbroken", resume=False)
+    assert contents(FIXTURES / name).items() < contents(folder).items()
+    assert_same(stepwell.EpisodeStore(folder), stepwell.EpisodeStore(tmp_path / "unbroken"))
 
 
 def test_format_1_is_still_written_as_it_was(tmp_path):
