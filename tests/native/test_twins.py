@@ -122,6 +122,8 @@ INFOS = [{}] * 4 + [
     {"".join("ab"): np.float32(1), "c": np.uint8(2), "d": np.True_, "e": np.float64(1)},
     *({"a": value} for value in (2**64, np.float16(1), np.str_("x"), Number(1), np.ones(2), None)),
     *({f"key {k}": k for k in range(count)} for count in (40, 64, 70)),
+    *({"ram": np.arange(256, dtype=np.uint8)[cut], "b": 1} for cut in np.s_[:1, :255, :, ::2, :0]),
+    {f"ram {k}": np.full(255, k, np.uint8) for k in range(9)},
     {"k" * 3000: 1},
     {1: 2},
     OrderedDict(a=1),

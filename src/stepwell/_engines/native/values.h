@@ -78,6 +78,19 @@ static Verdict write_leaf(void *context, Py_ssize_t leaf, PyObject *value) {
 
 /* Infos, as the records of pickling.py */
 
+static bool is_short_bytes(PyObject *value) {
+    PyArrayObject *array = (PyArrayObject *)value;
+    return PyArray_CheckExact(value) && PyArray_TYPE(array) == NPY_UINT8 &&
+           PyArray_NDIM(array) == 1 && PyArray_IS_C_CONTIGUOUS(array) &&
+           0 < PyArray_DIM(array, 0) && PyArray_DIM(array, 0) < 256;
+}
+
+/* As `_type_in_record`. Python has one object for each number this small. */
+static PyObject *type_in_record(PyObject *value) {
+    return is_short_bytes(value) ? PyLong_FromSsize_t(PyArray_DIM((PyArrayObject *)value, 0))
+                                 : Py_NewRef(Py_TYPE(value));
+}
+
 /* `items` are the keys and then the values. The format is borrowed, and None if there is none. */
 static PyObject *find_format(Stepper *self, PyObject **items, Py_ssize_t count) {
     for (Py_ssize_t i = 0; i < FORMATS; i++) {
@@ -86,16 +99,17 @@ static PyObject *find_format(Stepper *self, PyObject **items, Py_ssize_t count) 
         PyObject *known = PyTuple_GET_ITEM(format, 0);
         bool matches = PyTuple_GET_SIZE(known) == 2 * count;
         for (Py_ssize_t k = 0; matches && k < count; k++) {
-            PyObject *key = PyTuple_GET_ITEM(known, k);
+            PyObject *key = PyTuple_GET_ITEM(known, k), *type = type_in_record(items[count + k]);
             matches = (key == items[k] || !PyUnicode_Compare(key, items[k])) &&
-                      PyTuple_GET_ITEM(known, count + k) == (PyObject *)Py_TYPE(items[count + k]);
+                      PyTuple_GET_ITEM(known, count + k) == type;
+            Py_DECREF(type);
         }
         if (matches) return format;
     }
     PyObject *known = PyTuple_New(2 * count);
     if (!known) return NULL;
     for (Py_ssize_t k = 0; k < 2 * count; k++)
-        PyTuple_SET_ITEM(known, k, Py_NewRef(k < count ? items[k] : (PyObject *)Py_TYPE(items[k])));
+        PyTuple_SET_ITEM(known, k, k < count ? Py_NewRef(items[k]) : type_in_record(items[k]));
     PyObject *record = PyObject_CallObject(self->record_format, known), *format = record;
     if (record && record != Py_None) {
         format = Py_BuildValue("ONN", known, PyObject_GetAttrString(record, "header"),
@@ -111,9 +125,10 @@ static Verdict write_values(Stepper *self, const Target *to, PyObject **items, P
     PyObject *format = find_format(self, items, count);
     if (!format || format == Py_None) return format ? ODD : ERROR;
     PyObject *header = PyTuple_GET_ITEM(format, 1);
-    const char *sizes = PyBytes_AS_STRING(PyTuple_GET_ITEM(format, 2));
-    Py_ssize_t size = PyBytes_GET_SIZE(header);
-    if (size + 8 * count > to->frame->info_data.row_bytes) return ODD;
+    const uint8_t *sizes = (uint8_t *)PyBytes_AS_STRING(PyTuple_GET_ITEM(format, 2));
+    Py_ssize_t size = PyBytes_GET_SIZE(header), total = size;
+    for (Py_ssize_t k = 0; k < count; k++) total += sizes[k];
+    if (total > to->frame->info_data.row_bytes) return ODD;
     char *slot = memcpy(row_of(&to->frame->info_data, to->row), PyBytes_AS_STRING(header), size);
     for (Py_ssize_t k = 0; k < count; size += sizes[k++]) {
         PyObject *value = items[count + k];
@@ -125,6 +140,8 @@ static Verdict write_values(Stepper *self, const Target *to, PyObject **items, P
             int overflow;
             memcpy(slot + size, &(int64_t){PyLong_AsLongLongAndOverflow(value, &overflow)}, 8);
             if (overflow) return ODD;
+        } else if (PyArray_CheckExact(value)) {
+            memcpy(slot + size, PyArray_DATA((PyArrayObject *)value), sizes[k]);
         } else {
             PyArray_ScalarAsCtype(value, slot + size);
         }
@@ -148,7 +165,7 @@ static Verdict write_record(Stepper *self, const Target *to, PyObject *info) {
         PyObject *value = items[count + k];
         bool is_number =
             PyFloat_Check(value) || PyLong_Check(value) || PyArray_IsScalar(value, Generic);
-        if (!PyUnicode_CheckExact(items[k]) || !is_number) verdict = ODD;
+        if (!PyUnicode_CheckExact(items[k]) || !(is_number || is_short_bytes(value))) verdict = ODD;
     }
     if (verdict == USUAL) verdict = write_values(self, to, items, count);
     Py_DECREF(own);
