@@ -1,7 +1,5 @@
 """The Atari games give what Gymnasium's wrappers give."""
 
-import math
-
 import ale_py
 import gymnasium
 import numpy as np
@@ -12,7 +10,6 @@ import stepwell
 from integration.engines.reference import assert_close
 from stepwell._engines.atari.env import AtariEnv
 from stepwell._engines.atari.options import Options
-from stepwell._engines.atari.resize import period_of_weights
 
 gymnasium.register_envs(ale_py)
 GAMES = sorted(spec.name for spec in gymnasium.registry.values() if spec.namespace == "ALE")
@@ -113,21 +110,10 @@ def test_options(kwargs):
     ],
 )
 def test_the_native_pass_gives_the_pixels_of_its_twin(rom, kwargs, monkeypatch):
-    """Where an average ends in .5, the twin's rounding depends on how NumPy's BLAS adds."""
     native = AtariEnv(rom, Options(**kwargs))
     monkeypatch.setenv("STEPWELL_PURE_PYTHON", "1")
     twin = AtariEnv(rom, Options(**kwargs))
-    screen, channels = twin._screens._planes, 1 if kwargs.get("gray_scale", True) else 3
-    down, across = (
-        np.kron(np.eye(math.gcd(*sizes)), period_of_weights(*sizes))
-        for sizes in zip(screen.shape[1:], twin.observation_space.shape[1:], strict=True)
-    )
-
-    def assert_same(ours, theirs):
-        assert_close(ours, theirs, "a pixel", tolerance=1)
-        is_tie = abs(down @ screen @ across.T % 1 - 0.5) < 1e-4
-        np.testing.assert_array_equal(ours[-channels:][~is_tie], theirs[-channels:][~is_tie])
-
+    assert_same = np.testing.assert_array_equal
     assert_same(native.reset(seed=0)[0], twin.reset(seed=0)[0])
     for action in np.random.default_rng(0).integers(twin.action_space.n, size=200):
         (ours, *_), (theirs, _, terminated, truncated, _) = native.step(action), twin.step(action)

@@ -25,17 +25,19 @@ static bool unpack(PyObject *const *given, Py_ssize_t count, PyArrayObject **arr
     return fit;
 }
 
-/* paint(numbers, palette, painted_numbers, planes): False if the palette lacks a colour. */
+/* paint(numbers, palette, painted_numbers, planes, stale), which marks the lines that it paints as
+ * stale. False if the palette lacks a colour. */
 static PyObject *paint(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
-    PyArrayObject *arrays[4];
-    if (!unpack(given, count, arrays, 4)) return NULL;
+    PyArrayObject *arrays[5];
+    if (!unpack(given, count, arrays, 5)) return NULL;
     const uint8_t *numbers = PyArray_DATA(arrays[0]);
     const int16_t *palettes = PyArray_DATA(arrays[1]);
     uint8_t *painted = PyArray_DATA(arrays[2]), *planes = PyArray_DATA(arrays[3]);
     npy_intp width = PyArray_DIM(arrays[0], 1), size = PyArray_SIZE(arrays[0]);
-    bool known = true;
+    bool *stale = PyArray_DATA(arrays[4]), known = true;
     for (npy_intp line = 0; line < size; line += width) {
         if (!memcmp(numbers + line, painted + line, width)) continue;
+        stale[line / width] = true;
         int signs = 0;
         for (npy_intp channel = 0; channel < PyArray_DIM(arrays[1], 0); channel++) {
             const int16_t *palette = palettes + 256 * channel;
@@ -76,7 +78,7 @@ static Span merge_line(const uint8_t *one, const uint8_t *other, uint8_t *merged
     return changed;
 }
 
-/* Rounds once, as the matrix products of resize.py do. That decides an average that ends in .5. */
+/* Rounds once, as resize.py does. That decides an average that ends in .5. */
 static float add_product(float sum, float one, float other) {
     return (float)((double)one * other + sum);
 }
@@ -106,14 +108,16 @@ static void shrink_line(const uint8_t *screen, npy_intp width, Cover down, const
     }
 }
 
-/* merge_and_stack(last, before_last, merged, down, across, stack), where the stack's newest frame
- * is `merged` resized, before and after. `last` may be `merged` itself. */
+/* merge_and_stack(last, before_last, merged, down, across, stack, stale), where the stack's newest
+ * frame is `merged` resized, before and after. It merges only the stale lines. `last` may be
+ * `merged` itself. */
 static PyObject *merge_and_stack(PyObject *Py_UNUSED(module), PyObject *const *given,
                                  Py_ssize_t count) {
-    PyArrayObject *arrays[6];
-    if (!unpack(given, count, arrays, 6)) return NULL;
+    PyArrayObject *arrays[7];
+    if (!unpack(given, count, arrays, 7)) return NULL;
     const uint8_t *last = PyArray_DATA(arrays[0]), *before_last = PyArray_DATA(arrays[1]);
     uint8_t *merged = PyArray_DATA(arrays[2]), *stack = PyArray_DATA(arrays[5]);
+    bool *stale = PyArray_DATA(arrays[6]);
     npy_intp channels = PyArray_DIM(arrays[2], 0);
     npy_intp height = PyArray_DIM(arrays[2], 1), width = PyArray_DIM(arrays[2], 2);
     npy_intp lines = PyArray_DIM(arrays[5], 1), columns = PyArray_DIM(arrays[5], 2);
@@ -129,7 +133,8 @@ static PyObject *merge_and_stack(PyObject *Py_UNUSED(module), PyObject *const *g
     for (npy_intp plane = 0; plane < channels * height * width; plane += height * width) {
         Span changes[MOST_PIXELS];
         for (npy_intp y = 0, at = plane; y < height; y++, at += width)
-            changes[y] = merge_line(last + at, before_last + at, merged + at, width);
+            changes[y] = stale[y] ? merge_line(last + at, before_last + at, merged + at, width)
+                                  : (Span){width, 0};
         for (npy_intp line = 0; line < lines; line++, result += columns) {
             Span changed = {width, 0};
             for (npy_intp y = down[line].covered.start; y < down[line].covered.stop; y++)
@@ -139,6 +144,7 @@ static PyObject *merge_and_stack(PyObject *Py_UNUSED(module), PyObject *const *g
                 shrink_line(merged + plane, width, down[line], across, changed, result, columns);
         }
     }
+    if (last != merged) memset(stale, false, height);
     Py_RETURN_NONE;
 }
 

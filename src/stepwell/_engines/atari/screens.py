@@ -18,6 +18,8 @@ def screens_of(ale: Any, options: Options) -> "Screens":
 
 
 class Screens:
+    """An observation is `stack` itself, which the pool copies before it asks for the next."""
+
     def __init__(self, ale: Any, options: Options) -> None:
         self._channels = channels = 1 if options.gray_scale else 3
         self._size, screen = (options.img_height, options.img_width), tuple(ale.getScreenDims())
@@ -38,12 +40,12 @@ class Screens:
         self._push()
         frames = self.stack.reshape(-1, self._channels, *self._size)
         frames[:-1] = frames[-1]
-        return self.stack.copy()
+        return self.stack
 
     def advance(self) -> Array:
         """The observation after a step. Sprites flicker, so it has the maximum of two screens."""
         self._push()
-        return self.stack.copy()
+        return self.stack
 
     def _forget_before_last(self) -> None:
         self._grabbed[_BEFORE_LAST].fill(0)
@@ -75,13 +77,15 @@ class NativeScreens(Screens):
         self._painted = list(np.zeros((2, channels, height, width), np.uint8))
         self._painted_numbers = list(np.zeros((2, height, width), np.uint8))
         self._merged = self._last = np.zeros_like(self._painted[_LAST])
+        self._stale = np.zeros(height, np.bool_)  # The lines of `_merged` to work out again.
         self._down = period_of_weights(height, options.img_height)
         self._across = period_of_weights(width, options.img_width)
 
     def grab(self, frames_left: int) -> None:
         numbers, planes = self._numbers, self._painted[frames_left]
         self._grab_numbers(numbers)
-        while not self._paint(numbers, self._palette, self._painted_numbers[frames_left], planes):
+        painted = self._painted_numbers[frames_left]
+        while not self._paint(numbers, self._palette, painted, planes, self._stale):
             super().grab(_LAST)
             self._palette[:, numbers] = self._planes
         if frames_left == _LAST:
@@ -90,8 +94,9 @@ class NativeScreens(Screens):
     def _forget_before_last(self) -> None:
         self._painted[_BEFORE_LAST].fill(0)
         self._painted_numbers[_BEFORE_LAST].fill(0)
+        self._stale.fill(True)
 
     def _push(self) -> None:
         screens = self._last, self._painted[_BEFORE_LAST], self._merged
-        self._merge_and_stack(*screens, self._down, self._across, self.stack)
+        self._merge_and_stack(*screens, self._down, self._across, self.stack, self._stale)
         self._last = self._merged  # For a step that ends before its last frame.
