@@ -47,7 +47,7 @@ class WorkerDied(EnvError):
 
 
 class EnvTimeout(EnvError):
-    """An env ran past its time limit, so its worker was killed."""
+    """An env ran past its time limit. Its worker was killed, or its `async def` call cancelled."""
 
 
 class SeatError(Error):

@@ -13,7 +13,8 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import compress
 from types import FrameType
 from typing import Any, Self, TypeVar
@@ -164,3 +165,14 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextmanager
+def all_blocked() -> Iterator[None]:
+    """A process or thread that is started meanwhile begins with every signal blocked."""
+    before = _signal.pthread_sigmask(_signal.SIG_BLOCK, [])
+    try:
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)
+        yield
+    finally:
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, before)

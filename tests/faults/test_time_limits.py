@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 import stepwell
-from stepwell._pool import clock, shutdown
+from stepwell._pool import shutdown
+from stepwell._transport import clock
 from tests.support.envs import Counter, Gate, Scripted, freeze
 from tests.support.processes import started_script
 

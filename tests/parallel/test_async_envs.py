@@ -139,7 +139,7 @@ def test_a_crash_is_blamed_on_the_env_that_ran_and_not_on_one_that_waited():
 def test_a_timeout_names_the_env_and_what_it_awaits():
     with stepwell.Pool([Faulty, Hanging, Faulty], workers=1, step_timeout=1) as pool:
         pool.reset()
-        with pytest.raises(stepwell.EnvTimeout, match=r"while env 1 was in step") as caught:
+        with pytest.raises(stepwell.EnvTimeout, match=r"env 1 timed out in step") as caught:
             pool.step([0, 1, 0])
     assert "await asyncio.Event().wait()" in str(caught.value)
 

@@ -16,11 +16,11 @@ from stepwell._agents.cast import Role
 from stepwell._agents.records import Status, lay_out
 from stepwell._agents.role_rows import RoleRows
 from stepwell._batch import Batch
-from stepwell._pool.clock import RunningClock
 from stepwell._pool.faults import Fault
 from stepwell._pool.pool import Pool
 from stepwell._pool.waiting import NO_NEWS_SEEN, Awaited, Wait
 from stepwell._signals import CriticalSection, DeferredSignals
+from stepwell._transport.clock import RunningClock
 from stepwell._transport.messages import Op
 from stepwell._transport.spaces import Array, count_nonzero
 

@@ -8,8 +8,6 @@ but an env's children would inherit that.
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from stepwell._platform import handled_signals
 
@@ -28,17 +26,6 @@ def handled_here() -> set[int]:
     valid = {int(number) for number in signal.valid_signals()}
     in_python = {number for number in valid if callable(signal.getsignal(number))}
     return ((in_python | handled_signals(os.getpid())) & valid) - _LEFT_ALONE
-
-
-@contextmanager
-def all_blocked() -> Iterator[None]:
-    """A process or thread that is started meanwhile begins with every signal blocked."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def outlive(handled: set[int], caller: int | None) -> None:

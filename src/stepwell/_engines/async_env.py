@@ -1,85 +1,127 @@
-"""Calls an env whose `reset` or `step` is `async def`, through whatever wrappers it has.
+"""Calls an env whose methods are `async def`, through whatever wrappers and adapters it has.
 
 An ordinary wrapper, such as the time limit of `gymnasium.make`, needs the result of the call
-beneath it and cannot await one. So such wrappers run in a thread of their own, which sleeps while
-the env's coroutine runs in the worker's event loop.
+beneath it and cannot await one. So does the adapter of another library's env. They run in a thread
+of their own, which sleeps while the env's coroutine runs in the worker's event loop.
 """
 
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import gymnasium
+from stepwell._errors import UsageError
 
 if TYPE_CHECKING:  # Few envs need these, and every worker would pay for the import.
     from asyncio import AbstractEventLoop
     from concurrent.futures import Future
 
-_METHODS = ("reset", "step")
+Work: TypeAlias = Coroutine[Any, Any, Any]
+
+_MAIN_METHODS = ("reset", "step")
+_METHODS = (*_MAIN_METHODS, "seed", "state", "last", "observe")  # Adapters call these meanwhile.
+_LIBRARIES = ("gymnasium", "gym", "pettingzoo", "gem", "textarena")
+
+_this_thread = threading.local()
+
+
+@contextmanager
+def waiting_by(wait: Callable[[Work], Any] | None) -> Iterator[None]:
+    """Meanwhile, this is how the thread gets the result of a method that was made to block."""
+    earlier, _this_thread.wait = getattr(_this_thread, "wait", None), wait
+    try:
+        yield
+    finally:
+        _this_thread.wait = earlier
+
+
+class _Blocking:
+    """In place of an `async def` method. To the env's own coroutines it still is one."""
+
+    def __init__(self, method: Callable[..., Work]) -> None:
+        self.__wrapped__ = method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        work, wait = self.__wrapped__(*args, **kwargs), getattr(_this_thread, "wait", None)
+        with waiting_by(None):
+            return wait(work) if wait else work
+
+
+def make_blocking(env: Any, *, is_awaited: bool = False) -> set[str]:
+    """Let plain code call the env's `async def` methods, and return their names.
+
+    If its caller awaits it, the outermost layer stays as it is.
+    """
+    names, layers = set(), list(_layers(env))
+    for name in _METHODS:
+        for layer in layers:
+            method = getattr(layer, "__dict__", {}).get(name) or getattr(type(layer), name, None)
+            if isinstance(method, _Blocking) or inspect.iscoroutinefunction(method):
+                names.add(name)
+                if not (isinstance(method, _Blocking) or (layer is env and is_awaited)):
+                    _replace(layer, name)
+                break
+    return names
+
+
+def _replace(layer: Any, name: str) -> None:
+    if not hasattr(layer, "__dict__"):
+        kind = type(layer).__name__
+        raise UsageError(f"{kind}.{name} is `async def`, so {kind} cannot have __slots__.")
+    vars(layer)[name] = _Blocking(getattr(layer, name))
 
 
 def _layers(env: Any) -> Iterator[Any]:
-    yield env
-    while isinstance(env, gymnasium.Wrapper):
-        env = env.env
+    """An object of another kind that holds an env may well run its coroutines by itself."""
+    while env is not None:
         yield env
+        fields = getattr(env, "__dict__", {})
+        inner = fields.get("env", fields.get("aec_env")) if _is_wrapper(type(env)) else None
+        env = fields.get("_real", inner)
 
 
-def _outermost_async_layer(env: Any, name: str) -> Any:
-    layers = (each for each in _layers(env) if inspect.iscoroutinefunction(getattr(each, name)))
-    return next(layers, None)
-
-
-def is_async(env: Any) -> bool:
-    return any(_outermost_async_layer(env, name) is not None for name in _METHODS)
+def _is_wrapper(kind: type) -> bool:
+    return any(
+        "wrapper" in base.__name__.lower() and base.__module__.partition(".")[0] in _LIBRARIES
+        for base in kind.__mro__
+    )
 
 
 class AsyncEnv:
-    """`watch` is put around each coroutine of the env's."""
+    """`names` are from `make_blocking`. `watch` is put around each coroutine of the env's."""
 
     def __init__(
-        self,
-        env: Any,
-        loop: "AbstractEventLoop",
-        watch: Callable[[Awaitable[Any]], Awaitable[Any]],
+        self, env: Any, names: set[str], loop: "AbstractEventLoop", watch: Callable[[Work], Work]
     ) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
-        self.latest: Awaitable[Any] | None = None
         self._env, self._loop, self._watch = env, loop, watch
-        self._worker_thread = threading.get_ident()
-        self._wrapped: set[str] = set()
+        self._in_thread = {
+            name
+            for name in _MAIN_METHODS
+            if (name in names or names.difference(_MAIN_METHODS))
+            and not inspect.iscoroutinefunction(getattr(env, name))
+        }
         self._thread = ThreadPoolExecutor(1, "stepwell-wrappers")  # Starts when it is first used.
-        for name in _METHODS:
-            layer = _outermost_async_layer(env, name)
-            if layer is not None and layer is not env:
-                setattr(layer, name, partial(self._block_on, getattr(layer, name)))
-                self._wrapped.add(name)
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         method = partial(getattr(self._env, name), *args, **kwargs)
-        if name in self._wrapped:
-            return await self._loop.run_in_executor(self._thread, method)
-        return await self._watched(method)
+        if name in self._in_thread:
+            in_thread = waiting_by(self._wait)(method)
+            return await self._loop.run_in_executor(self._thread, in_thread)
+        return await self._watch(_result_of(method))
 
     def release(self) -> None:
         self._thread.shutdown(wait=False)
 
-    async def _watched(self, method: Callable[[], Any]) -> Any:
-        self.latest = _result_of(method)
-        return await self._watch(self.latest)
-
-    def _block_on(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _wait(self, work: Work) -> Any:
         from asyncio import run_coroutine_threadsafe
         from concurrent.futures import Future
 
-        work = self._watched(partial(method, *args, **kwargs))
-        if threading.get_ident() == self._worker_thread:  # The caller's own `call` has led here.
-            return self._loop.run_until_complete(work)
         outcome: Future[Any] = Future()
-        run_coroutine_threadsafe(_deliver(work, outcome), self._loop)
+        run_coroutine_threadsafe(_deliver(self._watch(work), outcome), self._loop)
         return outcome.result()
 
 
@@ -88,7 +130,7 @@ async def _result_of(method: Callable[[], Any]) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-async def _deliver(work: Awaitable[Any], outcome: "Future[Any]") -> None:
+async def _deliver(work: Work, outcome: "Future[Any]") -> None:
     try:
         outcome.set_result(await work)
     except BaseException as error:  # Left to its task, a SystemExit would stop the event loop.

@@ -73,6 +73,7 @@ class RowWriter:
         # descriptor that it is given is readable.
         self.unfinished: Callable[[int | None], None] | None = None
         self.waits: Callable[[], str] = str  # Says where they stand.
+        self.wait_for: Callable[[Any], Any] | None = None  # Runs a coroutine beside them.
         self.seconds_held_up = 0.0  # In all, while envs that await something could not go on.
         self._runner: asyncio.Runner | None = None
         self._send = send
@@ -101,7 +102,7 @@ class RowWriter:
     def awaited(self, result: Any) -> Any:
         """The result of an env's method, which may be `async def`."""
         if isinstance(result, CoroutineType):
-            return self.event_loop.run_until_complete(result)
+            return (self.wait_for or self.event_loop.run_until_complete)(result)
         return result
 
     def detach(self) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium.spaces import Box, Space
 
 from stepwell._engines import gl_contexts, settings
+from stepwell._engines.async_env import waiting_by
 from stepwell._engines.base import RowWriter
 from stepwell._engines.global_rng import IsolatedGlobals
 from stepwell._errors import SpacesDiffer, UsageError
@@ -124,7 +125,8 @@ class Roster:
         # Opened anew for each env, so that neighbours share nothing that a factory captured.
         factory = self._factories[row].open(renew_classes=True)
         isolated = self._isolation(row) if self._isolate_rng else None
-        env = isolated.around(factory)() if isolated else factory()
+        with waiting_by(self._writer.awaited):
+            env = isolated.around(factory)() if isolated else factory()
         identity = self._claim(env)
         settings.compare()
         gl_contexts.keep_apart()

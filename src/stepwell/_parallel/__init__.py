@@ -10,7 +10,7 @@ from stepwell._errors import EnvTimeout, UsageError, WorkerDied
 from stepwell._parallel.jobs import Death, Job, Runner, open_outcome, pack, plain_function, spell
 from stepwell._platform import LONGEST_SLEEP, usable_cores
 from stepwell._pool.arguments import check_count, check_seconds
-from stepwell._pool.clock import RunningClock
+from stepwell._transport.clock import RunningClock
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -3,8 +3,8 @@
 from time import monotonic
 
 from stepwell._pool.arguments import check_seconds
-from stepwell._pool.clock import RunningClock
-from stepwell._transport.status import Activity, Doing
+from stepwell._transport.clock import RunningClock
+from stepwell._transport.status import Activity, Doing, Limit
 
 _LIMIT_OF = {
     Doing.STEPPING: "step_timeout",
@@ -24,6 +24,11 @@ class Deadlines:
     def __init__(self, **limits: float | None) -> None:
         checked = {name: check_seconds(seconds, name) for name, seconds in limits.items()}
         self.limits = {name: seconds for name, seconds in checked.items() if seconds is not None}
+        self.by_doing = {
+            doing: Limit(name, self.limits[name])
+            for doing, name in _LIMIT_OF.items()
+            if name in self.limits
+        }
         self._clock = RunningClock(ticks_itself=bool(self.limits))
         self._silent_since: dict[int, tuple[Activity, float]] = {}
 
@@ -34,10 +39,8 @@ class Deadlines:
         """Name the limit that the worker is past, if any. `owes`: a request waits for it."""
         if activity.doing in _LEAST_SILENCE:
             return self._too_silent(worker, activity) if owes else None
-        name = _LIMIT_OF.get(activity.doing)
-        if name in self.limits and self._clock.since(activity.since) > self.limits[name]:
-            return f"{name}={self.limits[name]:g}"
-        return None
+        limit = self.by_doing.get(activity.doing)
+        return str(limit) if limit and self._clock.since(activity.since) > limit.seconds else None
 
     def close(self) -> None:
         self._clock = RunningClock(ticks_itself=False)

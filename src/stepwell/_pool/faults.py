@@ -31,6 +31,10 @@ class Fault:
 
     @classmethod
     def raised(cls, row: int, failure: Failure) -> "Fault":
+        if failure.timed_out:
+            headline = f"timed out in {failure.doing.label} ({failure.summary}), and was cancelled"
+            detail = failure.traceback and f"Where it waited:\n{failure.traceback}"
+            return cls(EnvTimeout, "{env} " + headline, row, detail, failure)
         headline = f"{{env}} failed in {failure.doing.label}: {failure.summary}"
         if failure.doing is Doing.INITIALIZING:
             headline = f"the initializer failed: {failure.summary}"

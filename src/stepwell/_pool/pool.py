@@ -54,7 +54,8 @@ class Pool(View):
         backend: "process", "thread", "inline" or "ray". By default the best for the env.
         autoreset: Whether an env whose episode ends is reset in the same step.
         on_error: "raise", or "restart" to build a failed env again and cut its episode.
-        step_timeout: Seconds that one env's own step may take before its worker is killed.
+        step_timeout: Seconds that one env's own step may take. Then its worker is killed, or
+            the step alone is cancelled if it is `async def`.
         reset_timeout: The same for its construction or reset.
         call_timeout: The same for `call`, `get_attr`, `set_attr` and `render`.
         stall_after: Seconds of waiting before a `StallWarning`. None is silent.
@@ -110,6 +111,7 @@ class Pool(View):
             action_space,
             isolate_rng,
             reward_shape,
+            deadlines.by_doing,
         )
         source = resolve(env, recipe)
         count = _count_envs(len(env) if is_list else None, num_envs)  # type: ignore[arg-type]

@@ -255,12 +255,11 @@ class Supervisor:
         doing, row, since, _ = link.status.read()
         if doing in (Doing.STARTING, Doing.WAITING):
             return f"Worker {worker} is in none of its envs: starting, or stopped."
+        seconds = max(monotonic() - since, 0.0)
         if doing is Doing.INITIALIZING:
-            return f"Worker {worker} has been in {doing.label} for {monotonic() - since:.3g} s."
+            return f"Worker {worker} has been in {doing.label} for {seconds:.3g} s."
         who = "its envs" if row == WHOLE_BLOCK else awaited.name(self.blocks.ranges[worker][row])
-        return (
-            f"Worker {worker} has been in {doing.label} of {who} for {monotonic() - since:.3g} s."
-        )
+        return f"Worker {worker} has been in {doing.label} of {who} for {seconds:.3g} s."
 
     # The end
 

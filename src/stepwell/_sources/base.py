@@ -18,6 +18,7 @@ from stepwell._sources.foreign import as_gymnasium, with_spaces
 from stepwell._sources.shared_data import SharingPickler
 from stepwell._sources.thread_gate import ThreadGate
 from stepwell._transport.pickling import Sealed, ValuePickler, seal
+from stepwell._transport.status import Doing, Limit
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Recipe:
     action_space: Space[Any] | None = None
     isolate_rng: bool | None = None
     reward_shape: tuple[int, ...] = ()
+    limits: Mapping[Doing, Limit] = field(default_factory=dict)
     gate: ThreadGate | None = None
     on_this_machine: bool = False  # The workers are processes that can open the caller's files.
 
@@ -107,6 +109,7 @@ class PythonSource(Source):
         factories = [sealed(0)] * len(rows) if shared else [sealed(row) for row in rows]
         return partial(
             AwaitingLoop,
+            limits=recipe.limits,
             factories=factories,
             isolate_rng=recipe.isolate_rng,
             seeds=seeds,

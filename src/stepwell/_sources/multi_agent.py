@@ -4,6 +4,7 @@ from typing import Any
 
 import gymnasium
 
+from stepwell._engines.async_env import make_blocking
 from stepwell._errors import UsageError
 from stepwell._sources import ai_economist, pettingzoo
 from stepwell._sources.game import Game
@@ -26,6 +27,7 @@ def has_several_agents(made: Any) -> bool:
 
 
 def as_game(made: Any) -> Game:
+    make_blocking(made)  # Finding its agents and spaces can take a reset.
     if is_game(made):
         return DictGame(KagglePlayers(made))
     if pettingzoo.is_turn_based(made):

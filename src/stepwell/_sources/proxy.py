@@ -21,9 +21,8 @@ class Proxy(gymnasium.Env[Any, Any]):
     def render(self, *args: Any, **kwargs: Any) -> Any:
         return self._real.render(*args, **kwargs) if hasattr(self._real, "render") else None
 
-    def close(self) -> None:
-        if hasattr(self._real, "close"):
-            self._real.close()
+    def close(self) -> Any:  # It may have to be awaited.
+        return self._real.close() if hasattr(self._real, "close") else None
 
     def __getattr__(self, name: str) -> Any:
         if name == "_real" or name.startswith("__") or name in _GYMNASIUM_FIELDS:

@@ -33,6 +33,10 @@ class Description:
     metadata: dict[str, Any]
 
 
+class Overdue(BaseException):
+    """Ends a cancelled `async def` call. It holds the limit, and where the call waited."""
+
+
 @dataclass(frozen=True)
 class Failure:
     """An exception of an env's. Its text always arrives; the object may not survive pickling."""
@@ -41,9 +45,13 @@ class Failure:
     summary: str
     traceback: str
     pickled: bytes | None
+    timed_out: bool = False  # The summary is then the limit.
 
     @classmethod
     def of(cls, error: BaseException, doing: Doing) -> "Failure":
+        if isinstance(error, Overdue):
+            limit, where = error.args
+            return cls(doing, limit, where, None, timed_out=True)
         try:
             pickled = dump_result(error)
         except Exception:

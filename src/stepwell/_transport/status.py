@@ -35,6 +35,15 @@ _LABELS = {
     Doing.PLAYING: "the policy",
 }
 
+
+class Limit(NamedTuple):
+    option: str  # The pool's.
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.option}={self.seconds:g}"
+
+
 # The cells of a status. The worker writes all but STOP, by which the caller calls its work off.
 DOING, ROW, SINCE, TICKET, STOP = range(5)
 _CELL_BYTES = 5 * 8
