@@ -29,6 +29,7 @@ _LOADED_AT_FIRST_USE = {
     "MultiAgentPool": "_agents.pool",
     "Pool": "_pool.pool",
     "Rollout": "_episodes.rollouts",
+    "acollect": "_episodes.acollect",
     "collect": "_episodes.collect",
     "evaluate": "_episodes.evaluate",
     "rollouts": "_episodes.rollouts",
@@ -36,6 +37,7 @@ _LOADED_AT_FIRST_USE = {
 
 if TYPE_CHECKING:
     from stepwell._agents.pool import MultiAgentPool
+    from stepwell._episodes.acollect import acollect
     from stepwell._episodes.collect import collect
     from stepwell._episodes.episode import Episode
     from stepwell._episodes.evaluate import evaluate
@@ -79,6 +81,7 @@ __all__ = [
     "StoreError",
     "UsageError",
     "WorkerDied",
+    "acollect",
     "collect",
     "evaluate",
     "kernels",

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, overload
 
-from stepwell._episodes.arguments import check_players, check_rules, check_wanted
+from stepwell._episodes.arguments import Wanted, check_players, check_rules, check_wanted
 from stepwell._episodes.episode import Episode
 from stepwell._episodes.plan import Plan, Seeds, Task
-from stepwell._episodes.play import Run
+from stepwell._episodes.play import Rules, Run
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.progress import counted
 from stepwell._episodes.store.folder import check_folder
@@ -96,7 +96,18 @@ def collect(
     check_players(envs, policy)
     wanted = check_wanted(envs, episodes, seed, group_size, tasks)
     rules = check_rules(envs, max_episode_steps, on_failure, min_batch, in_workers)
+    return play_and_keep(envs, policy, wanted, rules, store, resume, progress)
 
+
+def play_and_keep(
+    envs: Envs,
+    policy: Policy | None,
+    wanted: Wanted,
+    rules: Rules,
+    store: str | os.PathLike[str] | None,
+    resume: bool,
+    progress: bool,
+) -> Sequence[Episode]:
     def playing(
         indices: Sequence[int], seed: int | Sequence[int]
     ) -> AbstractContextManager[Iterable[tuple[int, list[Episode]]]]:

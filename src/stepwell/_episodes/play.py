@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic
 
 from stepwell._agents.seat import Seat
 from stepwell._episodes.in_workers import PlayersInWorkers
@@ -27,6 +27,7 @@ class Rules:
     records_failures: bool
     min_batch: int | None
     in_workers: bool
+    make_player: Callable[..., Player[Any]] = Player  # Unless `in_workers`.
 
 
 class Run(Generic[T]):
@@ -47,7 +48,8 @@ class Run(Generic[T]):
             assert isinstance(worlds, PoolWorlds)
             self._player = PlayersInWorkers(worlds, policy, make_recorder, limit)
         else:
-            self._player = Player(worlds, policy, make_recorder(envs), limit, rules.min_batch)
+            recorder = make_recorder(envs)
+            self._player = rules.make_player(worlds, policy, recorder, limit, rules.min_batch)
         self._schedule = _schedule(envs, set(worlds.world_of), indices, plan)
         self._playing: dict[int, Start] = {}  # By world.
         self._failures: Counter[int] = Counter()  # Of the episodes that are being tried again.

@@ -105,19 +105,13 @@ class Player(Generic[T]):
             self._all_ids if is_whole else batch.ids.copy()
         )  # The batch is the policy's to change.
         batch.episode_ids = self._indices.copy() if is_whole else self._indices[ids]
-        answer = self._policy(batch)
-        self._worlds.send(actions_of(answer), ids, starts)
-        self._recorder.note_answer(ids, steps, answer)
-        if is_whole:
-            self._steps += self._ones
-        else:
-            self._steps[ids] = steps + 1
+        self._decide(batch, ids, steps, starts)
 
     def receive(self) -> list[Ending]:
         """Wait for rows, and return the episodes that they end."""
         worlds = self._worlds
         try:
-            batch = worlds.receive(self._min_batch)
+            batch = self._next_batch()
         except EnvError as error:
             hit = self.playing.keys() & worlds.hit_by(error)
             if not hit:
@@ -138,6 +132,20 @@ class Player(Generic[T]):
 
     def close(self) -> None:
         """It holds nothing that outlives it."""
+
+    def _decide(self, batch: Batch, ids: Array, steps: Array, starts: Mapping[int, Start]) -> None:
+        self._act(self._policy(batch), ids, steps, starts)
+
+    def _act(self, answer: Any, ids: Array, steps: Array, starts: Mapping[int, Start]) -> None:
+        self._worlds.send(actions_of(answer), ids, starts)
+        self._recorder.note_answer(ids, steps, answer)
+        if steps is self._steps:
+            self._steps += self._ones
+        else:
+            self._steps[ids] = steps + 1
+
+    def _next_batch(self) -> Batch:
+        return self._worlds.receive(self._min_batch)
 
     def _take_in(self, batch: Batch) -> None:
         worlds, ids, truncated = self._worlds, batch.ids, batch.truncated

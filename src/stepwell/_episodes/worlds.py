@@ -5,8 +5,9 @@ has a row for each agent.
 """
 
 import copy
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,6 +21,8 @@ from stepwell._pool.faults import Fault
 from stepwell._pool.view import View
 from stepwell._signals import pass_on_if_from_handler
 from stepwell._transport.spaces import Array
+
+_POLL_SECONDS = 2e-3
 
 
 class Setback(NamedTuple):
@@ -51,6 +54,13 @@ class Worlds(ABC):
 
     def receive(self, least: int | None) -> Batch:
         return self.envs.recv() if least is None else self.envs._recv_at_least(least)
+
+    def receive_unless(self, until: Callable[[], bool]) -> Batch:
+        """The rows that come before `until`, perhaps none. There need be none in flight."""
+        batch = self.envs.recv(timeout=_POLL_SECONDS)
+        if not len(batch) and not until():  # A seat returns at once if it is its own move.
+            time.sleep(_POLL_SECONDS)
+        return batch
 
     @abstractmethod
     def send(self, actions: Any, ids: Array, starts: Mapping[int, Start]) -> None:
@@ -88,6 +98,9 @@ class PoolWorlds(Worlds):
     def __init__(self, view: View) -> None:
         super().__init__(view)
         self._flags = np.arange(2 * view.num_envs) >= view.num_envs  # Masks are cut from this.
+
+    def receive_unless(self, until: Callable[[], bool]) -> Batch:
+        return self.envs._driver.receive_unless(self.envs._scope, until)
 
     def send(self, actions: Any, ids: Array, starts: Mapping[int, Start]) -> None:
         if not starts:

@@ -3,9 +3,10 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
-from stepwell._errors import EnvError, did_you_mean, warn
+from stepwell._errors import EnvError, UsageError, did_you_mean, warn
 from stepwell._pool.faults import Fault
 from stepwell._sources.proxy import layers
 from stepwell._transport.messages import Call, Failure, Unsendable
@@ -28,6 +29,18 @@ class PendingCall:
 
     def missing(self, rows: list[int]) -> list[int]:
         return [row for row in rows if row not in self.results]
+
+
+def function_of(
+    method: str | Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Callable[[Any], Any], str]:
+    """What `call` does to an env, and its name in messages."""
+    if callable(method):
+        what = f"call({getattr(method, '__name__', 'function')})"
+        return partial(call_function, method, args, kwargs), what
+    if method in ("step", "reset", "close"):
+        raise UsageError(f"call({method!r}) would bypass the pool. Use its own {method}().")
+    return partial(call_method, method, args, kwargs), f"call({method!r})"
 
 
 def open_result(result: Result, env_id: int, what: str) -> Any:

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 
 from stepwell._batch import Batch
-from stepwell._errors import StallWarning, UsageError, name_envs, warn
+from stepwell._errors import StallWarning, UsageError, warn
 from stepwell._pool.calls import Function, PendingCall, Result
 from stepwell._pool.dispatch import Dispatch
 from stepwell._pool.faults import Fault, compose_error
@@ -21,6 +21,7 @@ from stepwell._pool.ledger import Ledger
 from stepwell._pool.rows import Ids, Rows, Scope
 from stepwell._pool.supervisor import Supervisor
 from stepwell._pool.waiting import NEVER_ENOUGH, NO_NEWS_SEEN, Awaited, Wait
+from stepwell._signals import DeferredSignals
 from stepwell._transport.board import Board
 from stepwell._transport.messages import Description, Op, Spaces
 from stepwell._transport.pickling import Sealed
@@ -65,7 +66,7 @@ class Driver:
         )
         self._hot_path = self._twin.accelerated()
         self.is_native = self._hot_path is not self._twin
-        self.submit = self._hot_path.post
+        self.submit, self.checker = self._hot_path.post, self._twin.checker
         # The owners of calls that an exception has left, with the owners that inherit their rows.
         self._abandoned: dict[int, int] = {}
 
@@ -81,6 +82,15 @@ class Driver:
         """Have every wait ask its `until` again."""
         if self.supervisor.refusal is None:
             self._waiters.announce()
+
+    def try_to_announce(self) -> bool:
+        """For an event loop, which must not wait while another thread starts a worker."""
+        lock = self.supervisor.critical.lock
+        with DeferredSignals():
+            if is_free := lock.acquire(blocking=False):
+                self.announce()
+                lock.release()
+        return is_free
 
     # The two ways of use
 
@@ -128,6 +138,15 @@ class Driver:
         finally:
             scope.receivers.remove(since)
 
+    def receive_unless(self, scope: Scope, until: Callable[[], bool]) -> Batch:
+        """The scope's rows that are ready, once there is any. Or none, as soon as `until`."""
+        news = self._waiters.news
+        wait = Wait(scope, scope.all, scope.owner, 1, NO_NEWS_SEEN if until() else news)
+        wait.until = until
+        if not self._hot_path.in_flight(scope.all, scope.owner):
+            wait.started = math.inf  # No env is to blame if this takes long.
+        return self._wait_and_take(wait, len(scope.all.ids))
+
     def flush(self, scope: Scope, rows: Rows) -> None:
         """After `submit`: wait until the workers of `rows` have been given all their requests."""
         supervisor = self.supervisor
@@ -169,11 +188,11 @@ class Driver:
                 break
             self.supervisor.check_can_wait()
             if self._notices:
-                self._notices.issue(wait.rows)
+                self._notices.issue(wait.rows, wait.catch)
             self._warn_if_stalled(wait)
         self.seconds_waited += monotonic() - started
         if self._notices:
-            self._notices.issue(wait.rows)
+            self._notices.issue(wait.rows, wait.catch)
 
     def _is_over(self, wait: Wait) -> bool:
         with self.supervisor.critical.lock:
@@ -262,16 +281,21 @@ class Driver:
     ) -> list[Result]:
         """Run a function on each env, after any step in flight. `sets` names what they set."""
         numbers: list[int] = rows.numbers.tolist()
+        call = self.post_call(rows, functions, sets)
+        self._wait_until(scope, rows, call.is_over, lambda: call.missing(numbers))
+        if call.faults:
+            raise compose_error(call.faults, scope.ids_of, scope.name, scope.advice)
+        return [call.results[row] for row in numbers]
+
+    def post_call(self, rows: Rows, functions: Sequence[Function], sets: str | None) -> PendingCall:
+        numbers: list[int] = rows.numbers.tolist()
         with self.supervisor.critical:
             self.check_open()
             lost = {} if self._restart else self.ledger.lost  # A restart builds them instead.
             call = PendingCall(faults={row: lost[row] for row in numbers if row in lost})
             if not call.faults:
                 self._dispatch.post_call(call, numbers, functions, sets)
-        self._wait_until(scope, rows, call.is_over, lambda: call.missing(numbers))
-        if call.faults:
-            raise compose_error(call.faults, scope.ids_of, scope.name, scope.advice)
-        return [call.results[row] for row in numbers]
+        return call
 
     # For a `Loan`
 
@@ -333,5 +357,4 @@ class Driver:
 
 
 def _awaited(scope: Scope, missing: Callable[[], list[int]]) -> Awaited:
-    rows = missing()
-    return Awaited(name_envs(scope.ids_of(rows)), rows, scope.name)
+    return Awaited.of(scope, missing())

@@ -3,8 +3,9 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import gymnasium
 from gymnasium import Space
@@ -13,8 +14,8 @@ from stepwell._batch import Batch
 from stepwell._errors import Error, UsageError
 from stepwell._pool.arguments import ResetOptions
 from stepwell._pool.calls import (
-    call_function,
     call_method,
+    function_of,
     get_attribute,
     set_attribute,
     warn_of_near_names,
@@ -24,6 +25,9 @@ from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids, check_ids
 from stepwell._seeding import Seed
 from stepwell._transport.spaces import Layout, has_rows
+
+if TYPE_CHECKING:
+    from stepwell._pool.aio.env import AcquiredEnv
 
 
 class Envs(ABC):
@@ -111,12 +115,8 @@ class Envs(ABC):
         It runs after any step in flight. A failure fails this call alone, with the env's own
         exception.
         """
-        if callable(method):
-            what = f"call({getattr(method, '__name__', 'function')})"
-            return self._apply(partial(call_function, method, args, kwargs), ids, what)
-        if method in ("step", "reset", "close"):
-            raise UsageError(f"call({method!r}) would bypass the pool. Use its own {method}().")
-        return self._apply(partial(call_method, method, args, kwargs), ids, f"call({method!r})")
+        function, what = function_of(method, args, kwargs)
+        return self._apply(function, ids, what)
 
     def get_attr(self, name: str, ids: Ids | None = None) -> list[Any]:
         """An attribute of each env, from the outermost wrapper that has it."""
@@ -140,6 +140,16 @@ class Envs(ABC):
     def env(self, i: int) -> gymnasium.Env[Any, Any]:
         """One env as a plain `gymnasium.Env`, with no autoreset."""
         return SingleEnv(self.view([i], autoreset=False)._advising(JUST_RESET))
+
+    def acquire(self) -> AbstractAsyncContextManager["AcquiredEnv"]:
+        """For `async with`: wait in line for a free env, and hold it until the block is left.
+
+        An env that is still busy with a cancelled call is not free. One that failed is rebuilt.
+        """
+        raise UsageError(
+            "acquire() is for pools and views. The agents of a seat depend on each other: "
+            "play them with stepwell.acollect(), or with the seat's own calls in a thread."
+        )
 
     @abstractmethod
     def _advising(self, advice: str) -> Self:
@@ -174,11 +184,8 @@ class SingleEnv(gymnasium.Env[Any, Any]):
         return self._observation(batch), batch.infos[0]
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        is_tuple = isinstance(self.action_space, gymnasium.spaces.Tuple)
-        batch = self._view.step([tuple(action) if is_tuple else action])
-        ends = bool(batch.terminated[0]), bool(batch.truncated[0])
-        reward = batch.rewards[0] if batch.rewards.ndim > 1 else float(batch.rewards[0])
-        return self._observation(batch), reward, *ends, batch.infos[0]
+        batch = self._view.step(as_batch(self.action_space, action))
+        return self._observation(batch), *step_result(batch, 0)
 
     def _observation(self, batch: Batch) -> Any:
         return self._layout.row(batch._columns, 0)
@@ -203,6 +210,16 @@ class SingleEnv(gymnasium.Env[Any, Any]):
             return False
         self._view.set_attr(name, [value])
         return True
+
+
+def as_batch(space: Space[Any], action: Any) -> list[Any]:
+    return [tuple(action) if isinstance(space, gymnasium.spaces.Tuple) else action]
+
+
+def step_result(batch: Batch, row: int) -> tuple[Any, bool, bool, dict[str, Any]]:
+    """What follows the observation in the result of Gymnasium's `step`."""
+    reward = batch.rewards[row] if batch.rewards.ndim > 1 else batch.rewards.item(row)
+    return reward, batch.terminated.item(row), batch.truncated.item(row), batch.infos[row]
 
 
 def _look_up(name: str, env: Any) -> tuple[bool, Any]:

@@ -141,6 +141,10 @@ class Ledger:
             mask |= np.isin(rows.numbers, [row for row, f in self.lost.items() if f.reported])
         return mask
 
+    def is_broken(self, row: int) -> bool:
+        """Whether the env failed or was lost, and has not been reset since."""
+        return row in self.lost or self.states.item(row) == _FAILED
+
     def check_steppable(self, rows: Rows) -> None:
         states = self.states[rows.index]
         if count_nonzero(states):

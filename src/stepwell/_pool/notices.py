@@ -5,14 +5,18 @@ on the envs that they concern, so that no other view pays for them.
 """
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from stepwell._pool.rows import Rows
 from stepwell._signals import CriticalSection
 
 _MOST_WAITING = 1000  # Beyond this any call issues them, lest an env that nobody uses fill memory.
 
+Notice: TypeAlias = tuple[Sequence[int], Callable[[], None]]  # Its rows, and what issues it.
+Catch: TypeAlias = Callable[[Sequence[int], Exception], None]
 
-class Notices(list[tuple[Sequence[int], Callable[[], None]]]):
+
+class Notices(list[Notice]):
     """A list, so that asking whether there are any costs no call."""
 
     def __init__(self, critical: CriticalSection) -> None:
@@ -21,15 +25,21 @@ class Notices(list[tuple[Sequence[int], Callable[[], None]]]):
     def add(self, rows: Sequence[int], issue: Callable[[], None]) -> None:
         self.append((rows, issue))
 
-    def issue(self, rows: Rows | None) -> None:
+    def issue(self, rows: Rows | None, catch: Catch | None = None) -> None:
         """Those about `rows`, or all."""
         own = None if rows is None else set(rows.numbers.tolist())
-        while issue := self._pop(own):
-            issue()
+        while notice := self._pop(own):
+            about, issue = notice
+            try:
+                issue()
+            except Exception as error:
+                if catch is None:
+                    raise
+                catch(about, error)
 
-    def _pop(self, own: set[int] | None) -> Callable[[], None] | None:
+    def _pop(self, own: set[int] | None) -> Notice | None:
         with self._critical.lock:
             for place, (rows, _) in enumerate(self):
                 if own is None or len(self) > _MOST_WAITING or not own.isdisjoint(rows):
-                    return self.pop(place)[1]
+                    return self.pop(place)
         return None

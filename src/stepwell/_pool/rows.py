@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -85,6 +86,10 @@ class Scope:
         in_one_run = listed == list(range(first, first + len(listed)))
         index = slice(first, first + len(listed)) if in_one_run else numbers
         self.all = Rows(np.arange(len(listed)), numbers, index)
+
+    @cached_property
+    def ids_by_row(self) -> dict[int, int]:
+        return {row: env_id for env_id, row in enumerate(self.all.numbers.tolist())}
 
     def check_open(self) -> None:
         if self.closed:

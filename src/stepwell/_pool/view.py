@@ -1,7 +1,8 @@
 """The public calls on some of a pool's envs: they check their arguments, and ask the driver."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -25,6 +26,9 @@ from stepwell._seeding import Seed, seeds_for
 from stepwell._transport.messages import Description, Op, Spaces
 from stepwell._transport.pickling import seal
 from stepwell._transport.spaces import Array
+
+if TYPE_CHECKING:
+    from stepwell._pool.aio.env import AcquiredEnv
 
 
 def step_op(autoreset: bool) -> Op:
@@ -89,6 +93,13 @@ class View(Envs):
     def view(self, ids: Ids | None = None, *, autoreset: bool | None = None) -> Envs:
         numbers = self._scope.select(ids).numbers
         return self._view(step_op(check_view(len(numbers), autoreset, self.autoreset)), ids)
+
+    def acquire(self) -> AbstractAsyncContextManager["AcquiredEnv"]:
+        # Workers import this file, and have no use for asyncio.
+        from stepwell._pool.aio.env import acquiring, check_not_inline
+
+        check_not_inline(self._origin.backend, "acquire()")
+        return acquiring(self)
 
     def close(self) -> None:
         self._scope.closed = True

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
+from stepwell._errors import name_envs
+from stepwell._pool.notices import Catch
 from stepwell._pool.rows import Rows, Scope
 from stepwell._transport.alarm import Bell
 
@@ -21,6 +23,10 @@ class Awaited(NamedTuple):
     rows: Sequence[int]
     name: Callable[[int], str]  # What the caller calls a row.
 
+    @classmethod
+    def of(cls, scope: Scope, rows: Sequence[int]) -> "Awaited":
+        return cls(name_envs(scope.ids_of(rows)), rows, scope.name)
+
 
 class Wait:
     """A wait for `wanted` replies to `owner` among `rows`.
@@ -30,11 +36,12 @@ class Wait:
         since: A number of the ledger's. Requests that are replaced after it no longer count.
         until: Ends the wait sooner. It is asked without the lock, whenever there is news.
         awaited: In place of the rows that are missing.
+        catch: Is given what a notice raises, which then does not end the wait.
     """
 
     __slots__ = (
-        "awaited", "deadline", "news", "owner", "rows", "scope", "since", "stall_warnings",
-        "started", "until", "wanted",
+        "awaited", "catch", "deadline", "news", "owner", "rows", "scope", "since",
+        "stall_warnings", "started", "until", "wanted",
     )  # fmt: skip
 
     def __init__(
@@ -54,6 +61,7 @@ class Wait:
         self.started = monotonic()
         self.deadline = math.inf if timeout is None else self.started + timeout
         self.stall_warnings = 0
+        self.catch: Catch | None = None
 
 
 class Waiters:

@@ -1,0 +1,1 @@
+"""A pool under asyncio: `acquire`, and the one thread that drives the pool for it."""

@@ -1,0 +1,51 @@
+"""What a coroutine asks of the relay. Its reply is the result or the exception of `future`."""
+
+from asyncio import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepwell._pool.aio.leases import Lease
+from stepwell._pool.calls import Function, PendingCall
+from stepwell._transport.messages import Op
+from stepwell._transport.spaces import Array
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    lease: Lease
+    future: Future[Any]
+    sent_at: float = field(default=0.0, init=False)
+    stall_warnings: int = field(default=0, init=False)
+
+
+@dataclass(slots=True, eq=False)
+class Acquire(Request):
+    """Is answered once the lease has its env."""
+
+
+@dataclass(slots=True, eq=False)
+class Release(Request):
+    """Takes effect after the lease's other requests, and is not answered."""
+
+
+@dataclass(slots=True, eq=False)
+class Row(Request):
+    """Is answered with a batch, and the env's place in it. The rest is for `Driver.submit`."""
+
+    op: Op
+    action: list[Array] | None = None  # Columns of one row.
+    seed: int | None = None
+    options: Any = None
+
+
+@dataclass(slots=True, eq=False)
+class Apply(Request):
+    """Is answered with the function's `Result`."""
+
+    function: Function
+    pending: PendingCall = field(init=False)
+
+
+@dataclass(slots=True, eq=False)
+class Rebuild(Apply):
+    """What becomes of an `Acquire` that is granted an env that has failed."""

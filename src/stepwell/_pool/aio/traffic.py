@@ -1,0 +1,234 @@
+"""Takes coroutines' requests to the driver, and makes one reply for each. For the relay's thread.
+
+An env has one request in flight at most, and the others wait behind it. A request that was
+cancelled after it was sent keeps its place until it is answered, so no reply can go astray.
+"""
+
+import copy
+import math
+import traceback
+from asyncio import Future
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Sequence
+from time import monotonic
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stepwell._errors import Closed, Replaced
+from stepwell._pool.aio.leases import NO_ROW, Lease, Leases
+from stepwell._pool.aio.requests import Acquire, Apply, Rebuild, Release, Request, Row
+from stepwell._pool.driver import Driver
+from stepwell._pool.faults import JUST_RESET, Fault, compose_error
+from stepwell._pool.rows import Rows, Scope
+from stepwell._pool.waiting import Awaited, Wait
+from stepwell._transport.messages import Op
+from stepwell._transport.pickling import Sealed
+
+Reply: TypeAlias = tuple[Future[Any], Any]  # A result or an exception.
+
+
+class Traffic:
+    def __init__(self, driver: Driver) -> None:
+        self._driver, blocks = driver, driver.supervisor.blocks
+        self._scope = Scope(np.arange(blocks.num_envs), next(driver.ledger.numbers))
+        # The workers take turns, so that a few coroutines do not all share the first.
+        self._leases = Leases(sorted(range(blocks.num_envs), key=lambda row: blocks.locate(row)[1]))
+        self._acquiring: dict[Lease, Request] = {}
+        self._unsent: list[Request] = []
+        self._in_flight: dict[int, Request] = {}  # By row, the oldest first.
+        self._calls: dict[int, Apply] = {}  # Some of those.
+        self._scopes: Counter[Scope] = Counter()  # Of the leases, to notice when a view is closed.
+        self._replies: list[Reply] = []
+        self._is_closed = False
+
+    def __bool__(self) -> bool:
+        """Whether there is anything to wait for."""
+        return bool(self._leases) and not self._is_closed
+
+    # To the envs
+
+    def accept(self, requests: list[Request]) -> None:
+        for request in requests:
+            lease = request.lease
+            if type(request) is Acquire:
+                self._scopes[lease.scope] += 1
+                self._acquiring[lease] = request
+                if self._leases.ask(lease):
+                    self._grant(lease)
+            elif type(request) is Release:
+                self._scopes -= Counter([lease.scope])
+                self._acquiring.pop(lease, None)
+                if lease.row != NO_ROW:
+                    self._unsent.append(request)
+            else:
+                self._unsent.append(request)
+
+    def send(self) -> list[Reply]:
+        """Send what can be, in one request to the driver for each op."""
+        requests, self._unsent = self._unsent, []
+        by_op: defaultdict[Op, list[Row]] = defaultdict(list)
+        for request in requests:
+            row = request.lease.row
+            if row in self._in_flight:
+                self._unsent.append(request)
+            elif type(request) is Release:
+                if lease := self._leases.give_back(row):
+                    self._grant(lease)
+            elif not request.future.cancelled():
+                if type(request) is Row:
+                    self._begin(request)
+                    by_op[request.op].append(request)
+                elif type(request) is Apply:
+                    self._call(request)
+        for op, alike in by_op.items():
+            self._submit_together(op, alike)
+        return self._take_replies()
+
+    def _grant(self, lease: Lease) -> None:
+        future = self._acquiring.pop(lease).future
+        if self._driver.ledger.is_broken(lease.row):
+            # A call builds an env that its worker lacks. A reset might need the task's options.
+            self._call(Rebuild(lease, future, Sealed(id, remote=self._driver.remote)))
+        else:
+            self._replies.append((future, None))
+
+    def _begin(self, request: Request) -> None:
+        self._in_flight[request.lease.row], request.sent_at = request, monotonic()
+
+    def _call(self, request: Apply) -> None:
+        self._begin(request)
+        rows = self._scope.select([request.lease.row])
+        try:
+            if type(request) is Rebuild:
+                self._driver.lend(rows)
+            request.pending = self._driver.post_call(rows, [request.function], None)
+        except Exception as error:
+            self._end(request.lease.row, error)
+        else:
+            self._calls[request.lease.row] = request
+
+    def _submit_together(self, op: Op, requests: list[Row]) -> None:
+        try:
+            self._submit(self._scope, op, requests)
+        except Exception:  # Nothing was sent. Each may now be refused in its own view's words.
+            for request in requests:
+                try:
+                    self._submit(request.lease.scope, op, [request])
+                except Exception as error:
+                    self._end(request.lease.row, error)
+
+    def _submit(self, scope: Scope, op: Op, requests: list[Row]) -> None:
+        ids = np.array([scope.ids_by_row[each.lease.row] for each in requests])
+        actions = seeds = options = None
+        if op is Op.STEP:
+            leaves = zip(*(each.action or () for each in requests), strict=True)
+            actions = self._driver.board.action_layout.join(list(map(np.concatenate, leaves)))
+        else:
+            seeds = [each.seed for each in requests]
+            if any(each.options for each in requests):
+                options = [each.options for each in requests]
+        self._driver.submit(scope, ids, op, actions, None, seeds, options, self._scope.owner, True)
+
+    # From them
+
+    def receive(self, news: int, until: Callable[[], object]) -> list[Reply]:
+        """Wait for a reply, or for `until`, which is asked after any news since `news`."""
+        if self._leases:
+            rows = self._scope.select(sorted(self._in_flight))
+            wait = Wait(self._scope, rows, self._scope.owner, 1, news, awaited=self._stalled)
+            wait.until = lambda: bool(until() or self._has_news(rows))
+            wait.catch = self._raise_in_call
+            try:
+                self._wait(wait)
+                self._take(wait)
+            except Exception as error:
+                self._is_closed = isinstance(error, Closed)
+                self._refuse(self._scopes, error)
+        return self._take_replies()
+
+    def _wait(self, wait: Wait) -> None:
+        """A stall is counted from the oldest request, however many others come and go."""
+        oldest = next(iter(self._in_flight.values()), None)
+        if oldest is None:
+            wait.started = math.inf
+            self._driver.wait(wait)
+            return
+        wait.started, wait.stall_warnings = oldest.sent_at, oldest.stall_warnings
+        try:
+            self._driver.wait(wait)
+        except Warning as error:
+            self._raise_in_call([oldest.lease.row], error)
+        oldest.stall_warnings = wait.stall_warnings
+
+    def _stalled(self) -> Awaited:
+        since = monotonic() - self._driver.stall_after
+        stalled = [row for row, request in self._in_flight.items() if request.sent_at <= since]
+        return Awaited.of(self._scope, stalled)
+
+    def _has_news(self, rows: Rows) -> bool:
+        return (
+            any(call.pending.is_over() for call in self._calls.values())
+            or any(scope.closed for scope in self._scopes)
+            or bool(self._replaced(rows))
+            or bool(self._replies)
+        )
+
+    def _replaced(self, rows: Rows) -> list[int]:
+        others = rows.numbers[~self._driver.ledger.in_flight(rows.index, self._scope.owner)]
+        return [row for row in others.tolist() if type(self._in_flight.get(row)) is Row]
+
+    def _take(self, wait: Wait) -> None:
+        driver = self._driver
+        if batch := driver.take(wait, len(wait.rows.ids)):
+            for place, row in enumerate(batch.ids.tolist()):
+                self._end(row, (batch, place))
+        if driver.ledger.errors:
+            for row, fault in driver.take_errors(wait.owner).items():
+                self._fail(row, fault)
+        for row, call in list(self._calls.items()):
+            if call.pending.faults:
+                self._fail(row, call.pending.faults[row])
+            elif call.pending.is_over():
+                self._end(row, call.pending.results[row])
+        for row in self._replaced(wait.rows):
+            name = self._in_flight[row].lease.scope.name(row)
+            self._end(row, Replaced(f"{name} was reset past acquire() meanwhile. Reset to go on."))
+        for scope in [scope for scope in self._scopes if scope.closed]:
+            del self._scopes[scope]
+            try:
+                scope.check_open()
+            except Closed as error:
+                self._refuse({scope}, error)
+
+    def _fail(self, row: int, fault: Fault) -> None:
+        request = self._in_flight[row]
+        if type(request) is Rebuild or request.future.cancelled():
+            self._driver.warn_of_replaced(fault, row)
+            self._end(row, None)
+        else:
+            scope = request.lease.scope
+            self._end(row, compose_error({row: fault}, scope.ids_of, scope.name, JUST_RESET))
+
+    def _end(self, row: int, reply: Any) -> None:
+        self._calls.pop(row, None)
+        self._replies.append((self._in_flight.pop(row).future, reply))
+
+    # These two answer early, and the requests run on as cancelled ones do.
+
+    def _refuse(self, scopes: Container[Scope], error: Exception) -> None:
+        for request in (*self._acquiring.values(), *self._unsent, *self._in_flight.values()):
+            if request.lease.scope in scopes and type(request) is not Release:
+                self._replies.append((request.future, copy.copy(error)))
+
+    def _raise_in_call(self, rows: Sequence[int], error: Exception) -> None:
+        """A filter has made an error of a warning about these envs."""
+        for request in filter(None, map(self._in_flight.get, rows)):
+            if type(request) is not Rebuild and not request.future.done():
+                self._replies.append((request.future, error))
+                return
+        traceback.print_exception(error)
+
+    def _take_replies(self) -> list[Reply]:
+        replies, self._replies = self._replies, []
+        return replies
