@@ -19,7 +19,7 @@ from stepwell._sources.game import Agent, Game, Outcome
 from stepwell._sources.multi_agent import as_game
 from stepwell._sources.proxy import Proxy
 from stepwell._transport.board import cells
-from stepwell._transport.pickling import encode_info
+from stepwell._transport.pickling import decode_info, encode_info
 from stepwell._transport.spaces import (
     Array,
     Layout,
@@ -47,6 +47,8 @@ def build_world(
 
 
 class World(Proxy):
+    _stored = ("_real", "_agents")
+
     def __init__(self, game: Game, roles: Sequence[Role]) -> None:
         super().__init__(game.env)
         self._game, self._has_state = game, roles[0].state_space is not None
@@ -84,10 +86,36 @@ class World(Proxy):
             ]
         )
         self.action_space = spaces.Tuple(actions)
+        self._identity = f"a world of {_signature(roles)}"
 
     @property
     def uses_global_rng(self) -> bool:
         return bool(getattr(self._real, "uses_global_rng", self._game.uses_global_rng))
+
+    @property
+    def _agents(self) -> dict[str, Any]:
+        """All that a snapshot needs besides the env."""
+        data, *objects = self._obs.values()
+        return {
+            "records": data,
+            "objects": objects,
+            "infos": {slot: decode_info(info) for slot, info in self._infos.items()},
+            "due": [player.agent for player in self._due],
+            "players": [player.save() for player in self._players.values()],
+            "game": self._game.save(),
+        }
+
+    @_agents.setter
+    def _agents(self, saved: dict[str, Any]) -> None:
+        for own, kept in zip(
+            self._obs.values(), [saved["records"], *saved["objects"]], strict=True
+        ):
+            own[...] = kept
+        self._infos = {slot: encode_info(info) for slot, info in saved["infos"].items()}
+        self._due = [self._players[agent] for agent in saved["due"]]
+        for player, kept in zip(self._players.values(), saved["players"], strict=True):
+            player.load(kept)
+        self._game.load(self._real, saved["game"])
 
     def get_wrapper_attr(self, name: str) -> Any:
         is_ours_only = name in ("observation_space", "action_space", "metadata")
@@ -176,6 +204,12 @@ class _Player:
         self._earned = self.total = self._length = 0.0
         self._status[0] = 0
         self._tally[0] = self._tally[1] = self._tally[2] = 0.0
+
+    def save(self) -> tuple[Any, ...]:
+        return self.ended, self._appeared, self._earned, self.total, self._length
+
+    def load(self, saved: tuple[Any, ...]) -> None:
+        self.ended, self._appeared, self._earned, self.total, self._length = saved
 
     def act(self, action: Sequence[Any]) -> Any:
         if self._actions.is_one_array:

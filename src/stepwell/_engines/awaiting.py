@@ -71,6 +71,18 @@ class AwaitingLoop(EnvLoop):
         wait = super().as_call_of(row, self.writer.awaited)
         return waiting_by(wait)(super().as_call_of(row, function))
 
+    def load(self, row: int, state: bytes) -> None:
+        self._finish(row)
+        super().load(row, state)
+        self._adopt(row, self._roster.members[row])
+
+    def save(self, row: int, *, partly: bool = False) -> bytes:
+        self._finish(row)
+        return super().save(row, partly=partly)
+
+    def is_awaiting(self, row: int) -> bool:
+        return row in self._calls.by_row
+
     def close(self) -> dict[int, Failure]:
         if self.writer.unfinished:
             self._carry_on(None)

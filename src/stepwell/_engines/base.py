@@ -296,5 +296,34 @@ class Engine(ABC):
         return function
 
     @abstractmethod
+    def identity(self, row: int) -> str:
+        """Says which env this is, in any process. Only an equal one can load its state."""
+
+    @abstractmethod
+    def save(self, row: int, *, partly: bool = False) -> bytes:
+        """All that decides the env's future, or else `Uncopyable`. The env is not changed.
+
+        `partly` leaves out what cannot be copied. That serves only if a reset comes next.
+        """
+
+    @abstractmethod
+    def load(self, row: int, state: bytes) -> None:
+        """Put the env in a saved state, whatever has become of it. No row is written."""
+
+    @abstractmethod
+    def reseed(self, row: int, seed: int) -> None:
+        """Give all of the env's generators new seeds, and change nothing else."""
+
+    @abstractmethod
+    def discard(self, row: int) -> None:
+        """Have the env's next reset or `load` begin with a new env."""
+
+    def before_next_reset(self, row: int, callback: Callable[[], None]) -> None:  # noqa: B027
+        """Once, also if that is an autoreset. Only for an env that cannot be copied."""
+
+    def is_awaiting(self, row: int) -> bool:
+        return False
+
+    @abstractmethod
     def close(self) -> dict[int, Failure]:
         """Close every env, and return what went wrong."""

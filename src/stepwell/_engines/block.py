@@ -12,6 +12,7 @@ from stepwell._engines.job import Job
 from stepwell._engines.threads import CAN_SHARE
 from stepwell._errors import UsageError
 from stepwell._native import is_built
+from stepwell._snapshots import pack, unpack
 from stepwell._transport.board import SLOT_BYTES, BlobColumn, Board, Frame, Index
 from stepwell._transport.messages import Description, Failure, Setter, Work
 from stepwell._transport.pickling import Sealed, info_record_format
@@ -59,6 +60,20 @@ class Simulator(ABC):
     def env(self, row: int) -> Any:
         """What `call`, `get_attr`, `set_attr` and `render` act on."""
         return BlockMember(self.describe())
+
+    @abstractmethod
+    def identity(self) -> str:
+        """The task, with those of its options that `save` leaves out."""
+
+    @abstractmethod
+    def save(self, row: int) -> dict[str, Any]:
+        """One env's state as plain values and arrays, whose names are stored for good."""
+
+    @abstractmethod
+    def load(self, row: int, saved: Mapping[str, Any]) -> None: ...
+
+    @abstractmethod
+    def reseed(self, row: int, seed: int) -> None: ...
 
     def close(self) -> None:  # noqa: B027
         """Release what the garbage collector would not."""
@@ -152,6 +167,22 @@ class BlockEngine(Engine):
 
     def env(self, row: int) -> Any:
         return self._simulator.env(row)
+
+    def identity(self, row: int) -> str:
+        return self._simulator.identity()
+
+    def save(self, row: int, *, partly: bool = False) -> bytes:
+        return pack(self._simulator.save(row))
+
+    def load(self, row: int, state: bytes) -> None:
+        self._simulator.load(row, unpack(state))
+        self._needs_new_seed.discard(row)
+
+    def reseed(self, row: int, seed: int) -> None:
+        self._simulator.reseed(row, seed)
+
+    def discard(self, row: int) -> None:
+        self._needs_new_seed.add(row)
 
     def close(self) -> dict[int, Failure]:
         self.writer.begin(Doing.CLOSING, WHOLE_BLOCK)

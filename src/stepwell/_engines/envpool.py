@@ -6,13 +6,14 @@ EnvPool is only ever asked for rows that are then waited for, so it has no way t
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import envpool
 import numpy as np
 
 from stepwell._engines.block import BlockMember, InfoColumns, Simulator
 from stepwell._engines.options import refuse_unknown
+from stepwell._snapshots import Uncopyable
 from stepwell._transport.board import Board
 from stepwell._transport.messages import Description
 from stepwell._transport.spaces import Array
@@ -20,6 +21,7 @@ from stepwell._transport.spaces import Array
 _SEEDS = 2**31
 # These count from the worker's first env, so they would mislead. `batch.ids` has the true ones.
 _LOCAL_IDS = ("env_id", "players.env_id")
+_NO_STATE = "EnvPool gives no access to the state of its envs. Use a 'stepwell/' or Gymnasium id"
 
 
 class EnvPoolSimulator(Simulator):
@@ -79,6 +81,18 @@ class EnvPoolSimulator(Simulator):
 
     def env(self, row: int) -> BlockMember:
         return _Member(self.describe(), partial(self._envs.render, row))
+
+    def identity(self) -> str:
+        return f"envpool/{self._task}"
+
+    def save(self, row: int) -> NoReturn:
+        raise Uncopyable(_NO_STATE, can_replay=False)
+
+    def load(self, row: int, saved: Mapping[str, Any]) -> NoReturn:
+        raise Uncopyable(_NO_STATE, can_replay=False)
+
+    def reseed(self, row: int, seed: int) -> NoReturn:
+        raise Uncopyable(_NO_STATE, can_replay=False)
 
     def close(self) -> None:
         if hasattr(self, "_envs"):

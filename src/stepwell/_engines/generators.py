@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,20 @@ class Generators:
         """As Gymnasium's resets do. Rows with no seed keep their generators, if they have any."""
         unseeded = self._unseeded.intersection(rows.tolist()) if self._unseeded else ()
         for row in {*seeds, *unseeded}:
-            self.objects[row] = generator = np.random.default_rng(seeds.get(row))
-            struct = _open_capsule(generator.bit_generator.capsule, b"BitGenerator")
-            self.structs[row] = (ctypes.c_size_t * _WORDS).from_address(struct)
-            self._unseeded.discard(row)
+            self.renew(row, seeds.get(row))
+
+    def save(self, row: int) -> Any:
+        if row in self._unseeded:
+            self.renew(row, None)
+        return self.objects[row].bit_generator.state
+
+    def load(self, row: int, state: Any) -> None:
+        if row in self._unseeded:
+            self.renew(row, None)
+        self.objects[row].bit_generator.state = state
+
+    def renew(self, row: int, seed: int | None) -> None:
+        self.objects[row] = generator = np.random.default_rng(seed)
+        struct = _open_capsule(generator.bit_generator.capsule, b"BitGenerator")
+        self.structs[row] = (ctypes.c_size_t * _WORDS).from_address(struct)
+        self._unseeded.discard(row)

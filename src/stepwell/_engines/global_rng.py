@@ -45,6 +45,21 @@ class IsolatedGlobals:
     def seed(self, seed: int | None) -> None:
         self.around(seed_globals)(seed)
 
+    def save(self) -> dict[str, Any]:
+        _, words, gauss = self._python_state
+        state = self._numpy_generator.state["state"]
+        return {
+            "random": np.array(words, np.uint32),
+            "random.gauss": gauss,
+            "numpy.random": np.append(state["key"], np.uint32(state["pos"])),
+        }
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        version, words = self._python_state[0], saved["numpy.random"]
+        self._python_state = version, tuple(saved["random"].tolist()), saved["random.gauss"]
+        state = {"key": words[:-1], "pos": int(words[-1])}
+        self._numpy_generator.state = {"bit_generator": "MT19937", "state": state}
+
     def around(self, function: Callable[P, T]) -> Callable[P, T]:
         def isolated(*args: P.args, **kwargs: P.kwargs) -> T:
             self._swap()

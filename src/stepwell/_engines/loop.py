@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stepwell._engines.base import Engine, RowWriter
+from stepwell._engines.copying.reseeding import reseed
 from stepwell._engines.roster import Env, Member, Roster
 from stepwell._engines.stepper import Stepper
+from stepwell._snapshots import pack, unpack
 from stepwell._transport.inbox import Inbox, TakeUp
 from stepwell._transport.messages import Description, Failure, Setter, Spaces, Work
 from stepwell._transport.pickling import Sealed
@@ -44,6 +46,48 @@ class EnvLoop(Engine):
     def as_call_of(self, row: int, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         isolated = self._roster.member(row).isolated
         return isolated.around(function) if isolated else function
+
+    def identity(self, row: int) -> str:
+        member = self._roster.member(row)
+        return member.copier.identity() + (", with isolate_rng" if member.isolated else "")
+
+    def save(self, row: int, *, partly: bool = False) -> bytes:
+        member = self._roster.member(row)
+        generators = member.isolated.save() if member.isolated else {}
+        return pack(
+            {"partly": partly, **member.copier.save(member.env, partly=partly), **generators}
+        )
+
+    def load(self, row: int, state: bytes) -> None:
+        saved = unpack(state)
+        if saved["partly"]:  # What it lacks has to be as in a new env.
+            self.discard(row)
+        member = self._roster.sound_member(row)
+        member.failed = True  # Until all of it is loaded.
+        member.take_on(member.copier.load(saved))
+        if member.isolated:
+            member.isolated.load(saved)
+        member.failed = member.newly_built = False
+
+    def reseed(self, row: int, seed: int) -> None:
+        member = self._roster.member(row)
+        reseed(member.env, seed)
+        if member.isolated:
+            member.isolated.seed(seed)
+
+    def discard(self, row: int) -> None:
+        self._roster.mark_failed(row)
+
+    def before_next_reset(self, row: int, callback: Callable[[], None]) -> None:
+        member = self._roster.member(row)
+        reset = member.reset
+
+        def call_back_and_reset(**arguments: Any) -> Any:
+            member.reset = reset
+            callback()
+            return reset(**arguments)
+
+        member.reset = call_back_and_reset
 
     def close(self) -> dict[int, Failure]:
         return self._roster.close()

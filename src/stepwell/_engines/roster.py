@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
@@ -14,6 +13,7 @@ from gymnasium.spaces import Box, Space
 from stepwell._engines import gl_contexts, settings
 from stepwell._engines.async_env import waiting_by
 from stepwell._engines.base import RowWriter
+from stepwell._engines.copying.copier import Copier
 from stepwell._engines.global_rng import IsolatedGlobals
 from stepwell._errors import SpacesDiffer, UsageError
 from stepwell._platform import resident_memory, usable_memory
@@ -28,18 +28,24 @@ Env = gymnasium.Env[Any, Any]
 _ENVS_TO_WEIGH = 4
 
 
-@dataclass
 class Member:
     """A built env. Its `reset` and `step` run under its own global generators, if it has any."""
 
-    env: Env
-    identity: int  # As it was when the env was built.
     reset: Callable[..., Any]
     step: Callable[[Any], Any]
-    isolated: IsolatedGlobals | None
-    reset_defaults: dict[str, Any]  # What `reset` here adds for an env that declares none.
-    newly_built: bool = True
-    failed: bool = False
+
+    def __init__(self, env: Env, identity: int, isolated: IsolatedGlobals | None) -> None:
+        self.identity = identity  # As it was when the env was built.
+        self.isolated, self.copier = isolated, Copier(env)
+        self.newly_built, self.failed = True, False
+        self.take_on(env)
+
+    def take_on(self, env: Env) -> None:
+        self.env = env
+        # What `reset` here adds for an env that declares none.
+        self.reset_defaults = defaults = _reset_defaults(getattr(env.reset, "__func__", None))
+        calls: list[Any] = [partial(env.reset, **defaults) if defaults else env.reset, env.step]
+        self.reset, self.step = map(self.isolated.around, calls) if self.isolated else calls
 
 
 class Roster:
@@ -132,10 +138,7 @@ class Roster:
         gl_contexts.keep_apart()
         if self._isolate_rng is None and getattr(env.unwrapped, "uses_global_rng", False):
             isolated = self._isolation(row)
-        defaults = _reset_defaults(getattr(env.reset, "__func__", None))
-        calls: list[Any] = [partial(env.reset, **defaults) if defaults else env.reset, env.step]
-        reset, step = map(isolated.around, calls) if isolated else calls
-        self.members[row] = Member(env, identity, reset, step, isolated, defaults)
+        self.members[row] = Member(env, identity, isolated)
         for setter in self._setters.get(row, {}).values():
             setter.open()(env)
 

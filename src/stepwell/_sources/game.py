@@ -37,6 +37,13 @@ class Game(ABC):
     def agents(self) -> Sequence[Agent] | None:
         """All that can ever appear."""
 
+    def save(self) -> dict[str, Any]:
+        """What it remembers of the episode, for a snapshot."""
+        return {}
+
+    def load(self, env: Any, saved: dict[str, Any]) -> None:
+        self.env = env
+
     def refuse_unlisted(self, seen: Iterable[Agent]) -> None:
         """If the env lists its agents, only the env can mend a name that is not among them."""
         listed = self.agents()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepwell._engines.copying.copier import layers
 from stepwell._engines.global_rng import IsolatedGlobals
 from stepwell._errors import UsageError
 from stepwell._sources.kaggle_agents import (
@@ -21,7 +22,7 @@ from stepwell._sources.kaggle_agents import (
     with_own_module,
 )
 from stepwell._sources.old_gym import OldGymEnv
-from stepwell._sources.proxy import class_names, layers
+from stepwell._sources.proxy import class_names
 
 UNSAFE_IN_THREADS = "Kaggle's games replace the process's sys.stdout during each call"
 GAME_KEY = "kaggle_game"  # In the metadata of a trainer or of a whole game: its name.
@@ -105,6 +106,12 @@ class Referee:
             game.interpreter = with_own_module(game.interpreter)
             shared[_LUX_ENGINE] = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """These fields are stored in snapshots."""
+        if self.game.name in ("football", _LUX):
+            raise TypeError(f"{self.game.name} runs in an engine outside of Python")
+        return vars(self)
+
     def _is_left_to_chance(self, key: str) -> bool:
         # A game that draws its own seed adds it after all other settings, and a user's is before.
         declared = self.game.specification.configuration
@@ -183,6 +190,8 @@ class Referee:
 class KaggleGymEnv(OldGymEnv):
     """An old Gym env around a Kaggle game."""
 
+    _stored = (*OldGymEnv._stored, "_referee", "_position")
+
     def __init__(self, real: Any, seat: Seat) -> None:
         super().__init__(real)
         self._uses_global_rng = True
@@ -227,6 +236,7 @@ class GameProxy:
         modes = ["json"] if game.name == "football" else ["ansi", "html", "json"]
         self.metadata: dict[str, Any] = {"render_modes": modes, GAME_KEY: game.name}
         self._random_agents: dict[int, Agent] = {}
+        self._identity = f"Kaggle's {game.name}"
 
     def _begin_episode(self) -> None:
         self._random_agents.clear()
@@ -258,6 +268,8 @@ class GameProxy:
 
 class _Trainer(GameProxy):
     """A trainer as an old Gym env."""
+
+    _stored = ("env", "_random_agents", "_trainer", "_position", "_players", "_has_new_players")
 
     def __init__(self, trainer: Any, seat: Seat) -> None:
         super().__init__(seat.game)

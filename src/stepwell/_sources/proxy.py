@@ -1,10 +1,11 @@
 """The base of the adapters that give another library's env Gymnasium's interface."""
 
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
+
+from stepwell._engines.copying.copier import layers
 
 _GYMNASIUM_FIELDS = frozenset(
     {"observation_space", "action_space", "metadata", "render_mode", "spec", "np_random"}
@@ -14,6 +15,8 @@ _MISSING = object()
 
 class Proxy(gymnasium.Env[Any, Any]):
     """Attributes that Gymnasium does not define are read from the real env, and set on it."""
+
+    _stored: tuple[str, ...] = ("_real", "_np_random", "_np_random_seed", "action_space")
 
     def __init__(self, real: Any) -> None:
         self._real = real
@@ -60,17 +63,6 @@ class Proxy(gymnasium.Env[Any, Any]):
 
     def __str__(self) -> str:
         return str(self._real)
-
-
-def layers(env: Any) -> Iterator[Any]:
-    """An env, and the envs that it wraps, from the outside in."""
-    seen = set()
-    while env is not None and id(env) not in seen:
-        seen.add(id(env))
-        yield env
-        fields = getattr(env, "__dict__", {})
-        inner = (fields.get(name) for name in ("env", "aec_env", "_env", "_environment", "_real"))
-        env = next((each for each in inner if hasattr(each, "step")), None)
 
 
 def class_names(value: Any, library: str) -> set[str]:

@@ -30,6 +30,12 @@ class DictGame(Game):
                 return sorted(listed, key=str) if isinstance(listed, set) else list(listed)
         return None
 
+    def save(self) -> dict[str, Any]:
+        return {"seen": self._seen, "ended": self._ended}
+
+    def load(self, env: Any, saved: dict[str, Any]) -> None:
+        self.env, self._seen, self._ended = env, saved["seen"], saved["ended"]
+
     def observation_space(self, agent: Agent) -> Space[Any] | None:
         return self._declared("observation_space", agent)
 

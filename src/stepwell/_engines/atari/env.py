@@ -1,5 +1,6 @@
 """One emulator with all its preprocessing. It holds the GIL, so it runs in a worker process."""
 
+from dataclasses import asdict
 from typing import Any
 
 import gymnasium
@@ -37,6 +38,24 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         self.observation_space = Box(0, 255, self._screens.stack.shape, np.uint8)
         self._steps = self._lives = 0
         self._between_lives = False
+        changed = {k: v for k, v in asdict(options).items() if v != getattr(Options, k)}
+        changed.pop("render_mode", None)
+        self._identity = (
+            f"stepwell's Atari game {rom}, with options {dict(sorted(changed.items()))}"
+        )
+
+    @property
+    def _stored(self) -> list[str]:
+        public = [name for name in vars(self) if name[0] != "_" and name != "render_mode"]
+        return [*public, "_np_random", "_steps", "_lives", "_between_lives", "_frames"]
+
+    @property
+    def _frames(self) -> dict[str, Array]:
+        return self._screens.save()
+
+    @_frames.setter
+    def _frames(self, frames: dict[str, Array]) -> None:
+        self._screens.load(frames)
 
     def _load(self, seed: int | None) -> None:
         """The emulator takes up a seed only when it loads a game."""
@@ -68,13 +87,15 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         opening = [_NOOP] * (int(self.np_random.integers(1, noop_max + 1)) if noop_max else 0)
         if self._options.use_fire_reset and _FIRE in self._actions:
             opening.append(_FIRE)
+        has_started = self._between_lives and seed is None and not opening
         for action in opening:
             ale.act(action)
             if ale.game_over():
                 ale.reset_game()
                 self._steps = 0
         self._lives, self._between_lives = ale.lives(), False
-        return self._screens.start(), self._info(0.0, False)
+        obs = self._screens.stack.copy() if has_started else self._screens.start()
+        return obs, self._info(0.0, False)
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         ale, options, pressed = self.ale, self._options, self._actions[action]
@@ -96,6 +117,9 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         self._between_lives = lost_life and not game_over and not truncated
         reward = min(max(score, -1.0), 1.0) if options.reward_clip else score
         obs = self._screens.advance()
+        if self._between_lives and not options.noop_max:
+            obs = obs.copy()
+            self._screens.start()  # The reset may play no frame, and a snapshot has no screen.
         return obs, reward, game_over or lost_life, truncated, self._info(score, game_over)
 
     def _info(self, score: float, game_over: bool) -> dict[str, Any]:

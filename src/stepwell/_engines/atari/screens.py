@@ -10,6 +10,7 @@ from stepwell._native import is_built
 from stepwell._transport.spaces import Array
 
 _LAST, _BEFORE_LAST = 0, 1
+_NO_COLOUR = 255  # Their numbers are even.
 
 
 def screens_of(ale: Any, options: Options) -> "Screens":
@@ -26,7 +27,7 @@ class Screens:
         self.stack = np.zeros((options.stack_num * channels, *self._size), np.uint8)
         self._grab_colours = ale.getScreenGrayscale if options.gray_scale else ale.getScreenRGB
         self._grabbed = list(np.zeros((2, *screen, 3) if channels > 1 else (2, *screen), np.uint8))
-        self._planes = self._grabbed[_LAST].reshape(*screen, channels).transpose(2, 0, 1)
+        self._planes = self._planes_of(self._grabbed[_LAST])
         self._resizer = AreaResizer((channels, *screen), *self._size)
 
     def grab(self, frames_left: int) -> None:
@@ -46,6 +47,19 @@ class Screens:
         """The observation after a step. Sprites flicker, so it has the maximum of two screens."""
         self._push()
         return self.stack
+
+    def save(self) -> dict[str, Array]:
+        """The stack, and the two screens that a step which ends early merges again."""
+        last, before_last = (self._planes_of(screen).copy() for screen in self._grabbed)
+        return {"stack": self.stack, "last": last, "before last": before_last}
+
+    def load(self, saved: dict[str, Array]) -> None:
+        self.stack[:] = saved["stack"]
+        self._planes[:] = saved["last"]
+        self._planes_of(self._grabbed[_BEFORE_LAST])[:] = saved["before last"]
+
+    def _planes_of(self, screen: Array) -> Array:
+        return screen.reshape(*screen.shape[:2], self._channels).transpose(2, 0, 1)
 
     def _forget_before_last(self) -> None:
         self._grabbed[_BEFORE_LAST].fill(0)
@@ -90,6 +104,19 @@ class NativeScreens(Screens):
             self._palette[:, numbers] = self._planes
         if frames_left == _LAST:
             self._last = planes
+
+    def save(self) -> dict[str, Array]:
+        return {
+            "stack": self.stack,
+            "last": self._merged,
+            "before last": self._painted[_BEFORE_LAST],
+        }
+
+    def load(self, saved: dict[str, Array]) -> None:
+        self.stack[:], self._merged[:] = saved["stack"], saved["last"]
+        self._painted[_BEFORE_LAST][:] = saved["before last"]
+        self._painted_numbers[_BEFORE_LAST].fill(_NO_COLOUR)
+        self._stale.fill(True)
 
     def _forget_before_last(self) -> None:
         self._painted[_BEFORE_LAST].fill(0)

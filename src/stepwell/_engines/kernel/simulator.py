@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepwell import kernels
+from stepwell._engines import classic
 from stepwell._engines.block import BlockMember, Simulator
 from stepwell._engines.generators import Generators
 from stepwell._engines.job import Job, step_op
@@ -119,6 +120,30 @@ class KernelSimulator(Simulator):
 
             failures = {row: exception_of(error) for row, error in failures.items()}
         self.failures |= failures
+
+    def identity(self) -> str:
+        env = self.definition
+        ids = (f"stepwell/{task}" for task, each in classic.TASKS.items() if each.step is env.step)
+        own = f"the kernel {env.step.__name__}(state[{env.state_size}], {sorted(env.params)})"
+        return f"{next(ids, own)}, max_episode_steps={env.max_episode_steps}"
+
+    def save(self, row: int) -> dict[str, Any]:
+        return {
+            "state": self.states[row],
+            "params": {name: self.params[name][row].item() for name in self.definition.params},
+            "length": self._block.lengths[row].item(),
+            "generator": self._generators.save(row),
+        }
+
+    def load(self, row: int, saved: Mapping[str, Any]) -> None:
+        self.states[row], self._block.lengths[row] = saved["state"], saved["length"]
+        for name, value in saved["params"].items():
+            if self.params[name][row] != value:
+                self.params[name][row], self.params_differ[0] = value, True
+        self._generators.load(row, saved["generator"])
+
+    def reseed(self, row: int, seed: int) -> None:
+        self._generators.renew(row, seed)
 
     def close(self) -> None:
         self.job.threads.close()

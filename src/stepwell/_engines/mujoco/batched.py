@@ -11,8 +11,9 @@ import numpy as np
 from mujoco.batch import Batch, SimulationError
 
 from stepwell._engines.block import InfoColumns
-from stepwell._engines.mujoco.simulator import MujocoSimulator
+from stepwell._engines.mujoco.simulator import READ_BEFORE_A_STEP, MujocoSimulator
 from stepwell._engines.mujoco.tasks import Task
+from stepwell._snapshots import Uncopyable
 from stepwell._transport.board import Index
 from stepwell._transport.spaces import Array
 
@@ -39,6 +40,10 @@ class BatchedSimulator(MujocoSimulator):
             self._fields["cfrc_ext"] = np.zeros_like(self._sensed_forces)
         self._all = SimpleNamespace(**self._fields)
         self.qpos, self.qvel = self._all.qpos, self._all.qvel
+        self.states = self._batch.state
+        for name in set(READ_BEFORE_A_STEP).intersection(names):
+            self.places[name] = self._fields[name].view()
+            self.places[name].flags.writeable = True  # It holds until that env's next call.
 
     def _expand(self, field: str) -> Array:
         values: Array = self._batch.expand(field)
@@ -72,6 +77,17 @@ class BatchedSimulator(MujocoSimulator):
         self.lengths[index] = lengths = self.lengths[index] + 1
         board.truncated[index] = lengths >= task.options.max_episode_steps
         return infos
+
+    def save(self, row: int) -> dict[str, Any]:
+        if self.task.model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP.value:
+            raise Uncopyable("a compiled env whose model has sleep enabled cannot be copied")
+        return super().save(row)
+
+    def _settle(self, row: int) -> None:
+        if self.original.render_mode:  # It draws what is derived from the state.
+            state = self.states[row].copy()
+            self._batch.forward(np.array([row]))
+            self.states[row] = state
 
     def _run(self, call: Callable[..., None], rows: Array | None, **arguments: int) -> None:
         try:

@@ -14,7 +14,7 @@ import numpy as np
 
 from stepwell._engines.job import Job, step_op
 from stepwell._engines.mujoco import _tasks
-from stepwell._engines.mujoco.simulator import MujocoSimulator
+from stepwell._engines.mujoco.simulator import READ_BEFORE_A_STEP, MujocoSimulator
 from stepwell._engines.mujoco.tasks import Columns, Task
 from stepwell._transport.board import SLOT_BYTES, Board
 from stepwell._transport.messages import Op
@@ -22,7 +22,6 @@ from stepwell._transport.pickling import info_record_format
 from stepwell._transport.spaces import Array
 
 _STATE = {"qpos": "mjSTATE_QPOS", "qvel": "mjSTATE_QVEL", "ctrl": "mjSTATE_CTRL"}
-_READ_BEFORE_A_STEP = ("xpos", "xipos")  # By `locate`, so each env keeps its own.
 _CALLS = ("mjb_apply", "mjb_reset", "mjb_forward", "mjb_error", "mj_step", "mj_rnePostConstraint")
 _DRAWS = ("random_uniform", "random_standard_normal")
 _C_TYPES = {"int64_t": np.int64, "double": np.float64, "Range": (np.float64, 2)}
@@ -117,7 +116,7 @@ class NativeSimulator(MujocoSimulator):
         self._bodies = np.array(task.bodies, np.int64)
         self._messages = np.zeros(count, f"S{_tasks.MESSAGE_BYTES}")
 
-        states = np.zeros((count, mujoco.mj_stateSize(model, whole)))
+        self.states = states = np.zeros((count, mujoco.mj_stateSize(model, whole)))
         mujoco.mj_getState(model, data, states[0], whole)
         states[:] = states[0]
         first = self._batches[0]
@@ -136,9 +135,10 @@ class NativeSimulator(MujocoSimulator):
         )
         self._parts: list[tuple[Array, list[int], bool]] = []
         self._add_part(states, [batch.state for batch in self._batches], changes=True)
-        for name in set(_READ_BEFORE_A_STEP).intersection(names):
+        for name in set(READ_BEFORE_A_STEP).intersection(names):
             places = self._simulations[name].tolist()
-            self._add_part(np.zeros((count, model.nbody, 3)), places, changes=True)
+            self.places[name] = np.zeros((count, model.nbody, 3))
+            self._add_part(self.places[name], places, changes=True)
         self.vary("body_mass")
         self.vary("opt.timestep")
 

@@ -2,7 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from operator import attrgetter
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +13,7 @@ from mujoco.batch import MODEL_FIELDS
 
 from stepwell._engines.block import BlockMember, Simulator
 from stepwell._engines.generators import Generators
-from stepwell._engines.mujoco.options import gymnasium_class
+from stepwell._engines.mujoco.options import complete_options, gymnasium_class
 from stepwell._engines.mujoco.tasks import TASKS, Task
 from stepwell._engines.options import refuse_unknown
 from stepwell._errors import UsageError, did_you_mean
@@ -20,6 +22,8 @@ from stepwell._transport.spaces import Array
 
 # The other integers of a model are sizes, types and indices, which MuJoCo trusts.
 _FREE_INTEGERS = ("opt.", "geom_contype", "geom_conaffinity", "geom_priority")
+# By `locate`. They lag behind the state, and so cannot be computed from it.
+READ_BEFORE_A_STEP = ("xpos", "xipos")
 
 
 def build_original(task: str, options: Mapping[str, Any]) -> tuple[Any, Task]:
@@ -30,6 +34,7 @@ def build_original(task: str, options: Mapping[str, Any]) -> tuple[Any, Task]:
 
 
 class MujocoSimulator(Simulator):
+    states: Array  # MuJoCo's integration state. The next two look into it.
     qpos: Array
     qvel: Array
 
@@ -37,6 +42,7 @@ class MujocoSimulator(Simulator):
         super().__init__()
         self.original, self.task = original, task
         self.varied: dict[str, Array] = {}  # The model's fields of which each env has its own.
+        self.places: dict[str, Array] = {}  # Of `READ_BEFORE_A_STEP`, those that the task has.
         self.generators = Generators(count)
         self.lengths = np.zeros(count, np.int64)
 
@@ -66,6 +72,49 @@ class MujocoSimulator(Simulator):
 
     def env(self, row: int) -> BlockMember:
         return _Member(self, row)
+
+    def identity(self) -> str:
+        return self._identity
+
+    @cached_property
+    def _identity(self) -> str:
+        name = next(name for name, (kind, _) in TASKS.items() if kind is type(self.task))
+        options, defaults = vars(self.task.options), complete_options(name, {}, name)
+        options = options | {"xml_file": Path(options["xml_file"]).name}
+        changed = [f"{key}={options[key]!r}" for key in defaults if options[key] != defaults[key]]
+        sizes = f"{self.task.model.nbody} bodies, {self.task.model.nq} coordinates"
+        return ", ".join([f"stepwell/{name}", sizes, *sorted(changed)])
+
+    def save(self, row: int) -> dict[str, Any]:
+        return {
+            "state": self.states[row],
+            "length": self.lengths[row].item(),
+            "generator": self.generators.save(row),
+            **{name: rows[row] for name, rows in self.places.items()},
+            **{
+                f"model.{field}": rows[row]
+                for field, rows in self.varied.items()
+                if (rows[row] != attrgetter(field)(self.task.model)).any()
+            },
+        }
+
+    def load(self, row: int, saved: Mapping[str, Any]) -> None:
+        for field, rows in self.varied.items():
+            rows[row] = attrgetter(field)(self.task.model)
+        for name, value in saved.items():
+            if name.startswith("model."):
+                self.vary(name.removeprefix("model."))[row] = value
+        self.states[row], self.lengths[row] = saved["state"], saved["length"]
+        self._settle(row)
+        for name, rows in self.places.items():
+            rows[row] = saved[name]
+        self.generators.load(row, saved["generator"])
+
+    def _settle(self, row: int) -> None:
+        """An env's state has been replaced."""
+
+    def reseed(self, row: int, seed: int) -> None:
+        self.generators.renew(row, seed)
 
     def close(self) -> None:
         self.original.close()

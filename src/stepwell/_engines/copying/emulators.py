@@ -1,0 +1,103 @@
+"""ALE's emulator. Its `cloneState` leaves out one thing: the action that is sticking.
+
+That action can be neither read nor set. But it counts only for the frames in which it will go on
+sticking, and the generator tells how many those are. So it is found by trying each action on those
+frames, and set by playing it until it has taken hold.
+"""
+
+import re
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_ACTIONS = range(18)
+_NOOP = 0
+# A state ends with the generator for sticky actions, as C++ prints one: 624 words and a position.
+_GENERATOR = re.compile(rb"((?:\d+ ){624})(\d+).{8}\Z", re.DOTALL)
+_TRUE = b"\xb2\xfa\xb1\xfa"  # It comes after this mark and its length.
+
+
+def is_emulator(value: Any) -> bool:
+    return type(value).__name__ == "ALEInterface"
+
+
+def game_of(value: Any) -> str | None:
+    return Path(value.getString("rom_file")).stem if is_emulator(value) else None
+
+
+def save(ale: Any, env: Any) -> tuple[bytes, int]:
+    state = ale.cloneState(include_rng=True)
+    if _stickiness(ale) and getattr(env, "continuous", False):
+        raise TypeError("ALE does not tell which continuous action is sticking")
+    frames = _sticking_frames(ale, state)
+    return state.serialize(), _sticking_action(ale, state, frames) if frames else _NOOP
+
+
+def load(ale: Any, saved: bytes, action: int) -> None:
+    from ale_py import ALEState
+
+    state = ALEState(saved)
+    _make_stick(ale, state, _sticking_frames(ale, state), action)
+
+
+def reseed(ale: Any, seed: int) -> None:
+    """ALE takes up a seed only when it loads a game, which is slow. So its words are shuffled."""
+    if _stickiness(ale):
+        state = ale.cloneState(include_rng=True)
+        found = _find_generator(saved := state.serialize())
+        words = b" ".join(np.random.default_rng(seed).permutation(found[1].split()))
+        ale.restoreState(type(state)(saved[: found.start()] + words + saved[found.end(1) - 1 :]))
+
+
+def _stickiness(ale: Any) -> float:
+    probability: float = ale.getFloat("repeat_action_probability")
+    return probability % 1  # At 1, no action ever takes hold.
+
+
+def _find_generator(saved: bytes) -> re.Match[bytes]:
+    found = _GENERATOR.match(saved, saved.rfind(_TRUE) + len(_TRUE) + 4)
+    if found is None:
+        raise TypeError("this release of ale-py saves its generator in an unknown way")
+    return found
+
+
+def _sticking_frames(ale: Any, state: Any) -> int:
+    if not (probability := _stickiness(ale)):
+        return 0
+    words, position = _find_generator(state.serialize()).groups()
+    generator = np.random.MT19937(0)
+    key = np.array(list(map(int, words.split())), np.uint32)
+    generator.state = {"bit_generator": "MT19937", "state": {"key": key, "pos": int(position)}}
+    return next(frames for frames in count() if generator.random_raw() / 2**32 >= probability)
+
+
+def _sticking_action(ale: Any, state: Any, frames: int) -> int:
+    """The first that has the true one's effect, both if the game goes on and if it is reset."""
+    going_on = _play(ale, state, frames, _NOOP)
+    ale.restoreState(state)
+    ale.reset_game()
+    start = ale.cloneState(include_rng=True)
+    after_reset = _play(ale, start, frames, _NOOP)
+    for action in _ACTIONS:
+        _make_stick(ale, state, frames, action)
+        if _play(ale, state, frames, _NOOP) == going_on:
+            if _play(ale, start, frames, _NOOP) == after_reset:
+                _make_stick(ale, state, frames, action)
+                return action
+    raise RuntimeError("no action explains what the emulator does next")
+
+
+def _make_stick(ale: Any, state: Any, frames: int, action: int) -> None:
+    """This also puts a recent frame on the screen, which is no part of a state."""
+    _play(ale, state, frames + 1, action)
+    ale.restoreState(state)
+
+
+def _play(ale: Any, state: Any, frames: int, action: int) -> bytes:
+    ale.restoreState(state)
+    for _ in range(frames):
+        ale.act(action)
+    outcome: bytes = ale.cloneState().serialize()
+    return outcome

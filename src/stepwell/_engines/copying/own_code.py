@@ -1,0 +1,62 @@
+"""Finds the classes that an env's code uses and that cannot be imported, such as a script's.
+
+A pickle would bring a copy of such a class, whose instances the env would not know as its own:
+`self.phase is Phase.DAY` would be false. So a snapshot only names them.
+"""
+
+import gc
+import sys
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+
+def library_of(value: Any) -> str:
+    """That of its class. SWIG's classes have none."""
+    return str(getattr(type(value), "__module__", "")).partition(".")[0]
+
+
+def is_ours(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("stepwell.")
+
+
+def is_importable(value: type | FunctionType) -> bool:
+    try:
+        module = sys.modules.get(value.__module__) if value.__module__ != "__main__" else None
+        return attrgetter(value.__qualname__)(module) is value
+    except AttributeError:
+        return False
+
+
+def classes_behind(objects: Iterable[Any]) -> dict[tuple[str, str], type]:
+    """By module and name. Only code is followed, so every build of an env has the same ones."""
+    found: dict[tuple[str, str], type] = {}
+    pending: list[Any] = [type(each) for each in objects]
+    seen = {}
+    while pending:
+        value = pending.pop()
+        is_code = isinstance(value, type | FunctionType)
+        if id(value) in seen or not gc.is_tracked(value) or (is_code and is_importable(value)):
+            continue
+        seen[id(value)] = value  # Which keeps its id from being given out again.
+        if isinstance(value, type):
+            found.setdefault((value.__module__, value.__qualname__), value)
+        pending += _used_by(value)
+    return found
+
+
+def _used_by(value: Any) -> list[Any]:
+    if isinstance(value, FunctionType):
+        variables = [value.__globals__.get(name) for name in _names_in(value.__code__)]
+        return [*variables, value.__closure__, value.__defaults__, value.__kwdefaults__]
+    if isinstance(value, type):
+        return [*value.__bases__, *vars(value).values()]
+    return [] if isinstance(value, ModuleType) else gc.get_referents(value)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)

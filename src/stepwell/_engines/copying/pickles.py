@@ -1,0 +1,161 @@
+"""Pickles an env's attributes, and mends or refuses what an ordinary pickle would get wrong."""
+
+import copyreg
+import ctypes
+import io
+import pickle
+import pkgutil
+import random
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from operator import methodcaller
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.utils import EzPickle
+
+from stepwell._engines.copying import arrays, emulators, physics, renderers
+from stepwell._engines.copying.own_code import is_importable, is_ours
+from stepwell._transport.pickling import ValuePickler
+
+# All of stepwell that a pickle can name. The keys are stored for good; the code may move.
+NAMED = {
+    "code": "stepwell._transport.pickling:_make_code",
+    "fill class": "stepwell._transport.pickling:_fill_class",
+    "fill function": "stepwell._transport.pickling:_fill_function",
+    "fill object": "stepwell._engines.copying.pickles:_fill_object",
+    "kaggle overhear": "stepwell._sources.kaggle_env:Referee._overhear",
+    "kaggle record": "stepwell._sources.kaggle_env:Record",
+    "kaggle referee": "stepwell._sources.kaggle_env:Referee",
+    "mujoco": "stepwell._engines.copying.physics:load",
+    "object space": "stepwell._transport.spaces:ObjectSpace",
+    "surface": "stepwell._engines.copying.renderers:load_surface",
+}
+_KEYS = {place: key for key, place in NAMED.items()}
+
+_LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
+_PLAIN = frozenset({int, float, str, bool, type(None), bytes, list, tuple, dict})
+
+
+def shared() -> dict[str, Any]:
+    """What belongs to the process, and so is the same object after a restore."""
+    return {
+        "numpy.random": np.random.mtrand._rand,
+        "random": random.random.__self__,  # type: ignore[attr-defined]
+        "stdout": sys.stdout,
+        "stderr": sys.stderr,
+    }
+
+
+class StatePickler(ValuePickler):
+    def __init__(self, layers: Mapping[int, Any], classes: Mapping[tuple[str, str], type]) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=5)
+        self.has_code = False
+        self._references: dict[int, tuple[Any, ...]] = {
+            **{id(value): ("shared", name) for name, value in shared().items()},
+            **{id(kind): ("class", *name) for name, kind in classes.items()},
+            **{id(layer): ("layer", place) for place, layer in layers.items()},
+        }
+        attributes = [
+            (place, name, value)
+            for place, layer in layers.items()
+            for name, value in vars(layer).items()
+        ]
+        self._emulators = {
+            id(value): (place, name, layers[place])
+            for place, name, value in reversed(attributes)
+            if emulators.is_emulator(value)
+        }
+        self._physics = physics.Physics(value for _, _, value in attributes)
+
+    def dumps(self, value: Any) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) in _PLAIN:
+            return None
+        if reference := self._references.get(id(value)):
+            return reference
+        if id(value) in self._emulators:
+            place, name, layer = self._emulators[id(value)]
+            reference = "ale", place, name, *emulators.save(value, layer)
+            self._references[id(value)] = reference
+        elif isinstance(value, type | FunctionType) and is_ours(value) and is_importable(value):
+            if (place_of_code := f"{value.__module__}:{value.__qualname__}") not in _KEYS:
+                raise TypeError(f"it holds stepwell's own {value.__qualname__}")
+            reference = "stepwell", _KEYS[place_of_code]
+        return reference
+
+    def reducer_override(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if kind is np.ndarray or kind is np.memmap:
+            return self._physics.reduce_view(value) or arrays.reduce(value)
+        if reduced := self._physics.reduce(value) or renderers.reduce(value):
+            return reduced
+        if kind in _LOCKS:
+            return methodcaller(_LOCKS[kind]), (threading,)
+        _refuse_if_lost_by_copying(value)
+        if isinstance(value, Space):
+            value.np_random  # noqa: B018  Or each copy would draw a seed of its own.
+        elif kind.__getstate__ is EzPickle.__getstate__:
+            return copyreg.__newobj__, (kind,), vars(value), None, None, _fill_object  # type: ignore[attr-defined]
+        self.has_code |= kind is CodeType
+        return super().reducer_override(value)
+
+
+def _fill_object(empty: Any, fields: dict[str, Any]) -> None:
+    vars(empty).update(fields)
+
+
+def _refuse_if_lost_by_copying(value: Any) -> None:
+    """All of these can be pickled, at least by cloudpickle, but the copy is not the same thing."""
+    kind = type(value)
+    if isinstance(value, io.IOBase):
+        if not isinstance(value, io.StringIO | io.BytesIO):
+            raise TypeError("it is an open file" if not value.closed else "it is a file")
+    elif isinstance(value, ctypes.CDLL | ctypes.c_void_p):
+        raise TypeError("it is a handle to a C library")
+    elif kind is object:
+        raise TypeError("a bare object() is only ever equal to itself")
+    elif hasattr(kind, "__del__") and not _pickles_itself(kind):
+        raise TypeError(f"a {kind.__name__} has __del__, so it owns something outside of Python")
+
+
+def _pickles_itself(kind: type) -> bool:
+    methods = ("__getstate__", "__reduce__", "__reduce_ex__")
+    return any(getattr(kind, name) is not getattr(object, name) for name in methods)
+
+
+class StateUnpickler(pickle.Unpickler):
+    """Changes no env. `emulators` lists the arguments of `emulators.load`, which is left to do."""
+
+    def __init__(
+        self, blob: bytes, layers: Sequence[Any], classes: Mapping[tuple[str, str], type]
+    ) -> None:
+        super().__init__(io.BytesIO(blob))
+        self.emulators: list[tuple[Any, bytes, int]] = []
+        self._layers, self._classes = layers, classes
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._classes.get((module, name)) or super().find_class(module, name)
+
+    def persistent_load(self, reference: Any) -> Any:
+        match reference:
+            case "layer", place:
+                return self._layers[place]
+            case "class", module, name:
+                return self.find_class(module, name)
+            case "shared", name:
+                return shared()[name]
+            case "stepwell", key:
+                return pkgutil.resolve_name(NAMED[key])
+            case "ale", place, name, state, action:
+                ale = getattr(self._layers[place], name)
+                self.emulators.append((ale, state, action))
+                return ale
+        raise pickle.UnpicklingError(f"unknown reference {reference!r:.60}")
