@@ -18,7 +18,7 @@ from stepwell._episodes.collect import play_and_keep
 from stepwell._episodes.episode import Episode
 from stepwell._episodes.plan import Seeds, Task
 from stepwell._episodes.store.reader import EpisodeStore
-from stepwell._pool.aio.env import check_not_inline, holding
+from stepwell._pool.aio.env import check_not_inline, holding_all
 from stepwell._pool.envs import Envs
 from stepwell._pool.view import View
 
@@ -85,7 +85,7 @@ async def acollect(
         rules = replace(rules, make_player=partial(AsyncPlayer, on_loop))
         return play_and_keep(envs, policy, wanted, rules, store, resume, progress)
 
-    async with holding(core, core.num_envs) if core is envs else nullcontext():
+    async with holding_all(core) if core is envs else nullcontext():
         playing = _in_thread(play)
         try:
             return await asyncio.shield(playing)

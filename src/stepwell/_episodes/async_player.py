@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -13,22 +13,20 @@ import numpy as np
 from stepwell._batch import Batch
 from stepwell._episodes.plan import Start
 from stepwell._episodes.player import Ending, Player, T
+from stepwell._episodes.policy import Decision
 from stepwell._episodes.worlds import Worlds
 from stepwell._errors import UsageError
-from stepwell._pool.aio.relay import wake
+from stepwell._pool.aio.env import copied
 from stepwell._pool.driver import Driver
 from stepwell._pool.envs import Envs
-from stepwell._transport.spaces import Array
+from stepwell._transport.spaces import Array, Layout, has_rows
 
 AsyncPolicy: TypeAlias = Callable[[Batch], Awaitable[Any]]
 
 
 class Question(NamedTuple):
-    """One row that wants an action. `ids` is a copy, since the batch is the policy's to change."""
-
-    batch: Batch
-    ids: Array
-    steps: Array
+    row: int
+    batch: Batch  # Of that row alone. It is the policy's to change.
 
 
 class PolicyOnLoop:
@@ -72,7 +70,9 @@ class PolicyOnLoop:
                 f"the policy of acollect() must be `async def`, but it returned {answer!r:.80}. "
                 "For a plain function, use collect()."
             )
-        return await answer
+        if isinstance(answer := await answer, Decision):
+            return Decision(copied(answer.actions), answer.extras)
+        return copied(answer)
 
     def _on_answer(self, question: Question, task: asyncio.Task[Any]) -> None:
         self.tasks.remove(task)
@@ -80,7 +80,7 @@ class PolicyOnLoop:
             task.exception()  # Only the first is raised, and asyncio would log all the others.
         self.answers.append((question, task))
         if len(self.answers) == 1:
-            self._loop.call_soon(wake, self._driver, self._loop)
+            self._loop.call_soon(self._driver.supervisor.waiters.nudge)
 
 
 class AsyncPlayer(Player[T]):
@@ -90,20 +90,30 @@ class AsyncPlayer(Player[T]):
         super().__init__(worlds, *arguments)
         self._on_loop = on_loop
         self._asked: dict[int, Question] = {}  # By row, until its action is sent.
+        self._has_one_leaf = not Layout(worlds.envs.action_space).nested
         on_loop.attach(worlds.envs)
 
     def receive(self) -> list[Ending]:
-        answers = self._on_loop.answers
-        while answers:
-            question, task = answers.popleft()
-            if self._asked.get(row := question.ids.item()) is question:
-                del self._asked[row]
-                self._act(task.result(), question.ids, question.steps, {})
+        self._act_on_answers()
         endings = super().receive()
         for ending in endings:
             for row in self._worlds.rows_of(ending.world):
                 self._asked.pop(row, None)
         return endings
+
+    def _act_on_answers(self) -> None:
+        answers, plain = self._on_loop.answers, {}
+        while answers:
+            question, task = answers.popleft()
+            if self._asked.get(row := question.row) is question:
+                del self._asked[row]
+                if self._has_one_leaf and has_rows(answer := task.result(), 1):
+                    plain[row] = next(iter(answer))
+                else:
+                    self._act(task.result(), np.array([row]), self._steps[[row]], {})
+        if plain:  # These are cheap to put together, and then cost as much as one.
+            ids = np.array(list(plain))
+            self._act(list(plain.values()), ids, self._steps[ids], {})
 
     def _next_batch(self) -> Batch:
         if not self._asked:
@@ -118,10 +128,14 @@ class AsyncPlayer(Player[T]):
             super()._decide(batch, ids, steps, starts)
             return
         self._worlds.send(None, ids[:0], starts)
-        places = np.arange(len(ids))[:, None]
-        questions = {
-            row: Question(batch[place], ids[place], steps[place])
-            for row, place in zip(ids.tolist(), places, strict=True)
-        }
-        self._asked |= questions
-        self._on_loop.ask(list(questions.values()))
+        questions = list(map(Question, ids.tolist(), _single_rows(batch)))
+        self._asked |= {question.row: question for question in questions}
+        self._on_loop.ask(questions)
+
+
+def _single_rows(batch: Batch) -> Iterator[Batch]:
+    assert batch.episode_ids is not None
+    for place in np.arange(len(batch))[:, None]:
+        single = batch._at(place)
+        single.episode_ids = batch.episode_ids[place]
+        yield single

@@ -21,7 +21,6 @@ from stepwell._pool.ledger import Ledger
 from stepwell._pool.rows import Ids, Rows, Scope
 from stepwell._pool.supervisor import Supervisor
 from stepwell._pool.waiting import NEVER_ENOUGH, NO_NEWS_SEEN, Awaited, Wait
-from stepwell._signals import DeferredSignals
 from stepwell._transport.board import Board
 from stepwell._transport.messages import Description, Op, Spaces
 from stepwell._transport.pickling import Sealed
@@ -66,7 +65,7 @@ class Driver:
         )
         self._hot_path = self._twin.accelerated()
         self.is_native = self._hot_path is not self._twin
-        self.submit, self.checker = self._hot_path.post, self._twin.checker
+        self.submit = self._hot_path.post
         # The owners of calls that an exception has left, with the owners that inherit their rows.
         self._abandoned: dict[int, int] = {}
 
@@ -82,15 +81,6 @@ class Driver:
         """Have every wait ask its `until` again."""
         if self.supervisor.refusal is None:
             self._waiters.announce()
-
-    def try_to_announce(self) -> bool:
-        """For an event loop, which must not wait while another thread starts a worker."""
-        lock = self.supervisor.critical.lock
-        with DeferredSignals():
-            if is_free := lock.acquire(blocking=False):
-                self.announce()
-                lock.release()
-        return is_free
 
     # The two ways of use
 

@@ -184,7 +184,8 @@ class SingleEnv(gymnasium.Env[Any, Any]):
         return self._observation(batch), batch.infos[0]
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        batch = self._view.step(as_batch(self.action_space, action))
+        is_tuple = isinstance(self.action_space, gymnasium.spaces.Tuple)
+        batch = self._view.step([tuple(action) if is_tuple else action])
         return self._observation(batch), *step_result(batch, 0)
 
     def _observation(self, batch: Batch) -> Any:
@@ -210,10 +211,6 @@ class SingleEnv(gymnasium.Env[Any, Any]):
             return False
         self._view.set_attr(name, [value])
         return True
-
-
-def as_batch(space: Space[Any], action: Any) -> list[Any]:
-    return [tuple(action) if isinstance(space, gymnasium.spaces.Tuple) else action]
 
 
 def step_result(batch: Batch, row: int) -> tuple[Any, bool, bool, dict[str, Any]]:

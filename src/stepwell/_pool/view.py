@@ -96,10 +96,10 @@ class View(Envs):
 
     def acquire(self) -> AbstractAsyncContextManager["AcquiredEnv"]:
         # Workers import this file, and have no use for asyncio.
-        from stepwell._pool.aio.env import acquiring, check_not_inline
+        from stepwell._pool.aio.env import Holding, check_not_inline
 
         check_not_inline(self._origin.backend, "acquire()")
-        return acquiring(self)
+        return Holding(self)
 
     def close(self) -> None:
         self._scope.closed = True

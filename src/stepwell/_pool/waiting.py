@@ -1,5 +1,6 @@
 """What one call waits for, and how any number of threads wait with no reader thread."""
 
+import itertools
 import math
 import select
 import threading
@@ -71,12 +72,14 @@ class Waiters:
     """
 
     __slots__ = (
-        "bell", "epoll", "epoll_descriptor", "listener", "lock", "news", "sleepers", "watched",
+        "bell", "epoll", "epoll_descriptor", "listener", "lock", "news", "numbers", "sleepers",
+        "watched",
     )  # fmt: skip
 
     def __init__(self, bell: Bell, lock: threading.RLock) -> None:
         self.bell, self.lock = bell, lock
-        self.news = 0  # Counts the events, other than rows, that a waiter may have to look at.
+        self.news = 0  # Changes at each event, other than rows, that a waiter may have to look at.
+        self.numbers = itertools.count(1)
         self.listener: int | None = None  # That thread.
         self.sleepers: list[threading.Lock] = []
         self.watched: list[tuple[int, int]] = []  # The workers' descriptors, with their events.
@@ -91,10 +94,18 @@ class Waiters:
     def announce(self) -> None:
         """Make every waiter look again at what it is waiting for."""
         with self.lock:
-            self.news += 1
+            self.news = next(self.numbers)
             if self.listener is not None:
                 self.bell.ring()
             self.wake_sleepers()
+
+    def nudge(self) -> None:
+        """`announce` for an event loop, which must not wait for the lock.
+
+        A listener that comes too late for the ring finds it, and one that wakes, wakes the others.
+        """
+        self.news = next(self.numbers)
+        self.bell.ring()
 
     def wake_sleepers(self) -> None:
         with self.lock:

@@ -1,23 +1,29 @@
 """The env that `acquire` gives: it checks the arguments of each call, and asks the relay."""
 
 import copy
-from asyncio import get_running_loop
+from asyncio import gather, get_running_loop
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from stepwell._batch import Batch
 from stepwell._errors import UsageError
 from stepwell._pool.aio.leases import Lease
-from stepwell._pool.aio.relay import relay_of
+from stepwell._pool.aio.relay import Relay, relay_of
 from stepwell._pool.aio.requests import Acquire, Apply, Release, Request, Row
+from stepwell._pool.arguments import check_type
 from stepwell._pool.calls import function_of, open_result
-from stepwell._pool.envs import as_batch, step_result
+from stepwell._pool.envs import step_result
+from stepwell._pool.hot_path import Options, Seeds
 from stepwell._transport.messages import Op
 from stepwell._transport.pickling import seal
 
 if TYPE_CHECKING:
     from stepwell._pool.view import View
+
+_UNCHANGING = int, float, str, np.number
 
 
 def check_not_inline(backend: str, what: str) -> None:
@@ -28,29 +34,51 @@ def check_not_inline(backend: str, what: str) -> None:
         )
 
 
-@asynccontextmanager
-async def holding(view: "View", count: int) -> AsyncIterator[list[Lease]]:
-    """So many envs. They are asked for in one turn, so two holders never wait for each other."""
-    view._driver.check_open()
-    view._scope.check_open()
-    relay, loop = relay_of(view._driver), get_running_loop()
-    requests = [Acquire(Lease(view._scope), loop.create_future()) for _ in range(count)]
-    try:
-        for request in requests:
-            relay.post(request)
-        for request in requests:
+class Holding:
+    """An `async with` block's claim to an env. Leaving never awaits, so it cannot be cancelled."""
+
+    __slots__ = ("_relay", "_request", "_view")
+
+    def __init__(self, view: "View") -> None:
+        self._view, self._relay = view, relay_of(view._driver)
+        self._request: Acquire | None = None
+
+    def ask(self) -> Acquire:
+        if self._request is not None:
+            raise UsageError("this acquire() is in use already. Call it anew for each block.")
+        _check_open(self._view)
+        self._request = Acquire(Lease(self._view._scope), get_running_loop().create_future())
+        self._relay.post(self._request)
+        return self._request
+
+    def give_back(self) -> None:
+        if (request := self._request) is not None:
+            self._request, request.lease.is_over = None, True
+            self._relay.post(Release(request.lease, request.future))
+
+    async def __aenter__(self) -> "AcquiredEnv":
+        request = self.ask()
+        try:
             await request.future
-        yield [request.lease for request in requests]
-    finally:  # Nothing here awaits, so no cancellation can keep an env from going back.
-        for request in requests:
-            request.lease.is_over = True
-            relay.post(Release(request.lease, request.future))
+            return AcquiredEnv(self._view, self._relay, request.lease)
+        except BaseException:
+            self.give_back()
+            raise
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.give_back()
 
 
 @asynccontextmanager
-async def acquiring(view: "View") -> AsyncIterator["AcquiredEnv"]:
-    async with holding(view, 1) as (lease,):
-        yield AcquiredEnv(view, lease)
+async def holding_all(view: "View") -> AsyncIterator[None]:
+    """They are asked for in one turn, so two such blocks never wait for each other."""
+    holdings = [Holding(view) for _ in range(view.num_envs)]
+    try:
+        await gather(*(holding.ask().future for holding in holdings))
+        yield
+    finally:
+        for holding in holdings:
+            holding.give_back()
 
 
 class AcquiredEnv:
@@ -63,10 +91,10 @@ class AcquiredEnv:
         id: Its number in the pool or view that it came from.
     """
 
-    def __init__(self, view: "View", lease: Lease) -> None:
+    def __init__(self, view: "View", relay: Relay, lease: Lease) -> None:
         self.id = view._scope.ids_by_row[lease.row]
-        self._view, self._relay, self._lease = view, relay_of(view._driver), lease
-        self._rows = view._scope.select([self.id])
+        self._view, self._relay, self._lease = view, relay, lease
+        self._takes_tuples = type(view._driver.board.action_layout.tree) is tuple
         self._awaits_row = False
         self._new_future = get_running_loop().create_future
 
@@ -74,19 +102,14 @@ class AcquiredEnv:
         self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Begin an episode, and return its observation and info. A failed env is built again."""
-        seeds, sealed = self._view._reset_arguments([self.id], [seed], [options])
-        assert seeds and sealed  # noqa: PT018
-        return await self._begin(Op.RESET, seeds[0], sealed[0])
+        check_type(options, "options", Mapping, "a dict")
+        arguments = self._view._reset_arguments([self.id], _listed(seed), options)
+        return await self._begin(Op.RESET, *arguments)
 
     async def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         """As Gymnasium's. The action is copied."""
-        view, rows = self._view, self._rows
-        actions = as_batch(view.action_space, action)
-        columns = view._driver.checker.columns(actions, rows.ids, None, rows.numbers)
-        if view._driver.board.action_layout.has_pickled:
-            with suppress(Exception):  # What cannot be copied is refused when it is sent.
-                columns = copy.deepcopy(columns)
-        batch, place = await self._exchange(Row(self._lease, self._new_future(), Op.STEP, columns))
+        action = copied(tuple(action) if self._takes_tuples else action)
+        batch, place = await self._exchange(Row(self._lease, self._new_future(), Op.STEP, action))
         return _observation(batch, place), *step_result(batch, place)
 
     async def call(self, method: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -99,8 +122,9 @@ class AcquiredEnv:
     def __repr__(self) -> str:
         return f"<env {self.id} of {self._view!r}>"
 
-    async def _begin(self, op: Op, seed: int | None, options: Any) -> tuple[Any, dict[str, Any]]:
-        request = Row(self._lease, self._new_future(), op, None, seed, options)
+    async def _begin(self, op: Op, seeds: Seeds, options: Options) -> tuple[Any, dict[str, Any]]:
+        seed, own = seeds[0] if seeds else None, options[0] if options else None
+        request = Row(self._lease, self._new_future(), op, None, seed, own)
         batch, place = await self._exchange(request)
         return _observation(batch, place), batch.infos[place]
 
@@ -122,8 +146,7 @@ class AcquiredEnv:
                 f"env {self.id} was given back when its `async with` block ended. "
                 "Use it within the block, or acquire another."
             )
-        self._view._driver.check_open()
-        self._lease.scope.check_open()
+        _check_open(self._view)
         self._relay.post(request)
         return request.future
 
@@ -131,3 +154,25 @@ class AcquiredEnv:
 def _observation(batch: Batch, place: int) -> Any:
     """A copy, or whoever keeps it would keep the other envs' too."""
     return batch._layout.row([column[place : place + 1].copy() for column in batch._columns], 0)
+
+
+def copied(action: Any) -> Any:
+    """It is sent a little later, and another coroutine may fill the same array by then."""
+    if isinstance(action, _UNCHANGING):
+        return action
+    if type(action) is list:
+        return list(map(copied, action))
+    try:
+        return copy.deepcopy(action)
+    except Exception:  # If the pool cannot send it either, it says why.
+        return action
+
+
+def _listed(seed: int | None) -> list[int | None] | None:
+    """A list reaches the env as it is, where a number would be spread."""
+    return None if seed is None else [seed]
+
+
+def _check_open(view: "View") -> None:
+    view._driver.check_open()
+    view._scope.check_open()

@@ -30,8 +30,8 @@ class Leases:
         self._waiting: defaultdict[Scope, deque[tuple[int, Lease]]] = defaultdict(deque)
         self._numbers = itertools.count()
 
-    def __bool__(self) -> bool:
-        """Whether any env is held. Nobody waits unless one is."""
+    def any_held(self) -> bool:
+        """Nobody waits unless one is."""
         return len(self._free) < self._count
 
     def ask(self, lease: Lease) -> bool:

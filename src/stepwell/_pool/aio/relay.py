@@ -7,16 +7,17 @@ the requests of each turn, and is handed the replies of each round.
 
 import threading
 import weakref
-from asyncio import AbstractEventLoop, Future
-from collections import defaultdict, deque
+from asyncio import AbstractEventLoop, get_running_loop
+from collections import defaultdict
 from contextlib import suppress
-from typing import Any
+from queue import Empty, SimpleQueue
 
 from stepwell._pool.aio.requests import Request
 from stepwell._pool.aio.traffic import Reply, Traffic
 from stepwell._pool.driver import Driver
 
-_RETRY_SECONDS = 1e-3
+_LOOK_EVERY = 0.05  # With nothing in flight, to see whether the pool or a view was closed.
+_MOST_IN_A_TURN = 64  # Each reply wakes a coroutine, and the loop has other things to run too.
 
 
 class Relay:
@@ -25,8 +26,8 @@ class Relay:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._turns: dict[AbstractEventLoop, list[Request]] = {}
-        self._inbox: deque[list[Request]] = deque()
-        self._is_running = False
+        self._inbox: SimpleQueue[list[Request]] = SimpleQueue()
+        self._is_running = self._is_in_driver = False
         self._lock = threading.RLock()  # For `_is_running`. The garbage collector may post too.
 
     # In an event loop
@@ -34,45 +35,43 @@ class Relay:
     def post(self, request: Request) -> None:
         loop = request.future.get_loop()
         if loop.is_closed():  # A coroutine that was left behind gives its env back.
-            self._hand_over([*self._turns.pop(loop, ()), request])
+            self._turns.setdefault(loop, []).append(request)
+            self._hand_over(loop)
         elif loop in self._turns:
             self._turns[loop].append(request)
         else:
             self._turns[loop] = [request]
-            loop.call_soon(self._end_turn, loop)
+            loop.call_soon(self._hand_over, loop)
 
-    def _end_turn(self, loop: AbstractEventLoop) -> None:
-        self._hand_over(self._turns.pop(loop))
-        wake(self._driver, loop)
-
-    def _hand_over(self, requests: list[Request]) -> None:
+    def _hand_over(self, loop: AbstractEventLoop) -> None:
         with self._lock:
-            self._inbox.append(requests)
+            self._inbox.put(self._turns.pop(loop))
             if not self._is_running:
                 threading.Thread(target=self._run, name="stepwell-asyncio", daemon=True).start()
                 self._is_running = True
+        if self._is_in_driver:
+            self._driver.supervisor.waiters.nudge()
 
     # In the thread
 
     def _run(self) -> None:
-        traffic = Traffic(self._driver)
+        traffic, inbox = Traffic(self._driver), self._inbox
         while self._goes_on(traffic):
-            news = self._driver.news
-            while self._inbox:
-                traffic.accept(self._inbox.popleft())
+            if not traffic.expects_replies():
+                with suppress(Empty):
+                    traffic.accept(inbox.get(timeout=_LOOK_EVERY))
+            while not inbox.empty():
+                traffic.accept(inbox.get())
             _deliver(traffic.send())
-            _deliver(traffic.receive(news, until=self._inbox.__len__))
+            self._is_in_driver = traffic.expects_replies()
+            replies = traffic.receive(until=lambda: not inbox.empty())
+            self._is_in_driver = False
+            _deliver(replies)
 
     def _goes_on(self, traffic: Traffic) -> bool:
         with self._lock:
-            self._is_running = bool(self._inbox or traffic)
+            self._is_running = traffic.is_needed() or not self._inbox.empty()
             return self._is_running
-
-
-def wake(driver: Driver, loop: AbstractEventLoop) -> None:
-    """From an event loop, have every wait ask its `until` again."""
-    if not driver.try_to_announce():
-        loop.call_later(_RETRY_SECONDS, wake, driver, loop)
 
 
 def _deliver(replies: list[Reply]) -> None:
@@ -84,8 +83,10 @@ def _deliver(replies: list[Reply]) -> None:
             loop.call_soon_threadsafe(_settle, own)
 
 
-def _settle(replies: list[tuple[Future[Any], Any]]) -> None:
-    for future, reply in replies:
+def _settle(replies: list[Reply]) -> None:
+    if len(replies) > _MOST_IN_A_TURN:
+        get_running_loop().call_soon(_settle, replies[_MOST_IN_A_TURN:])
+    for future, reply in replies[:_MOST_IN_A_TURN]:
         if future.done():
             continue
         if isinstance(reply, BaseException):
@@ -99,5 +100,7 @@ _RELAYS_LOCK = threading.Lock()
 
 
 def relay_of(driver: Driver) -> Relay:
-    with _RELAYS_LOCK:
-        return _RELAYS.get(driver) or _RELAYS.setdefault(driver, Relay(driver))
+    if (relay := _RELAYS.get(driver)) is None:
+        with _RELAYS_LOCK:
+            relay = _RELAYS.setdefault(driver, Relay(driver))
+    return relay

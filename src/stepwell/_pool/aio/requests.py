@@ -7,7 +7,6 @@ from typing import Any
 from stepwell._pool.aio.leases import Lease
 from stepwell._pool.calls import Function, PendingCall
 from stepwell._transport.messages import Op
-from stepwell._transport.spaces import Array
 
 
 @dataclass(slots=True, eq=False)
@@ -33,7 +32,7 @@ class Row(Request):
     """Is answered with a batch, and the env's place in it. The rest is for `Driver.submit`."""
 
     op: Op
-    action: list[Array] | None = None  # Columns of one row.
+    action: Any = None
     seed: int | None = None
     options: Any = None
 

@@ -5,7 +5,6 @@ cancelled after it was sent keeps its place until it is answered, so no reply ca
 """
 
 import copy
-import math
 import traceback
 from asyncio import Future
 from collections import Counter, defaultdict
@@ -21,7 +20,7 @@ from stepwell._pool.aio.requests import Acquire, Apply, Rebuild, Release, Reques
 from stepwell._pool.driver import Driver
 from stepwell._pool.faults import JUST_RESET, Fault, compose_error
 from stepwell._pool.rows import Rows, Scope
-from stepwell._pool.waiting import Awaited, Wait
+from stepwell._pool.waiting import NO_NEWS_SEEN, Awaited, Wait
 from stepwell._transport.messages import Op
 from stepwell._transport.pickling import Sealed
 
@@ -42,9 +41,12 @@ class Traffic:
         self._replies: list[Reply] = []
         self._is_closed = False
 
-    def __bool__(self) -> bool:
-        """Whether there is anything to wait for."""
-        return bool(self._leases) and not self._is_closed
+    def is_needed(self) -> bool:
+        return self._leases.any_held() and not self._is_closed
+
+    def expects_replies(self) -> bool:
+        """A request that is unsent waits for one, or has only just had it."""
+        return bool(self._in_flight or self._unsent)
 
     # To the envs
 
@@ -57,7 +59,8 @@ class Traffic:
                 if self._leases.ask(lease):
                     self._grant(lease)
             elif type(request) is Release:
-                self._scopes -= Counter([lease.scope])
+                if (left := self._scopes.pop(lease.scope, 1) - 1) > 0:
+                    self._scopes[lease.scope] = left
                 self._acquiring.pop(lease, None)
                 if lease.row != NO_ROW:
                     self._unsent.append(request)
@@ -122,8 +125,7 @@ class Traffic:
         ids = np.array([scope.ids_by_row[each.lease.row] for each in requests])
         actions = seeds = options = None
         if op is Op.STEP:
-            leaves = zip(*(each.action or () for each in requests), strict=True)
-            actions = self._driver.board.action_layout.join(list(map(np.concatenate, leaves)))
+            actions = [each.action for each in requests]
         else:
             seeds = [each.seed for each in requests]
             if any(each.options for each in requests):
@@ -132,34 +134,39 @@ class Traffic:
 
     # From them
 
-    def receive(self, news: int, until: Callable[[], object]) -> list[Reply]:
-        """Wait for a reply, or for `until`, which is asked after any news since `news`."""
-        if self._leases:
-            rows = self._scope.select(sorted(self._in_flight))
-            wait = Wait(self._scope, rows, self._scope.owner, 1, news, awaited=self._stalled)
-            wait.until = lambda: bool(until() or self._has_news(rows))
-            wait.catch = self._raise_in_call
+    def receive(self, until: Callable[[], bool]) -> list[Reply]:
+        """Wait for a reply, if any is expected, or for `until`, which is asked at each nudge."""
+        try:
+            self._driver.check_open()
+            if self._in_flight:
+                self._take(self._wait(until))
+        except Exception as error:
+            self._is_closed = isinstance(error, Closed)
+            self._refuse(self._scopes, error)
+        for scope in [scope for scope in self._scopes if scope.closed]:
+            del self._scopes[scope]
             try:
-                self._wait(wait)
-                self._take(wait)
-            except Exception as error:
-                self._is_closed = isinstance(error, Closed)
-                self._refuse(self._scopes, error)
+                scope.check_open()
+            except Closed as error:
+                self._refuse({scope}, error)
         return self._take_replies()
 
-    def _wait(self, wait: Wait) -> None:
-        """A stall is counted from the oldest request, however many others come and go."""
-        oldest = next(iter(self._in_flight.values()), None)
-        if oldest is None:
-            wait.started = math.inf
-            self._driver.wait(wait)
-            return
+    def _wait(self, until: Callable[[], bool]) -> Wait:
+        numbers = np.array(sorted(self._in_flight))
+        rows, news = Rows(numbers, numbers, numbers), self._driver.news
+        wait = Wait(self._scope, rows, self._scope.owner, 1, news, awaited=self._stalled)
+        wait.until, wait.catch = lambda: until() or self._has_news(rows), self._raise_in_call
+        if until() or (self._calls and wait.until()):  # That news came before `news` was read.
+            wait.news = NO_NEWS_SEEN
+        # A stall is counted from the oldest request, however many others come and go.
+        oldest = next(iter(self._in_flight.values()))
         wait.started, wait.stall_warnings = oldest.sent_at, oldest.stall_warnings
         try:
             self._driver.wait(wait)
         except Warning as error:
             self._raise_in_call([oldest.lease.row], error)
         oldest.stall_warnings = wait.stall_warnings
+        return wait
 
     def _stalled(self) -> Awaited:
         since = monotonic() - self._driver.stall_after
@@ -194,12 +201,6 @@ class Traffic:
         for row in self._replaced(wait.rows):
             name = self._in_flight[row].lease.scope.name(row)
             self._end(row, Replaced(f"{name} was reset past acquire() meanwhile. Reset to go on."))
-        for scope in [scope for scope in self._scopes if scope.closed]:
-            del self._scopes[scope]
-            try:
-                scope.check_open()
-            except Closed as error:
-                self._refuse({scope}, error)
 
     def _fail(self, row: int, fault: Fault) -> None:
         request = self._in_flight[row]
