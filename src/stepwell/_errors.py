@@ -4,6 +4,7 @@ import difflib
 import sys
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 
 class Error(Exception):
@@ -35,7 +36,14 @@ class EnvError(Error):
 
     The message holds the worker's traceback. The original exception is the `__cause__`,
     where it could be unpickled.
+
+    Attributes:
+        snapshot: With a journal, the failing env just before the step that failed. Else None.
+        action: Likewise, that step's action.
     """
+
+    snapshot: bytes | None = None
+    action: Any = None
 
     def __init__(self, message: str, ids: Iterable[int] = ()) -> None:
         super().__init__(message)

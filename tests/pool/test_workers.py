@@ -133,7 +133,7 @@ def test_neighbours_share_nothing_that_their_factory_captured():
         ({"backend": "fork"}, "Choose from process"),
         ({"autoreset": gymnasium.vector.AutoresetMode.DISABLED}, "True or False"),
         ({"isolate_rng": "no"}, "True or False"),
-        ({"on_error": "ignore"}, "'raise' or 'restart'"),
+        ({"on_error": "ignore"}, "'raise', 'restart' or 'replay'"),
         ({"step_timeout": 0}, "more than 0 seconds"),
         ({"step_timeout": 1, "backend": "thread"}, "can be killed"),
         ({"call_timeout": 1, "backend": "inline"}, "call_timeout needs a worker that can be"),

@@ -71,7 +71,7 @@ class MultiAgentPool:
         workers: int | None = None,
         backend: str | None = None,
         autoreset: bool = True,
-        on_error: Literal["raise", "restart"] = "raise",
+        on_error: Literal["raise", "restart", "replay"] = "raise",
         step_timeout: float | None = None,
         reset_timeout: float | None = None,
         call_timeout: float | None = None,

@@ -7,7 +7,7 @@ from stepwell._backends.worker import Worker
 from stepwell._engines.base import RowWriter
 from stepwell._errors import UsageError
 from stepwell._signals import DeferredSignals
-from stepwell._transport.messages import Call, Called, Failed, Failure, Op, Reply, Request, Work
+from stepwell._transport.messages import Call, Called, Failed, Failure, Reply, Request, Work
 from stepwell._transport.status import Doing
 
 
@@ -56,7 +56,7 @@ class InlineLink(LocalLink):
         if type(request) is Work:
             answered = self._worker.writer.board.answered
             asked = request.rows or range(len(answered))
-            doing = Doing.RESETTING if request.op is Op.RESET else Doing.STEPPING
+            doing = Doing.STEPPING if request.op.is_step else Doing.RESETTING
             if rows := [row for row in asked if answered[row] != request.ticket]:
                 self._replies.append(Failed(request.ticket, rows, Failure.of(error, doing)))
         elif type(request) is Call:

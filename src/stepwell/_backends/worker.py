@@ -6,6 +6,7 @@ from typing import Any
 
 from stepwell._engines.base import Abandoned, Engine, RowWriter
 from stepwell._engines.global_rng import GlobalSeeder
+from stepwell._engines.rewinder import Rewinder
 from stepwell._transport.board import Board
 from stepwell._transport.inbox import Inbox
 from stepwell._transport.initializer import initialize
@@ -22,6 +23,8 @@ from stepwell._transport.messages import (
     Op,
     Open,
     Opened,
+    Replay,
+    Replayed,
     Request,
     Unsendable,
     Work,
@@ -130,16 +133,16 @@ class Worker:
         try:
             self.engine.open(assignment.envs_on_machine or assignment.num_envs, build=request.build)
             own_spaces = Sealed(self.engine.own_spaces(), remote=self._remote)
+            identities = [self.engine.identity(row) for row in self.all_rows if request.build]
         except BaseException as error:
-            if (
-                not request.build
-            ):  # A successor. If it cannot even open, it ends, which is reported.
+            if not request.build:  # A successor that cannot even open ends, which is reported.
                 raise
             self._fail_to_start(error)
         else:
+            self._rewinder = Rewinder(self.engine, self._finish)
             self.is_open = True
             if request.build:
-                self.writer.send(Opened(own_spaces))
+                self.writer.send(Opened(own_spaces, identities))
 
     def _fail_to_start(self, error: BaseException) -> None:
         row = max(int(self.writer.status[ROW]), 0)
@@ -147,12 +150,18 @@ class Worker:
 
     def _on_work(self, work: Work) -> None:
         self.writer.take_up(work.ticket, work.eager)
-        if work.op is not Op.RESET:
+        if work.op is Op.RESET:
+            if self._seeder is not None and work.seeds:
+                self._seeder.follow(work.seeds)
+            self.engine.reset(work.rows or self.all_rows, work)
+        elif work.op is Op.RESTORE:
+            self._rewinder.restore(work.rows or self.all_rows, work)
+        else:
             self.engine.step(work.rows or self.all_rows, work)
-            return
-        if self._seeder is not None and work.seeds:
-            self._seeder.follow(work.seeds)
-        self.engine.reset(work.rows or self.all_rows, work)
+
+    def _on_replay(self, request: Replay) -> None:
+        failures = self._rewinder.replay(request.histories, 0, {})
+        self.writer.send(Replayed(list(request.histories), failures))
 
     def work_for_itself(self, work: Work) -> None:
         """Within a call on the worker, and with the writer's replies diverted."""
@@ -169,6 +178,9 @@ class Worker:
 
     def _call(self, row: int, request: Call) -> Sealed[Any] | Failure | Unsendable:
         try:
+            if request.saves:
+                save: Any = request.functions[row].open()
+                return Sealed(save(self._rewinder, row, request.ticket), remote=False)
             if request.on_worker:
                 self.writer.begin(_PLAYING, WHOLE_BLOCK)
                 result = request.functions[row].open()(self)
@@ -191,6 +203,7 @@ class Worker:
         failures = {} if self._engine is None else self._engine.close()
         # The engine and the writer point into the shared memory, which is about to be unmapped.
         self._engine = None
+        vars(self).pop("_rewinder", None)
         self.writer.detach()
         self.writer.send(EnvsClosed(failures))
 
@@ -201,5 +214,6 @@ _HANDLERS: dict[type, Callable[[Worker, Any], None]] = {
     Open: Worker._on_open,
     Work: Worker._on_work,
     Call: Worker._on_call,
+    Replay: Worker._on_replay,
     Close: Worker._on_close,
 }

@@ -13,7 +13,7 @@ from stepwell._episodes.arguments import check_players, check_run_seed
 from stepwell._episodes.extras import as_ragged
 from stepwell._episodes.policy import AnswerColumns, Policy, actions_of
 from stepwell._episodes.worlds import own_view
-from stepwell._pool.arguments import check_count
+from stepwell._pool.arguments import check_count, check_flag
 from stepwell._pool.envs import Envs
 from stepwell._pool.random_policy import RandomPolicy
 from stepwell._pool.view import View
@@ -64,31 +64,35 @@ class Rollout:
 
 
 def rollouts(
-    envs: Envs, policy: Policy | None, *, steps: int, seed: int | None = None
+    envs: Envs, policy: Policy | None, *, steps: int, seed: int | None = None, reset: bool = True
 ) -> Iterator[Rollout]:
     """Reset the envs once, with `seed`, then yield `Rollout`s of `steps` steps without end.
 
     While the caller holds one, nothing is in flight and the policy has not been called ahead:
     an update of the policy applies to the whole of the next rollout. The envs may be used
-    meanwhile: it goes on from where they stand, and resets those that cannot be stepped.
+    meanwhile: it goes on from where they stand, and resets those that cannot be stepped. Without
+    `reset` it starts in that way too, as after a `restore`.
     """
     check_players(envs, policy)
     steps, seed = check_count(steps, "steps"), check_run_seed(envs, seed)
+    reset = check_flag(reset, "reset")
     envs = own_view(envs, autoreset=True)
     if policy is None:
         policy = RandomPolicy(envs)
         own_seed = envs._origin.next_seed() if seed is None else seed
         for env, env_seed in enumerate(spread_seed(own_seed, range(envs.num_envs))):
             policy.start(env, env_seed)
-    return _roll(envs, policy, steps, seed)
+    return _roll(envs, policy, steps, seed, reset)
 
 
-def _roll(envs: View | Seat, policy: Policy, steps: int, seed: int | None) -> Iterator[Rollout]:
+def _roll(
+    envs: View | Seat, policy: Policy, steps: int, seed: int | None, reset: bool
+) -> Iterator[Rollout]:
     layout, answers = Layout(envs.observation_space), AnswerColumns(envs)
     before, decided = _Latest(envs.num_envs), _Latest(envs.num_envs)
-    batch = envs.reset(seed=seed)
     # A seat's batch may lack some rows. A transition is then written down when its reply comes.
     awaited = np.zeros(envs.num_envs, np.bool_)
+    batch = envs.reset(seed=seed) if reset else _catch_up(envs, awaited, seed)
     usage = envs._usage()
     while True:
         if envs._usage() != usage:
@@ -133,12 +137,12 @@ def _with_step_states(batch: Batch) -> list[Array]:
     return batch._step_columns() + (batch._states.step_columns if batch._states else [])
 
 
-def _catch_up(envs: View | Seat, awaited: Array) -> Batch:
+def _catch_up(envs: View | Seat, awaited: Array, seed: int | None = None) -> Batch:
     """The rows to act on, after somebody else has used the envs."""
     batch, stuck = envs._standing()
     if len(stuck):
         awaited[stuck] = False
-        envs.reset(stuck)
+        envs.reset(stuck, seed=seed)
         batch, _ = envs._standing()
     return batch
 

@@ -52,10 +52,24 @@ static void find_ledger(HotPath *self, PyObject *twin) {
     self->seeds = find_data(kept, ledger, "seeds");
     self->returns = column_of(find(kept, ledger, "returns"));
     self->lengths = find_data(kept, ledger, "lengths");
+    self->final_returns = column_of(find(kept, ledger, "final_returns"));
+    self->final_lengths = find_data(kept, ledger, "final_lengths");
     self->steps = find_data(kept, ledger, "steps");
     self->episodes = find_data(kept, ledger, "episodes");
     if (find(kept, twin, "last_good") != Py_None)
         self->last_good = find_columns(kept, twin, "last_good.arrays");
+}
+
+static void find_journal(HotPath *self, PyObject *twin) {
+    PyObject *kept = self->kept, *journal = find(kept, twin, "dispatch.journal");
+    if (!journal || journal == Py_None) return;
+    self->journal.pages = column_of(find(kept, journal, "pages"));
+    self->journal.counts = find_data(kept, journal, "counts");
+    self->journal.unseeded = find(kept, journal, "unseeded");
+    self->journal.aside = find(kept, twin, "dispatch.aside");
+    PyObject *zlib = PyErr_Occurred() ? NULL : PyImport_ImportModule("zlib");
+    self->journal.crc32 = find(kept, zlib, "crc32");
+    Py_XDECREF(zlib);
 }
 
 static void find_spaces(HotPath *self, PyObject *twin) {
@@ -103,6 +117,7 @@ static PyObject *hot_path_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
         self->mapped = PyList_GET_ITEM(self->kept, 1);
         find_supervisor(self, twin);
         find_ledger(self, twin);
+        find_journal(self, twin);
         find_spaces(self, twin);
         find_board(self, twin, PyList_GET_ITEM(self->mapped, 0));
     }

@@ -12,7 +12,7 @@ from stepwell._pool.faults import Fault
 from stepwell._transport.messages import Call, Failure, Unsendable
 from stepwell._transport.pickling import Sealed, Unloadable
 
-Function: TypeAlias = Sealed[Callable[[Any], Any]]
+Function: TypeAlias = Sealed[Callable[..., Any]]
 Result: TypeAlias = Sealed[Any] | Failure | Unsendable
 
 _MISSING = object()
@@ -68,6 +68,10 @@ def warn_of_near_names(name: str, guesses: list[str]) -> None:
 
 
 # What the calls do to an env. These run in the worker.
+
+
+class Reading(partial[Any]):
+    """A function that changes no env, and so needs no entry in a journal."""
 
 
 def call_method(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], env: Any) -> Any:

@@ -12,6 +12,8 @@ _LIMIT_OF = {
     Doing.BUILDING: "reset_timeout",
     Doing.RESETTING: "reset_timeout",
     Doing.AUTORESETTING: "reset_timeout",
+    Doing.SAVING: "reset_timeout",
+    Doing.RESTORING: "reset_timeout",
     Doing.CALLING: "call_timeout",
 }
 # A worker that is in none of its envs is given this long at least, whatever the limits are.

@@ -11,11 +11,14 @@ import numpy as np
 
 from stepwell._errors import warn
 from stepwell._pool.calls import Function, PendingCall
-from stepwell._pool.faults import Loss
+from stepwell._pool.faults import Fault, Loss
+from stepwell._pool.journal import Journal
 from stepwell._pool.ledger import Cut, Ledger, Outcome, Send
 from stepwell._pool.notices import Notices
+from stepwell._pool.rows import Rows
 from stepwell._pool.supervisor import Supervisor
-from stepwell._transport.board import Board, Frame
+from stepwell._transport.board import Board, BoardRow, Frame
+from stepwell._transport.history import History, Results
 from stepwell._transport.messages import (
     Answered,
     Call,
@@ -24,7 +27,6 @@ from stepwell._transport.messages import (
     Failed,
     Failure,
     Notice,
-    Op,
     Open,
     Reply,
     Request,
@@ -32,10 +34,12 @@ from stepwell._transport.messages import (
     Work,
 )
 from stepwell._transport.pickling import Sealed
-from stepwell._transport.spaces import count_nonzero
+from stepwell._transport.spaces import Array, count_nonzero
 
 
 class Dispatch:
+    journal: Journal | None = None
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -43,12 +47,13 @@ class Dispatch:
         ledger: Ledger,
         description: Sealed[Description],
         *,
-        restart: bool,
+        keeps_last_good: bool,
     ) -> None:
+        self.aside: dict[int, int] = {}  # The envs that are being brought back: see `Recovery`.
         self.notices = Notices(supervisor.critical)
         # A worker can die half-way through writing a row, so the board is no safe place for these.
         self.last_good: Frame | None = None
-        if restart:
+        if keeps_last_good:
             count = supervisor.blocks.num_envs
             self.last_good = Frame(
                 lambda shape, dtype: np.zeros((count, *shape), dtype),
@@ -60,6 +65,10 @@ class Dispatch:
         self._calls: dict[int, PendingCall] = {}  # By ticket.
 
     # To the workers
+
+    def write_actions(self, rows: Rows, columns: Sequence[Array]) -> None:
+        for target, column in zip(self._board.actions, columns, strict=True):
+            target[rows.index] = column
 
     def carry_out(
         self, outcomes: list[Outcome], eager: bool, objects: dict[int, Sealed[Any]]
@@ -76,7 +85,7 @@ class Dispatch:
                 self.notices.add(outcome.rows, partial(warn, outcome.message))
 
     def _send(self, send: Send, eager: bool, objects: dict[int, Sealed[Any]]) -> None:
-        is_reset = send.op is Op.RESET
+        is_reset = not send.op.is_step
         attachments = self._ledger.options if is_reset else objects
         for worker, rows in self._blocks.split(send.rows):
             block = self._blocks.ranges[worker]
@@ -96,17 +105,42 @@ class Dispatch:
         rows: list[int],
         functions: Sequence[Function],
         sets: str | None,
-        on_worker: bool = False,
+        **flags: bool,
     ) -> None:
+        """`flags` are `Call`'s."""
         ticket = next(self._ledger.numbers)
         for row, function in zip(rows, functions, strict=True):
             worker, local = self._blocks.locate(row)
-            request = call.requests.setdefault(worker, Call(ticket, {}, sets, on_worker))
+            request = call.requests.setdefault(worker, Call(ticket, {}, sets, **flags))
             request.functions[local] = function
         for worker, request in call.requests.items():
             # It stays pending if its wait is left, so that a `set_attr` is still remembered.
             self._calls[ticket] = call
-            self._supervisor.post(worker, request, self)
+            self._post_call(worker, request)
+
+    def _post_call(self, worker: int, request: Call) -> None:
+        self._supervisor.post(worker, request, self)
+
+    def lend(self, rows: Rows) -> None:
+        self.carry_out(self._ledger.lend(rows), False, {})
+
+    def keep_up(self) -> None:
+        """Called without the lock, whenever a waiter looks up."""
+
+    def _board_of(self, row: int) -> Board:
+        return self._board
+
+    def last_row(self, row: int) -> tuple[BoardRow, Results]:
+        """What an env that is idle or ended last gave."""
+        board = self._board_of(row)
+        ends = bool(board.terminated[row]), bool(board.truncated[row])
+        results = self._ledger.last_reply(row, board.rewards[row].copy(), *ends)
+        final = board.final.read_row(row) if results.done and results.first else None
+        return BoardRow(board.now.read_row(row), final, *results[:3]), results
+
+    def recipes(self, rows: list[int]) -> list[History] | None:
+        """For envs that are idle or ended. It takes a journal."""
+        return None
 
     # From them, as the supervisor's listener
 
@@ -125,21 +159,35 @@ class Dispatch:
         elif type(reply) is Answered:
             self._ledger.on_answered(block[reply.row], reply.ticket)
         elif type(reply) is Failed:
-            rows = [block[row] for row in reply.rows]
-            self.carry_out(self._ledger.on_failed(rows, reply.ticket, reply.failure), False, {})
+            self._on_failed(worker, [block[row] for row in reply.rows], reply.ticket, reply.failure)
         elif type(reply) is Called:
             self._on_called(worker, reply)
         elif type(reply) is Notice:
             self.notices.add(block if reply.row is None else [block[reply.row]], reply.issue)
 
+    def _on_failed(self, worker: int, rows: list[int], ticket: int, failure: Failure) -> None:
+        self.carry_out(self._ledger.on_failed(rows, ticket, failure), False, {})
+
+    def on_unreadable(self, row: int, fault: Fault) -> None:
+        self.carry_out(self._ledger.on_unreadable(row, fault), False, {})
+
     def on_loss(self, loss: Loss) -> None:
         fault = loss.fault()
-        for ticket, call in list(self._calls.items()):
-            if loss.worker in call.requests:
-                rows = call.requests[loss.worker].functions
-                call.faults |= {loss.rows[row]: fault for row in rows}
-                self._strike_off(ticket, loss.worker)
+        for ticket, _ in self._calls_to(loss.worker):
+            self._fail_call(loss.worker, ticket, fault)
         self.carry_out(self._ledger.on_loss(loss, fault), False, {})
+
+    def _calls_to(self, worker: int) -> list[tuple[int, Call]]:
+        """Those that it has yet to answer, in order and with their tickets."""
+        calls = self._calls.items()
+        return [
+            (ticket, call.requests[worker]) for ticket, call in calls if worker in call.requests
+        ]
+
+    def _fail_call(self, worker: int, ticket: int, fault: Fault) -> None:
+        call, block = self._calls[ticket], self._blocks.ranges[worker]
+        call.faults |= {block[row]: fault for row in call.requests[worker].functions}
+        self._strike_off(ticket, worker)
 
     def _on_called(self, worker: int, reply: Called) -> None:
         call = self._calls[reply.ticket]

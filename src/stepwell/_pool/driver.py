@@ -6,19 +6,25 @@ critical section.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from time import monotonic
 from typing import Any
 
+import numpy as np
+
 from stepwell._batch import Batch
+from stepwell._engines.rewinder import Rewinder
 from stepwell._errors import StallWarning, UsageError, warn
 from stepwell._pool.calls import Function, PendingCall, Result
 from stepwell._pool.dispatch import Dispatch
-from stepwell._pool.faults import Fault, compose_error
+from stepwell._pool.faults import Fault, OnError, compose_error
 from stepwell._pool.hot_path import HotPath, Options, Seeds, read_columns
 from stepwell._pool.ledger import Ledger
+from stepwell._pool.recovery import Recovery
 from stepwell._pool.rows import Ids, Rows, Scope
+from stepwell._pool.snapshots import Codec, PendingSnapshots
 from stepwell._pool.supervisor import Supervisor
 from stepwell._pool.waiting import NEVER_ENOUGH, NO_NEWS_SEEN, Awaited, Wait
 from stepwell._transport.board import Board
@@ -34,11 +40,14 @@ class Driver:
         board: Board,
         description: Sealed[Description],
         own_spaces: Mapping[int, Spaces],
+        identities: Sequence[str],
         first_seeds: Sequence[int | None],
         *,
-        restart: bool,
+        on_error: OnError,
+        journal: bool,
         stall_after: float | None,
     ) -> None:
+        restart = on_error != "raise"
         self.supervisor, self.board, self.own_spaces = supervisor, board, own_spaces
         self.ledger = Ledger(
             board.answered,
@@ -48,19 +57,23 @@ class Driver:
             restart=restart,
             reward_shape=board.reward_shape,
         )
+        self.codec = Codec(board, identities)
         self.stall_after = stall_after or math.inf
         self.remote = supervisor.backend.remote
         self.seconds_waited = 0.0
         self.check_open = supervisor.check_open
         self._restart, self._waiters = restart, supervisor.waiters
-        self._dispatch = Dispatch(supervisor, board, self.ledger, description, restart=restart)
+        parts = supervisor, board, self.ledger, description
+        if journal:
+            self._dispatch: Dispatch = Recovery(*parts, self.codec, replays=on_error == "replay")
+        else:
+            self._dispatch = Dispatch(*parts, keeps_last_good=restart)
         self._notices = self._dispatch.notices
         self._twin = HotPath(
             supervisor,
             board,
             self.ledger,
-            self._dispatch.last_good,
-            self._dispatch.carry_out,
+            self._dispatch,
             {row: own.action_space for row, own in own_spaces.items()},
         )
         self._hot_path = self._twin.accelerated()
@@ -173,6 +186,7 @@ class Driver:
             self.supervisor.flush()
         while not self._hot_path.wait(wait):
             self.supervisor.attend(self._dispatch)
+            self._dispatch.keep_up()
             wait.news = self._waiters.news
             if self._is_over(wait):
                 break
@@ -231,13 +245,29 @@ class Driver:
 
     def standing(self, scope: Scope) -> Batch:
         """What the idle envs last showed. No request is made, and no reward is paid again."""
-        with self.supervisor.critical:
-            self.check_open()
+        with self._with_envs_back(scope.all.numbers):
             rows, results = self.ledger.standing(scope.all)
             now = self.board.now.read(rows.index, rows.ids)
         layout = self.board.observation_layout
         columns = read_columns(layout, now, rows.numbers)
         return Batch(rows.ids.copy(), layout, columns, now.infos, None, *results)
+
+    @contextmanager
+    def _with_envs_back(self, rows: Array) -> Iterator[None]:
+        """The critical section, at a time when none of these envs is being played again."""
+        aside = self._dispatch.aside
+
+        def are_back() -> bool:
+            return not aside or not np.isin(rows, list(aside)).any()
+
+        while True:
+            with self.supervisor.critical:
+                self.check_open()
+                if are_back():
+                    yield
+                    return
+            scope = self.new_scope(rows)
+            self._wait_until(scope, scope.all, are_back)
 
     def take_errors(self, owner: int) -> dict[int, Fault]:
         with self.supervisor.critical:
@@ -267,43 +297,66 @@ class Driver:
     # Calls
 
     def call(
-        self, scope: Scope, rows: Rows, functions: Sequence[Function], sets: str | None
+        self,
+        scope: Scope,
+        rows: Rows,
+        functions: Sequence[Function],
+        sets: str | None,
+        only_reads: bool,
     ) -> list[Result]:
         """Run a function on each env, after any step in flight. `sets` names what they set."""
-        numbers: list[int] = rows.numbers.tolist()
-        call = self.post_call(rows, functions, sets)
-        self._wait_until(scope, rows, call.is_over, lambda: call.missing(numbers))
+        call = self.post_call(rows, functions, sets, only_reads)
+        self.wait_for(scope, rows, call)
         if call.faults:
             raise compose_error(call.faults, scope.ids_of, scope.name, scope.advice)
-        return [call.results[row] for row in numbers]
+        return [call.results[row] for row in rows.numbers.tolist()]
 
-    def post_call(self, rows: Rows, functions: Sequence[Function], sets: str | None) -> PendingCall:
-        numbers: list[int] = rows.numbers.tolist()
+    def post_call(
+        self, rows: Rows, functions: Sequence[Function], sets: str | None, only_reads: bool = False
+    ) -> PendingCall:
+        """As `call`, with no wait."""
         with self.supervisor.critical:
             self.check_open()
-            lost = {} if self._restart else self.ledger.lost  # A restart builds them instead.
-            call = PendingCall(faults={row: lost[row] for row in numbers if row in lost})
+            # A restart builds the envs that were lost.
+            call = PendingCall() if self._restart else self._call_unless_lost(rows)
             if not call.faults:
-                self._dispatch.post_call(call, numbers, functions, sets)
+                numbers = rows.numbers.tolist()
+                self._dispatch.post_call(call, numbers, functions, sets, only_reads=only_reads)
         return call
+
+    def post_snapshots(self, scope: Scope, rows: Rows) -> PendingSnapshots:
+        numbers, dispatch = rows.numbers.tolist(), self._dispatch
+        with self.supervisor.critical:
+            self.check_open()
+            self.ledger.check_savable(rows)
+            if (call := self._call_unless_lost(rows)).faults:
+                return PendingSnapshots(self.codec, scope, rows, call, [], None)
+            last_rows, recipes = [*map(dispatch.last_row, numbers)], dispatch.recipes(numbers)
+            saving = [Sealed(Rewinder.save, remote=False)] * len(numbers)
+            dispatch.post_call(call, numbers, saving, None, saves=True, only_reads=True)
+        return PendingSnapshots(self.codec, scope, rows, call, last_rows, recipes)
+
+    def wait_for(self, scope: Scope, rows: Rows, call: PendingCall) -> None:
+        self._wait_until(scope, rows, call.is_over, lambda: call.missing(rows.numbers.tolist()))
+
+    def _call_unless_lost(self, rows: Rows) -> PendingCall:
+        lost = self.ledger.lost
+        return PendingCall(faults={row: lost[row] for row in rows.numbers.tolist() if row in lost})
 
     # For a `Loan`
 
     def lend(self, rows: Rows) -> None:
-        with self.supervisor.critical:
-            self.check_open()
-            self._dispatch.carry_out(self.ledger.lend(rows), False, {})
+        with self._with_envs_back(rows.numbers):
+            self._dispatch.lend(rows)
         self.announce()
 
     def post_to_worker(self, rows: Rows, function: Function) -> PendingCall:
         """Have the one worker of `rows` call `function` on itself, unless they were lost."""
-        numbers: list[int] = rows.numbers.tolist()
         with self.supervisor.critical:
             self.check_open()
-            lost = self.ledger.lost
-            call = PendingCall(faults={row: lost[row] for row in numbers if row in lost})
-            if not call.faults:
-                self._dispatch.post_call(call, numbers[:1], [function], None, on_worker=True)
+            if not (call := self._call_unless_lost(rows)).faults:
+                first = rows.numbers[:1].tolist()
+                self._dispatch.post_call(call, first, [function], None, on_worker=True)
         return call
 
     def wait_for_any(self, scope: Scope, calls: Collection[tuple[Rows, PendingCall]]) -> None:

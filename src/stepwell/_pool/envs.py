@@ -14,6 +14,7 @@ from stepwell._batch import Batch
 from stepwell._errors import Error, UsageError
 from stepwell._pool.arguments import ResetOptions
 from stepwell._pool.calls import (
+    Reading,
     call_method,
     function_of,
     get_attribute,
@@ -23,11 +24,14 @@ from stepwell._pool.calls import (
 from stepwell._pool.faults import JUST_RESET
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids, check_ids
+from stepwell._pool.snapshots import Snapshots
 from stepwell._seeding import Seed
 from stepwell._transport.spaces import Layout, has_rows
 
 if TYPE_CHECKING:
     from stepwell._pool.aio.env import AcquiredEnv
+
+_NOT_ON_SEATS = "a seat has no snapshots, since its worlds belong to the other seats too."
 
 
 class Envs(ABC):
@@ -89,6 +93,18 @@ class Envs(ABC):
         If the wait is left by an exception, `recv` has the rows of the healthy envs.
         """
 
+    def snapshot(self, ids: Ids | None = None) -> list[bytes]:
+        """All that decides each env's future, for `restore`. The envs must be idle or ended."""
+        raise UsageError(_NOT_ON_SEATS)
+
+    def restore(self, snapshots: Snapshots, ids: Ids | None = None, *, seed: Seed = None) -> Batch:
+        """Put envs where snapshots were taken, and return the rows that they last gave.
+
+        This is legal at any time, as a reset is. Pass one snapshot for all ids, or a list with one
+        each. `seed` gives their generators new seeds. A snapshot holds pickles: trust it as code.
+        """
+        raise UsageError(_NOT_ON_SEATS)
+
     @abstractmethod
     def view(self, ids: Ids | None = None, *, autoreset: bool | None = None) -> "Envs":
         """Some of these envs, numbered from 0, with replies of their own."""
@@ -120,7 +136,7 @@ class Envs(ABC):
 
     def get_attr(self, name: str, ids: Ids | None = None) -> list[Any]:
         """An attribute of each env, from the outermost wrapper that has it."""
-        return self._apply(partial(get_attribute, name), ids, f"get_attr({name!r})")
+        return self._apply(Reading(get_attribute, name), ids, f"get_attr({name!r})")
 
     def set_attr(self, name: str, values: Any, ids: Ids | None = None) -> None:
         """Set an attribute where it is, to one of `values` per id. It survives a rebuild."""
@@ -135,7 +151,7 @@ class Envs(ABC):
 
     def render(self, ids: Ids | None = None) -> list[Any]:
         """What each env's `render` returns."""
-        return self._apply(partial(call_method, "render", (), {}), ids, "render()")
+        return self._apply(Reading(call_method, "render", (), {}), ids, "render()")
 
     def env(self, i: int) -> gymnasium.Env[Any, Any]:
         """One env as a plain `gymnasium.Env`, with no autoreset."""
@@ -200,7 +216,7 @@ class SingleEnv(gymnasium.Env[Any, Any]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        is_method, value = self._view._apply(partial(_look_up, name), None, f"reading {name!r}")[0]
+        is_method, value = self._view._apply(Reading(_look_up, name), None, f"reading {name!r}")[0]
         return self._remote_method(name) if is_method else value
 
     def _remote_method(self, name: str) -> Callable[..., Any]:

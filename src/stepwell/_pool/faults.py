@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from stepwell._errors import EnvError, EnvTimeout, WorkerDied, name_envs
 from stepwell._transport.messages import Failure
 from stepwell._transport.status import WHOLE_BLOCK, Activity, Doing
+
+OnError = Literal["raise", "restart", "replay"]
+Scene = Callable[[], tuple[bytes, Any]]  # Gives the snapshot and the action of an `EnvError`.
 
 _MOST_DETAILS = 3
 _MOST_HEADLINES = 20
@@ -28,6 +32,7 @@ class Fault:
     detail: str
     failure: Failure | None = None
     reported: bool = False  # Somebody has had the error, or a warning in its place.
+    scene: Scene | None = None
 
     @classmethod
     def raised(cls, row: int, failure: Failure) -> "Fault":
@@ -119,4 +124,6 @@ def compose_error(
     kind = next((fault.kind for fault in victims if fault.kind is not EnvError), EnvError)
     error = kind(message, ids)
     error.__cause__ = next((f.failure.exception() for f in victims if f.failure), None)
+    if scene := next((fault.scene for fault in victims if fault.scene), None):
+        error.snapshot, error.action = scene()
     return error

@@ -5,7 +5,7 @@ The C does only the usual case. Every other call it passes on to here, untouched
 
 import copy
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any, Protocol, TypeAlias
@@ -16,15 +16,17 @@ from gymnasium import Space
 from stepwell._batch import Batch, Finals
 from stepwell._errors import EnvError, Replaced, name_envs
 from stepwell._native import is_built
+from stepwell._pool.dispatch import Dispatch
 from stepwell._pool.faults import Fault
-from stepwell._pool.ledger import Ledger, Outcome, Results, Warn
+from stepwell._pool.ledger import Ledger, Warn
 from stepwell._pool.rows import Ids, Rows, Scope
 from stepwell._pool.supervisor import Supervisor
 from stepwell._pool.waiting import Wait, poll
 from stepwell._signals import DeferredSignals
 from stepwell._transport.actions import ActionChecker
 from stepwell._transport.alarm import Alarm
-from stepwell._transport.board import Board, Copied, Frame, copy_rows
+from stepwell._transport.board import Board, Copied, copy_rows
+from stepwell._transport.history import Results
 from stepwell._transport.infos import Blobs, Infos
 from stepwell._transport.memory import fence
 from stepwell._transport.messages import Op
@@ -34,9 +36,7 @@ from stepwell._transport.spaces import Array, Layout, count_nonzero, object_colu
 NAN_IS_TOLD_ONCE = "It is passed on, and the pool will not say so again."
 
 Seeds: TypeAlias = Sequence[int | None] | None
-Options: TypeAlias = Sequence[Sealed[dict[str, Any]] | None] | None
-# Does what the ledger has decided. It is given `eager`, and the pickled action leaves by row.
-CarryOut: TypeAlias = Callable[[list[Outcome], bool, dict[int, Sealed[Any]]], None]
+Options: TypeAlias = Sequence[Sealed[Any] | None] | None
 
 
 class Exchanging(Protocol):
@@ -56,7 +56,8 @@ class Exchanging(Protocol):
         """Check a request, enter it in the ledger and send it, or do none of that.
 
         Each id gets `op`, but those of the mask `resetting` get a reset. `actions` has a row for
-        each step, and `seeds` and `options` have an entry for each reset.
+        each step, and `seeds` and `options` have an entry for each reset. A restore goes as a reset
+        does, with a `Saved` for its options.
         """
 
     def wait(self, wait: Wait, /) -> bool:
@@ -77,16 +78,15 @@ class HotPath:
         supervisor: Supervisor,
         board: Board,
         ledger: Ledger,
-        last_good: Frame | None,
-        carry_out: CarryOut,
+        dispatch: Dispatch,
         action_spaces: Mapping[int, Space[Any]],
     ) -> None:
         self.supervisor, self.board, self.ledger = supervisor, board, ledger
-        self.last_good = last_good
+        self.dispatch, self.last_good = dispatch, dispatch.last_good
         self.layout, self.action_layout = board.observation_layout, board.action_layout
         self.checker = ActionChecker(board.action_layout, action_spaces, self._observed_nan)
         self.alarm = Alarm(board.alarm_cells, len(supervisor.links))
-        self._carry_out = carry_out
+        self._carry_out = dispatch.carry_out
         self._has_warned_of_nan = False
 
     def accelerated(self) -> Exchanging:
@@ -118,7 +118,7 @@ class HotPath:
         eager: bool,
     ) -> Rows:
         ledger, rows = self.ledger, scope.select(ids)
-        steps, resets = (None, rows) if op is Op.RESET else rows.divide(resetting)
+        steps, resets = rows.divide(resetting) if op.is_step else (None, rows)
         if steps is not None:
             used = None
             if op is Op.STEP_OR_RESET:
@@ -137,11 +137,10 @@ class HotPath:
                 ledger.check_steppable(steps)
             concerns_others = ledger.lost or count_nonzero(ledger.owners[rows.index])
             if resets is not None:
-                self._carry_out(ledger.post_resets(resets, seeds, options, owner), eager, {})
+                anew = Op.RESET if op.is_step else op
+                self._carry_out(ledger.post_resets(resets, seeds, options, owner, anew), eager, {})
             if steps is not None:
-                fixed = (column for column in columns if column.dtype.kind != "O")
-                for target, column in zip(self.board.actions, fixed, strict=True):
-                    target[steps.index] = column
+                self.dispatch.write_actions(steps, [c for c in columns if c.dtype.kind != "O"])
                 self._carry_out(ledger.post_steps(steps, op, owner), eager, attached)
             if concerns_others:
                 self.supervisor.waiters.announce()
@@ -209,7 +208,7 @@ class HotPath:
                 if not is_current or self.in_flight(rows, wait.owner) < len(rows.ids):
                     return None
                 if isinstance(made, UnreadableRow):
-                    self._carry_out(ledger.on_unreadable(*made.args), False, {})
+                    self.dispatch.on_unreadable(*made.args)
                     return None
                 if self.warn_of_nan(wait.scope, rows, results.rewards):
                     return None  # A filter may make the warning an error, which must lose no row.

@@ -5,8 +5,9 @@
                           |--- its episode's last row is taken ---> ENDED
                           '--- its error is taken ---------------> FAILED
 
-A reset is legal in every state. Each request gets a ticket, and an env's reply is ready when
-`answered` shows its latest ticket; so the reply to a request that was replaced never counts.
+A reset is legal in every state, and so is a restore, which makes the same moves. Each request gets
+a ticket, and an env's reply is ready when `answered` shows its latest ticket; so the reply to a
+request that was replaced never counts.
 
 Events come in as calls, which return what the driver is to do about them. A request that a fault
 has hit still gets its one reply: an error, the row of a second try, or an interrupted row.
@@ -14,15 +15,17 @@ has hit still gets its one reply: an error, the row of a second try, or an inter
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from stepwell._errors import UsageError, WorkerDied, name_envs
-from stepwell._pool.faults import Fault, Loss
+from stepwell._pool.faults import Fault, Loss, Scene
 from stepwell._pool.rows import Rows
 from stepwell._transport.board import Index
+from stepwell._transport.history import Results
 from stepwell._transport.messages import Failure, Op
 from stepwell._transport.spaces import Array, count_nonzero
 from stepwell._transport.status import Doing
@@ -42,7 +45,7 @@ class State(IntEnum):
 
 # Plain numbers. NumPy looks into an enum, and swallows what a signal handler raises meanwhile.
 _FAILED, _BUSY = int(State.FAILED), int(State.BUSY)
-_AUTORESET, _RESET = int(Op.STEP_WITH_AUTORESET), int(Op.RESET)
+_AUTORESET, _RESET, _RESTORE = int(Op.STEP_WITH_AUTORESET), int(Op.RESET), int(Op.RESTORE)
 _NOBODY = 0
 
 _WHY_NO_STEP = {
@@ -76,19 +79,6 @@ class Warn(NamedTuple):
 Outcome: TypeAlias = Send | Cut | Warn
 
 
-class Results(NamedTuple):
-    """The fields of a `Batch` that follow from the ledger, in its order."""
-
-    rewards: Array
-    terminated: Array
-    truncated: Array
-    done: Array
-    first: Array
-    interrupted: Array
-    returns: Array
-    lengths: Array
-
-
 class Ledger:
     """The native hot path makes the usual moves on the arrays itself.
 
@@ -115,10 +105,13 @@ class Ledger:
         self.tickets = np.zeros(count, np.int64)
         self.owners = np.full(count, _NOBODY, np.int64)  # Whose reply it is, while it is in flight.
         self.seeds = np.full(count, None, object)
-        self.options: dict[int, Any] = {}
+        self.options: dict[int, Any] = {}  # Sealed: a reset's, or a restore's `Saved`.
         self._replaced_at = np.zeros(count, np.int64)  # The latest ticket that displaced another.
 
         self.returns, self.lengths = np.zeros((count, *reward_shape)), np.zeros(count, np.int64)
+        # The totals of the latest episode that an autoreset has followed.
+        self.final_returns, self.final_lengths = self.returns.copy(), self.lengths.copy()
+        self._odd_replies: dict[int, tuple[int, Results]] = {}  # Cut or restored, with the ticket.
         self.steps, self.episodes, self.restarts = np.zeros((3, count), np.int64)
 
         self.lost: dict[int, Fault] = {}  # Envs that went with their worker, until they are reset.
@@ -146,14 +139,22 @@ class Ledger:
         return row in self.lost or self.states.item(row) == _FAILED
 
     def check_steppable(self, rows: Rows) -> None:
-        states = self.states[rows.index]
-        if count_nonzero(states):
-            reasons = [
-                f"{name_envs(rows.ids[states == state])}: {why}"
-                for state, why in _WHY_NO_STEP.items()
-                if state in states
-            ]
+        if count_nonzero(self.states[rows.index]):
+            reasons = self._reasons(rows, State.ENDED)
             raise UsageError(f"cannot step {'. Cannot step '.join(reasons)}. No env was stepped.")
+
+    def check_savable(self, rows: Rows) -> None:
+        if count_nonzero(self.states[rows.index] > int(State.ENDED)):
+            reasons = self._reasons(rows, State.NEW)
+            raise UsageError(f"no snapshot of {'. No snapshot of '.join(reasons)}.")
+
+    def _reasons(self, rows: Rows, first_wrong: State) -> list[str]:
+        states = self.states[rows.index]
+        return [
+            f"{name_envs(rows.ids[states == state])}: {why}"
+            for state, why in _WHY_NO_STEP.items()
+            if state >= first_wrong and state in states
+        ]
 
     def post_steps(self, rows: Rows, op: Op, owner: int) -> list[Outcome]:
         """The rows have passed `check_steppable`."""
@@ -173,14 +174,16 @@ class Ledger:
         seeds: Sequence[int | None] | None,
         options: Sequence[Any] | None,
         owner: int,
+        op: Op = Op.RESET,
     ) -> list[Outcome]:
-        ticket, states = self._replace_requests(rows, owner)
+        """Or restores."""
+        ticket, states = self._replace_requests(rows, op, owner)
         self.seeds[rows.index] = seeds
         outcomes: list[Outcome] = []
         hit: list[int] = []
         is_plain = not (options or self.options or self._first_seeds or self.cut)
         if is_plain and not (self.errors or self.lost or count_nonzero(states == _FAILED)):
-            return _send_but(hit, ticket, Op.RESET, rows)
+            return _send_but(hit, ticket, op, rows)
         for place, row in enumerate(rows.numbers.tolist()):
             self._note_arguments(row, options[place] if options else None)
             self.cut.discard(row)
@@ -192,18 +195,18 @@ class Ledger:
                 hit.append(row)
             elif self.lost.pop(row, None) or is_broken:
                 self.restarts[row] += 1
-        return outcomes + _send_but(hit, ticket, Op.RESET, rows)
+        return outcomes + _send_but(hit, ticket, op, rows)
 
-    def _replace_requests(self, rows: Rows, owner: int) -> tuple[int, Array]:
+    def _replace_requests(self, rows: Rows, op: Op, owner: int) -> tuple[int, Array]:
         """Post a reset over whatever is in flight. Returns its ticket and the former states."""
         states = self.states[rows.index].copy()
-        ticket = self._post(rows.index, Op.RESET, owner)
+        ticket = self._post(rows.index, op, owner)
         self._replaced_at[rows.numbers[states == _BUSY]] = ticket
         return ticket, states
 
     def _note_arguments(self, row: int, options: Any) -> None:
         first_seed = self._first_seeds.pop(row, None)
-        if self.seeds[row] is None:
+        if self.seeds[row] is None and self.ops[row] == _RESET:
             self.seeds[row] = first_seed
         self.options.pop(row, None)
         if options is not None:
@@ -222,7 +225,7 @@ class Ledger:
 
     def lend(self, rows: Rows) -> list[Outcome]:
         """It replaces their requests as a reset does, and leaves them new."""
-        _, states = self._replace_requests(rows, _NOBODY)
+        _, states = self._replace_requests(rows, Op.RESET, _NOBODY)
         self.states[rows.index] = int(State.NEW)
         outcomes: list[Outcome] = []
         for row, state in zip(rows.numbers.tolist(), states.tolist(), strict=True):
@@ -253,6 +256,9 @@ class Ledger:
         """A mask of the rows that wait for their worker."""
         mask: Array = (self.answered[index] != self.tickets[index]) & (self.states[index] == _BUSY)
         return mask
+
+    def awaits(self, row: int, ticket: int) -> bool:
+        return bool(self.tickets[row] == ticket and self.unanswered(slice(row, row + 1)))
 
     def in_flight(self, index: Index, owner: int) -> Array:
         mask: Array = self.owners[index] == owner
@@ -304,23 +310,55 @@ class Ledger:
         first = was_reset | done & (ops == _AUTORESET)
         returns, lengths = returns + rewards, lengths + stepped
         returns[was_reset] = lengths[was_reset] = 0
-        return Results(rewards, terminated, truncated, done, first, interrupted, returns, lengths)
+        results = Results(
+            rewards, terminated, truncated, done, first, interrupted, returns, lengths
+        )
+        for place in (ops == _RESTORE).nonzero()[0].tolist() if self.options else ():
+            saved = self.options[rows.numbers[place]].open()
+            for column, value in zip(results, saved.results, strict=True):
+                column[place] = value
+        return results
 
     def take(self, rows: Rows, results: Results) -> None:
         index, done, first = rows.index, results.done, results.first
-        self.steps[index] += (self.ops[index] != _RESET) & ~results.interrupted
+        was_step = self.ops[index] < _RESET
+        self.steps[index] += was_step & ~results.interrupted
         self.returns[index], self.lengths[index] = results.returns, results.lengths
         self.states[index], self.owners[index] = done & ~first, _NOBODY
         if count_nonzero(done):
-            self.episodes[index] += done
+            self.episodes[index] += done & was_step
             renewed = rows.numbers[first]
+            self.final_returns[renewed] = self.returns[renewed]
+            self.final_lengths[renewed] = self.lengths[renewed]
             self.returns[renewed] = self.lengths[renewed] = 0
         if self.strikes or self.cut or self.options:
-            for row, length in zip(rows.numbers.tolist(), results.lengths.tolist(), strict=True):
-                if length and row not in self.cut:
+            for place, row in enumerate(rows.numbers.tolist()):
+                if row in self.cut or self.ops[row] == _RESTORE:
+                    reply = Results(*(column[place].copy() for column in results))
+                    self._odd_replies[row] = self.tickets[row], reply
+                elif was_step[place]:
                     self.strikes.pop(row, None)
                 self.cut.discard(row)
                 self.options.pop(row, None)
+
+    def last_reply(self, row: int, reward: Array, terminated: bool, truncated: bool) -> Results:
+        """What `results` gave for an env that is idle or ended, from the same values."""
+        ticket, reply = self._odd_replies.get(row, (0, None))
+        if reply is not None and ticket == self.tickets[row]:
+            return reply
+        if self.ops[row] == _RESET:
+            return self.no_step(row)
+        done = terminated or truncated
+        first = done and self.ops[row] == _AUTORESET
+        returns = (self.final_returns if first else self.returns)[row].copy()
+        length = (self.final_lengths if first else self.lengths)[row]
+        return Results(reward, terminated, truncated, done, first, False, returns, length)
+
+    def no_step(self, row: int) -> Results:
+        """A reply that shows where the env stands, and no more."""
+        returns, length = self.returns[row].copy(), self.lengths[row]
+        flags = False, False, False, length == 0, False
+        return Results(np.zeros_like(returns), *flags, returns, length)
 
     def standing(self, rows: Rows) -> tuple[Rows, Results]:
         """Those of `rows` that wait for an action, as a row that no step led to would show them."""
@@ -346,8 +384,10 @@ class Ledger:
         if self.tickets[row] == ticket:
             self.answered[row] = ticket
 
-    def on_failed(self, rows: Sequence[int], ticket: int, failure: Failure) -> list[Outcome]:
-        fault = Fault.raised(rows[0], failure)
+    def on_failed(
+        self, rows: Sequence[int], ticket: int, failure: Failure, scene: Scene | None = None
+    ) -> list[Outcome]:
+        fault = replace(Fault.raised(rows[0], failure), scene=scene)
         current = [row for row in rows if self.tickets[row] == ticket]
         outcomes = self.warn_of_replaced(fault, rows) if len(current) < len(rows) else []
         current = [row for row in current if self.answered[row] != ticket]
@@ -358,23 +398,31 @@ class Ledger:
         self.answered[row] = 0
         return self._resolve([row], fault, [row], Doing.STEPPING)
 
-    def on_loss(self, loss: Loss, fault: Fault) -> list[Outcome]:
+    def on_loss(self, loss: Loss, fault: Fault, rows: Sequence[int] = ()) -> list[Outcome]:
+        """With `rows`, the worker's other envs are being brought back."""
         doing, _, _, ticket = loss.activity
-        self.lost |= dict.fromkeys(loss.rows, fault)
-        self.faults |= dict.fromkeys(loss.rows, fault)
-        waiting = [row for row in loss.rows if self.unanswered(slice(row, row + 1))]
+        waiting, outcomes = self._lose(rows or loss.rows, fault)
         suspects = [row for row in waiting if loss.culprit in (row, None)]
         blamed: list[int] = []
-        outcomes: list[Outcome] = []
         if not ticket and doing is not Doing.WAITING:
             blamed = waiting  # It never got to work. Its successor may not either, so this counts.
+            doing = Doing.STARTING
         elif loss.was_working and doing is not Doing.CALLING:
             blamed = [row for row in suspects if self.tickets[row] == ticket]
             if not blamed and any(map(self._is_resetting, suspects)):
-                outcomes = self.warn_of_replaced(fault, suspects)
-        if self._restart and not waiting:
-            outcomes += _warn_of_restart(fault, loss.rows)
+                outcomes += self.warn_of_replaced(fault, suspects)
         return outcomes + self._resolve(waiting, fault, blamed, doing)
+
+    def on_not_brought_back(self, row: int, fault: Fault) -> list[Outcome]:
+        waiting, outcomes = self._lose([row], fault)
+        return outcomes + self._resolve(waiting, fault, (), Doing.RESTORING)
+
+    def _lose(self, rows: Sequence[int], fault: Fault) -> tuple[list[int], list[Outcome]]:
+        """Also those of the rows that wait for a reply."""
+        self.lost |= dict.fromkeys(rows, fault)
+        self.faults |= dict.fromkeys(rows, fault)
+        waiting = [row for row in rows if self.unanswered(slice(row, row + 1))]
+        return waiting, _warn_of_restart(fault, rows) if self._restart and not waiting else []
 
     def _resolve(
         self, rows: Sequence[int], fault: Fault, blamed: Iterable[int], doing: Doing
@@ -386,7 +434,9 @@ class Ledger:
             self.faults[row] = fault
             if row in blamed:
                 self.strikes[row] = self.strikes.get(row, 0) + 1
-            if self._restart and self.strikes.get(row, 0) < MOST_FAILURES_IN_A_ROW:
+            if self.ops[row] == _RESTORE and fault.failure and row in blamed:
+                self._answer_with_error(row, fault)  # A new env would refuse the snapshot too.
+            elif self._restart and self.strikes.get(row, 0) < MOST_FAILURES_IN_A_ROW:
                 restarted.append(row)
                 is_whole = row in blamed and doing is Doing.AUTORESETTING
                 outcomes += self._recover(row, step_is_whole=is_whole)
@@ -412,10 +462,11 @@ class Ledger:
         self.tickets[row] = self._retries[row] = ticket = next(self.numbers)
         self.lost.pop(row, None)
         self.restarts[row] += 1
-        return [*outcomes, Send(ticket, Op.RESET, np.array([row]))]
+        op = Op.RESTORE if self.ops[row] == _RESTORE else Op.RESET
+        return [*outcomes, Send(ticket, op, np.array([row]))]
 
     def _is_resetting(self, row: int) -> bool:
-        return bool(self.ops[row] == _RESET or self._retries.get(row) == self.tickets[row])
+        return bool(self.ops[row] >= _RESET or self._retries.get(row) == self.tickets[row])
 
     def _answer(self, row: int) -> None:
         self.answered_at[row], self.answered[row] = self._clock(), self.tickets[row]

@@ -53,7 +53,8 @@ class Pool(View):
         workers: By default the usable cores, and never more than `num_envs`.
         backend: "process", "thread", "inline" or "ray". By default the best for the env.
         autoreset: Whether an env whose episode ends is reset in the same step.
-        on_error: "raise", or "restart" to build a failed env again and cut its episode.
+        on_error: "raise"; "restart" to build a failed env again and cut its episode; or "replay"
+            to bring it back to where it stood, which implies `journal`.
         step_timeout: Seconds that one env's own step may take. Then its worker is killed, or
             the step alone is cancelled if it is `async def`.
         reset_timeout: The same for its construction or reset.
@@ -63,6 +64,7 @@ class Pool(View):
         initializer: Called in each worker process, before anything of the env's is unpickled.
         worker_env: Environment variables for workers, or a function from a worker's index to them.
         ray_options: Options of each Ray actor.
+        journal: Whether to keep each env's latest checkpoint and the requests since.
     """
 
     def __init__(
@@ -79,7 +81,7 @@ class Pool(View):
         workers: int | None = None,
         backend: str | None = None,
         autoreset: bool = True,
-        on_error: Literal["raise", "restart"] = "raise",
+        on_error: Literal["raise", "restart", "replay"] = "raise",
         step_timeout: float | None = None,
         reset_timeout: float | None = None,
         call_timeout: float | None = None,
@@ -88,6 +90,7 @@ class Pool(View):
         initializer: Callable[[], object] | None = None,
         worker_env: WorkerEnv | None = None,
         ray_options: Mapping[str, Any] | None = None,
+        journal: bool = False,
     ) -> None:
         check_type(env_kwargs, "env_kwargs", Mapping, "a dict")
         check_type(wrappers, "wrappers", Sequence, "a list of callables")
@@ -97,8 +100,9 @@ class Pool(View):
         reward_shape = check_reward_shape(reward_shape)
         autoreset = check_flag(autoreset, "autoreset")
         isolate_rng = None if isolate_rng is None else check_flag(isolate_rng, "isolate_rng")
-        if on_error not in ("raise", "restart"):
-            raise UsageError(f"on_error must be 'raise' or 'restart', not {on_error!r}.")
+        if on_error not in ("raise", "restart", "replay"):
+            raise UsageError(f"on_error must be 'raise', 'restart' or 'replay', not {on_error!r}.")
+        journal = check_flag(journal, "journal") or on_error == "replay"
         deadlines = Deadlines(
             step_timeout=step_timeout, reset_timeout=reset_timeout, call_timeout=call_timeout
         )
@@ -114,6 +118,11 @@ class Pool(View):
             deadlines.by_doing,
         )
         source = resolve(env, recipe)
+        if journal and not source.takes_seeds:
+            raise UsageError(
+                f"{env!r} can be neither copied nor seeded again, so it has no journal. "
+                "Use on_error='restart'."
+            )
         count = _count_envs(len(env) if is_list else None, num_envs)  # type: ignore[arg-type]
 
         name = source.default_backend if backend is None else backend
@@ -174,8 +183,10 @@ class Pool(View):
                 board,
                 description,
                 startup.own_spaces,
+                startup.identities,
                 seeds if source.takes_seeds else (),
-                restart=on_error == "restart",
+                on_error=on_error,
+                journal=journal,
                 stall_after=stall_after,
             )
             weakref.finalize(self, driver.close)  # When the pool is dropped, or at exit.

@@ -36,6 +36,7 @@ class Startup:
         self, supervisor: Supervisor, stall_after: float | None, *, suggests_initializer: bool
     ) -> None:
         self.own_spaces: dict[int, Spaces] = {}
+        self.identities: list[str] = []
         self._suggests_initializer = suggests_initializer
         self._opened: dict[int, Opened] = {}
         self._supervisor, self._stall_after = supervisor, stall_after
@@ -60,9 +61,10 @@ class Startup:
         self._board = supervisor.backend.board = board
         board.seeds[:] = [0 if seed is None else seed % 2**62 + 1 for seed in seeds]
         self._ask_all(lambda worker: supervisor.post(worker, Open(sealed, build=True), self))
-        for worker, opened in self._opened.items():
+        for worker, opened in sorted(self._opened.items()):
             rows = self._blocks[worker]
             self.own_spaces |= {rows[row]: own for row, own in opened.own_spaces.open().items()}
+            self.identities += opened.identities
         return sealed, board
 
     def abandon(self) -> None:

@@ -15,13 +15,14 @@ from stepwell._pool.arguments import (
     check_view,
     seal_options,
 )
-from stepwell._pool.calls import open_result
+from stepwell._pool.calls import Reading, open_result
 from stepwell._pool.driver import Driver
 from stepwell._pool.envs import Envs
 from stepwell._pool.faults import Fault
 from stepwell._pool.hot_path import Options, Seeds
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids
+from stepwell._pool.snapshots import PendingSnapshots, Snapshots
 from stepwell._seeding import Seed, seeds_for
 from stepwell._transport.messages import Description, Op, Spaces
 from stepwell._transport.pickling import seal
@@ -90,6 +91,15 @@ class View(Envs):
     def step(self, actions: Any, ids: Ids | None = None) -> Batch:
         return self._driver.exchange(self._scope, ids, self._op, actions, None, None)
 
+    def snapshot(self, ids: Ids | None = None) -> list[bytes]:
+        pending = self._post_snapshot(ids)
+        self._driver.wait_for(self._scope, pending.rows, pending.call)
+        return pending.result()
+
+    def restore(self, snapshots: Snapshots, ids: Ids | None = None, *, seed: Seed = None) -> Batch:
+        arguments = self._restore_arguments(snapshots, ids, seed)
+        return self._driver.exchange(self._scope, ids, Op.RESTORE, None, *arguments)
+
     def view(self, ids: Ids | None = None, *, autoreset: bool | None = None) -> Envs:
         numbers = self._scope.select(ids).numbers
         return self._view(step_op(check_view(len(numbers), autoreset, self.autoreset)), ids)
@@ -126,7 +136,7 @@ class View(Envs):
             sealed = [seal(functions, what, remote=remote)] * len(rows.ids)
         else:
             sealed = [seal(function, what, remote=remote) for function in functions]
-        results = self._driver.call(self._scope, rows, sealed, sets)
+        results = self._driver.call(self._scope, rows, sealed, sets, isinstance(functions, Reading))
         return [
             open_result(result, env_id, what)
             for result, env_id in zip(results, rows.ids.tolist(), strict=True)
@@ -179,6 +189,18 @@ class View(Envs):
                 "Pass the seed to the pool, and seed=None here."
             )
         return seeds, seal_options(options, len(numbers), remote=self._driver.remote)
+
+    def _restore_arguments(
+        self, snapshots: Snapshots, ids: Ids | None, seed: Seed
+    ) -> tuple[Seeds, Options]:
+        saved = self._driver.codec.decode_all(snapshots, self._scope.select(ids))
+        return self._reset_arguments(ids, seed, None)[0], saved
+
+    def _async_restore(self, snapshots: Snapshots, ids: Ids | None, seed: Seed) -> None:
+        self._submit(ids, Op.RESTORE, None, None, *self._restore_arguments(snapshots, ids, seed))
+
+    def _post_snapshot(self, ids: Ids | None) -> PendingSnapshots:
+        return self._driver.post_snapshots(self._scope, self._scope.select(ids))
 
     # For the collectors. A seat has these too.
 

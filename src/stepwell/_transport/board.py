@@ -17,6 +17,7 @@ from stepwell._transport.spaces import Array, Layout, count_nonzero
 
 Index: TypeAlias = slice | Array
 Allocate: TypeAlias = Callable[[tuple[int, ...], Any], Array]
+Put: TypeAlias = Callable[["BlobColumn", int, bytes], None]
 
 SLOT_BYTES = 1984  # Not a power of two, which would put every row in the same cache sets.
 _SPILLED = -1
@@ -57,6 +58,11 @@ class BlobColumn:
         self.sizes[row] = size
         return True
 
+    def get(self, row: int) -> bytes:
+        if (size := self.sizes[row]) == _SPILLED:
+            return self.spilled.get(row, b"")
+        return self.data[row, :size].tobytes()
+
     def read(self, index: Index, ids: Array) -> Blobs | None:
         """Copy rows out. None stands for rows that are all empty."""
         sizes = self.sizes[index]
@@ -77,7 +83,7 @@ class BlobColumn:
         width = sizes.max(initial=0)
         self.data[index, :width] = other.data[index, :width]
         for row in np.arange(len(self.sizes))[index][sizes == _SPILLED].tolist():
-            self.spilled[row] = other.spilled[row]
+            self.spilled[row] = other.get(row)
 
 
 class Copied(NamedTuple):
@@ -86,6 +92,24 @@ class Copied(NamedTuple):
     arrays: list[Array]
     objects: Blobs | None
     infos: Infos
+
+
+class Shown(NamedTuple):
+    """One row of a `Frame`, out of shared memory."""
+
+    arrays: list[Array]
+    objects: bytes
+    info: bytes
+
+
+class BoardRow(NamedTuple):
+    """All that an env answered. It has a `final` if its step ended an episode and it was reset."""
+
+    now: Shown
+    final: Shown | None
+    reward: Array
+    terminated: bool
+    truncated: bool
 
 
 class Frame:
@@ -103,6 +127,17 @@ class Frame:
         arrays = [copy_rows(array, index) for array in self.arrays]
         objects = self.objects.read(index, ids) if self.objects else None
         return Copied(arrays, objects, Infos(len(ids), self.infos.read(index, ids)))
+
+    def read_row(self, row: int) -> Shown:
+        arrays = [array[row, ...].copy() for array in self.arrays]
+        return Shown(arrays, self.objects.get(row) if self.objects else b"", self.infos.get(row))
+
+    def write_row(self, row: int, shown: Shown, put: Put) -> None:
+        for array, value in zip(self.arrays, shown.arrays, strict=True):
+            array[row] = value
+        if self.objects:
+            put(self.objects, row, shown.objects)
+        put(self.infos, row, shown.info)
 
     def has_nan(self, row: int) -> bool:
         return any(array.dtype.kind == "f" and np.isnan(array[row]).any() for array in self.arrays)
@@ -166,6 +201,22 @@ class Board:
         self.reset_seconds = allocate((), np.float64)
         self.answered_at = allocate((), np.float64)
         self.answered = allocate((), np.int64)  # Written last.
+
+    def write_row(self, row: int, values: BoardRow, put: Put) -> None:
+        self.now.write_row(row, values.now, put)
+        if values.final is not None:
+            self.final.write_row(row, values.final, put)
+        self.rewards[row], self.terminated[row], self.truncated[row] = values[2:]
+
+    def copy_rows_from(self, other: "Board", index: Index) -> None:
+        """The requests and their replies, with the marks."""
+        for frame, source in ((self.now, other.now), (self.final, other.final)):
+            frame.copy_observations_from(source, index)
+            frame.infos.copy_from(source.infos, index)
+        for mine, theirs in zip(self.actions, other.actions, strict=True):
+            mine[index] = theirs[index]
+        for name in ("rewards", "terminated", "truncated", "answered_at", "answered"):
+            getattr(self, name)[index] = getattr(other, name)[index]
 
     def blob_column(self, name: str) -> BlobColumn:
         every = (self.now.infos, self.now.objects, self.final.infos, self.final.objects)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from gymnasium import Space
 
 from stepwell._signals import pass_on_if_from_handler
+from stepwell._transport.history import History
 from stepwell._transport.pickling import Sealed, dump_result
 from stepwell._transport.status import Doing
 
@@ -106,6 +107,11 @@ class Op(IntEnum):
     STEP = 1
     RESET = 2
     STEP_OR_RESET = 3  # A reset if the env needs one. The ledger decides, so no worker sees this.
+    RESTORE = 4
+
+    @property
+    def is_step(self) -> bool:
+        return self not in (Op.RESET, Op.RESTORE)
 
 
 _OPS = tuple(Op)
@@ -121,7 +127,7 @@ class Work(NamedTuple):
     eager: bool  # Whether the caller wants to hear of rows before all are done.
     rows: Sequence[int] | None
     seeds: Mapping[int, int]
-    attached: Mapping[int, Sealed[Any]]  # A reset's options, or a step's pickled action leaves.
+    attached: Mapping[int, Sealed[Any]]  # Options, a `Saved`, or an action's pickled leaves.
 
     @property
     def autoreset(self) -> bool:
@@ -156,6 +162,14 @@ class Call(NamedTuple):
     functions: dict[int, Sealed[Callable[[Any], Any]]]
     sets: str | None  # The attribute that this call sets, to be set again after a rebuild.
     on_worker: bool = False  # The functions are given the `Worker`, in place of their envs.
+    saves: bool = False  # They are given its `Rewinder` and their rows, and return plain data.
+    only_reads: bool = False  # They change no env, so a replay can leave them out.
+
+
+class Replay(NamedTuple):
+    """Bring these envs back, and answer with `Replayed`. Their rows on the board are scratch."""
+
+    histories: Mapping[int, History]
 
 
 class Close(NamedTuple):
@@ -171,6 +185,7 @@ class Described(NamedTuple):
 
 class Opened(NamedTuple):
     own_spaces: Sealed[dict[int, Spaces]]  # Of the envs whose spaces are not env 0's.
+    identities: list[str]  # What each env is, for its snapshots.
 
 
 class Failed(NamedTuple):
@@ -203,6 +218,11 @@ class Called(NamedTuple):
     results: dict[int, Sealed[Any] | Failure | Unsendable]
 
 
+class Replayed(NamedTuple):
+    rows: list[int]
+    failures: dict[int, Failure]
+
+
 class Notice(NamedTuple):
     """An env's print, warning or log record. `issue` makes it happen again, in the caller."""
 
@@ -214,5 +234,7 @@ class EnvsClosed(NamedTuple):
     failures: dict[int, Failure]
 
 
-Request: TypeAlias = Assignment | Describe | Open | Work | Call | Close
-Reply: TypeAlias = Described | Opened | Failed | Spilled | Answered | Called | Notice | EnvsClosed
+Request: TypeAlias = Assignment | Describe | Open | Work | Call | Replay | Close
+Reply: TypeAlias = (
+    Described | Opened | Failed | Spilled | Answered | Called | Replayed | Notice | EnvsClosed
+)

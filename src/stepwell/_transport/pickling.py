@@ -94,6 +94,16 @@ class Sealed(Generic[T]):
         self._remote = remote
         self._content: Any = dump_by_value(value, pickler) if remote else value
 
+    @classmethod
+    def of_pickle(cls, pickled: bytes) -> "Sealed[Any]":
+        sealed: Sealed[Any] = Sealed(pickled, remote=False)
+        sealed._remote = True
+        return sealed
+
+    def pickled(self) -> bytes:
+        content: bytes = self._content if self._remote else dump_by_value(self._content)
+        return content
+
     def open(self, *, renew_classes: bool = False, result_of: str | None = None) -> T:
         """A class that came by value before keeps its attributes and globals, unless renewed.
 
@@ -279,6 +289,11 @@ def decode_info(blob: bytes) -> dict[str, Any]:
         key: value.item() if native else value.copy() if shape else value
         for (key, _, shape, native), value in zip(fields, record, strict=True)
     }
+
+
+def as_pickle(info: bytes) -> bytes:
+    """An encoded info, in the form that is fit to be stored."""
+    return pickle.dumps(decode_info(info)) if info and info[0] == _RECORD else info
 
 
 def decode_info_columns(encoded: Array) -> dict[str, Array] | None:

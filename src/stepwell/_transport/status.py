@@ -16,6 +16,8 @@ class Doing(IntEnum):
     CLOSING = 7
     INITIALIZING = 8
     PLAYING = 9  # Between the steps of envs that it plays by itself.
+    SAVING = 10
+    RESTORING = 11
 
     @property
     def label(self) -> str:
@@ -33,6 +35,8 @@ _LABELS = {
     Doing.CLOSING: "close()",
     Doing.INITIALIZING: "the initializer",
     Doing.PLAYING: "the policy",
+    Doing.SAVING: "snapshot()",
+    Doing.RESTORING: "restore()",
 }
 
 
@@ -68,7 +72,8 @@ class WorkerStatus:
 
     def read(self) -> Activity:
         doing, row, since, ticket = self.cells[:STOP].tolist()
-        return Activity(Doing(int(doing)), int(row), since, int(ticket))
+        # A restore that plays its envs again shows its ticket's negative meanwhile.
+        return Activity(Doing(int(doing)), int(row), since, abs(int(ticket)))
 
     def detach(self) -> None:
         """Keep the last reading, and let go of the shared memory."""

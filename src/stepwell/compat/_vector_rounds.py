@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode
 from stepwell._batch import Batch
 from stepwell._errors import EnvError, Replaced, UsageError, name_envs
 from stepwell._pool.envs import Envs
+from stepwell._pool.snapshots import Snapshots
 from stepwell._transport.spaces import Array, Layout, count_nonzero
 from stepwell.compat._endings import endings
 from stepwell.compat._lease import rows_missing
@@ -44,6 +45,18 @@ class Rounds:
                 raise ResetNeeded(f"{why}, so all of them need a reset. Leave reset_mask out.")
         self._envs.async_reset(ids, seed=seeds, options=options)
         self._batches, self._rows_due, self._why_reset = [], len(ids), None
+
+    def restore(self, snapshots: Snapshots) -> tuple[Any, dict[str, Any]]:
+        """An env that had ended is reset by the next step, or waits for its reset, as it did."""
+        try:
+            batch = self._envs.restore(snapshots)
+        except (EnvError, Replaced) as error:
+            self._give_up(error)
+            raise
+        self._batches, self._rows_due, self._why_reset = [], 0, None
+        batch._finals = None  # As after a reset, the info has no final values.
+        obs, *_, info = self._assemble([batch])
+        return obs, info
 
     def ask_step(self, actions: Any) -> None:
         self._check_steppable()

@@ -146,6 +146,20 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         """Wait for the step. After a timeout it is still pending: wait again, or reset."""
         return self._wait("step", timeout)
 
+    def snapshot(self) -> list[bytes]:
+        """As `Pool.snapshot`. An autoreset that is pending is part of it."""
+        self._check_free("snapshot")
+        return list(self._envs.snapshot())
+
+    def restore(self, snapshots: bytes | Sequence[bytes]) -> tuple[Any, dict[str, Any]]:
+        """As `Pool.restore`, but it returns what `reset` does."""
+        self._check_free("restore", replaces=self._gave_up)
+        try:
+            result: tuple[Any, dict[str, Any]] = unwrapping(self._rounds.restore, snapshots)
+        finally:
+            self._end_wait()
+        return result
+
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's attribute `name`, or the result of calling it if it is callable."""
         return self._prepare_call(name, args, kwargs)()

@@ -1,6 +1,6 @@
 """Stable-Baselines3's `VecEnv`, in place of `SubprocVecEnv` and `DummyVecEnv`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias, cast
 
@@ -8,7 +8,7 @@ import numpy as np
 from stable_baselines3.common import vec_env
 
 from stepwell._errors import UsageError, warn
-from stepwell._pool.calls import get_attribute, warn_of_near_names
+from stepwell._pool.calls import Reading, get_attribute, warn_of_near_names
 from stepwell._transport.infos import Infos
 from stepwell._transport.messages import Op
 from stepwell._transport.spaces import Array
@@ -59,6 +59,16 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
         self._reset_options()
         return batch.obs
 
+    def snapshot(self) -> list[bytes]:
+        """As `Pool.snapshot`."""
+        return list(self._envs.snapshot())
+
+    def restore(self, snapshots: bytes | Sequence[bytes]) -> Any:
+        """As `Pool.restore`, but it returns what `reset` does."""
+        batch = unwrapping(self._envs.restore, snapshots)
+        self.reset_infos = list(batch.infos)
+        return batch.obs
+
     def step_async(self, actions: Any) -> None:
         """Ask for a step. The actions are cast to the dtype of their space."""
         self._envs.send(actions)
@@ -97,7 +107,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
 
     def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
         """A copy of each env's attribute, from the outermost wrapper that has it."""
-        return self._apply(partial(get_attribute, attr_name), indices, f"get_attr({attr_name!r})")
+        return self._apply(Reading(get_attribute, attr_name), indices, f"get_attr({attr_name!r})")
 
     def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
         """Set an attribute on each env's outermost wrapper, as SB3 does."""

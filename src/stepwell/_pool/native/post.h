@@ -1,5 +1,5 @@
 /* `post`: check a request, enter it in the ledger, and send it to the workers. */
-#include "state.h"
+#include "journal.h"
 
 typedef struct {
     int64_t row;
@@ -196,6 +196,9 @@ static bool can_all_step(const Request *request) {
 static Verdict check_entries(Request *request) {
     HotPath *path = request->path;
     bool any_lost = PyDict_Size(path->lost);
+    for (Py_ssize_t i = 0; path->journal.counts && i < request->count; i++)
+        if (!can_be_noted(&path->journal, request->entries ? request->entries[i].row : i))
+            return ODD;
     if (!request->entries) return !any_lost && can_all_step(request) ? USUAL : ODD;
     for (Entry *entry = request->entries; entry < request->entries + request->count; entry++) {
         int8_t state = path->states[entry->row];
@@ -212,6 +215,11 @@ static PyObject *seed_of(const Request *request, const Entry *entry) {
     return request->seeds ? PyTuple_GET_ITEM(request->seeds, entry->place) : Py_None;
 }
 
+static int64_t packed_seed(const Request *request, const Entry *entry) {
+    PyObject *seed = entry->op == RESET ? seed_of(request, entry) : Py_None;
+    return seed == Py_None ? NO_SEED : PyLong_AsLongLong(seed);
+}
+
 static void enter(const Request *request, const Entry *entry) {
     HotPath *path = request->path;
     int64_t row = entry->row;
@@ -225,6 +233,7 @@ static void enter(const Request *request, const Entry *entry) {
         const char *given = DATA(char, PyList_GET_ITEM(request->actions, 2 * leaf + 1));
         memcpy(row_of(column, row), given + entry->place * column->row_bytes, column->row_bytes);
     }
+    if (path->journal.counts) note(path, row, packed_seed(request, entry));
 }
 
 /* As `enter` and `pack`, for all of a worker's rows. */
@@ -240,6 +249,8 @@ static int64_t *enter_block(const Request *request, Py_ssize_t worker, int64_t *
         const char *given = DATA(char, PyList_GET_ITEM(request->actions, 2 * leaf + 1));
         memcpy(row_of(column, first), given + first * column->row_bytes, count * column->row_bytes);
     }
+    for (int64_t row = first; path->journal.counts && row < first + count; row++)
+        note(path, row, NO_SEED);
     WorkHead head = {8 - (int64_t)sizeof head, request->ticket, request->op, request->eager, false};
     memcpy(end, &head, sizeof head);
     return end + sizeof head / 8;
@@ -259,10 +270,7 @@ static int64_t *pack(const Request *request, const Entry *from, const Entry *to,
         }
     if (!count) return end;
     for (const Entry *entry = from; head.seeded && entry < to; entry++)
-        if (entry->op == RESET) {
-            PyObject *seed = seed_of(request, entry);
-            rows[count++] = seed == Py_None ? NO_SEED : PyLong_AsLongLong(seed);
-        }
+        if (entry->op == RESET) rows[count++] = packed_seed(request, entry);
     if (!head.seeded && count == starts[1] - starts[0]) count = 0;
     head.negative_size = 8 - (int64_t)sizeof(WorkHead) - 8 * count;
     memcpy(end, &head, sizeof head);

@@ -25,6 +25,12 @@ typedef struct {
 } ActionCheck;
 
 typedef struct {
+    Column pages;
+    int64_t *counts; /* NULL in a pool that has no journal. */
+    PyObject *unseeded, *aside, *crc32;
+} Journal;
+
+typedef struct {
     PyObject_HEAD
     PyObject *kept;
     PyObject *twin_post, *twin_wait, *twin_take, *twin_close;
@@ -40,14 +46,15 @@ typedef struct {
 
     PyObject *numbers, *lost, *errors, *strikes, *cut, *options;
     int8_t *states, *ops;
-    int64_t *tickets, *owners, *lengths, *steps, *episodes;
+    int64_t *tickets, *owners, *lengths, *final_lengths, *steps, *episodes;
     PyObject **seeds;
-    Column returns;
+    Column returns, final_returns;
 
     PyObject *layout, *action_tree;
     bool has_pickled_actions, has_pickled_obs;
     ActionCheck *checks;
     Columns last_good;
+    Journal journal;
 
     /* Shared memory. `mapped` owns it until the pool closes, and so does each call meanwhile. */
     PyObject *mapped;

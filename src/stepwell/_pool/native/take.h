@@ -229,6 +229,15 @@ static PyObject *make_batch(HotPath *self, const Taking *taking) {
     return batch;
 }
 
+/* After the totals of a row that begins an episode have been entered. */
+static void renew_totals(HotPath *self, int64_t row) {
+    npy_intp size = self->returns.row_bytes;
+    memcpy(row_of(&self->final_returns, row), row_of(&self->returns, row), size);
+    memset(row_of(&self->returns, row), 0, size);
+    self->final_lengths[row] = self->lengths[row];
+    self->lengths[row] = 0;
+}
+
 /* As `enter_taken`, for a step of the whole pool. */
 static bool enter_columns(HotPath *self, const Taking *taking) {
     const Py_ssize_t count = Py_MAX(taking->count, 0); /* As the compiler cannot tell. */
@@ -237,8 +246,7 @@ static bool enter_columns(HotPath *self, const Taking *taking) {
         return false;
     PyObject *const *fields = taking->fields;
     int64_t *steps = self->steps;
-    double *returns =
-        memcpy(self->returns.data, DATA(double, fields[RETURNS]), count * sizeof(double));
+    memcpy(self->returns.data, DATA(double, fields[RETURNS]), count * sizeof(double));
     memcpy(self->lengths, DATA(int64_t, fields[LENGTHS]), count * sizeof(int64_t));
     memset(self->states, IDLE, count);
     fill(self->owners, 0, count);
@@ -248,7 +256,7 @@ static bool enter_columns(HotPath *self, const Taking *taking) {
         Py_ssize_t row = at - done;
         self->episodes[row]++;
         if (DATA(npy_bool, fields[FIRST])[row])
-            returns[row] = self->lengths[row] = 0;
+            renew_totals(self, row);
         else
             self->states[row] = ENDED;
     }
@@ -276,10 +284,9 @@ static bool enter_taken(HotPath *self, const Taking *taking) {
         self->owners[row] = 0;
         self->steps[row] += self->ops[row] != RESET;
         self->episodes[row] += done;
-        self->lengths[row] = first ? 0 : DATA(int64_t, fields[LENGTHS])[i];
-        for (npy_intp k = 0; k < size / 8; k++)
-            ((double *)row_of(&self->returns, row))[k] =
-                first ? 0.0 : DATA(double, fields[RETURNS])[i * size / 8 + k];
+        self->lengths[row] = DATA(int64_t, fields[LENGTHS])[i];
+        memcpy(row_of(&self->returns, row), DATA(char, fields[RETURNS]) + i * size, size);
+        if (first) renew_totals(self, row);
         for (Py_ssize_t leaf = 0; leaf < self->last_good.count; leaf++) {
             const Column *kept = &self->last_good.at[leaf];
             memcpy(row_of(kept, row), row_of(&self->now.leaves.at[leaf], row), kept->row_bytes);

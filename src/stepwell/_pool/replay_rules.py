@@ -1,0 +1,109 @@
+"""When to take checkpoints, and when to stop bringing an env back. No I/O or locks."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from stepwell._pool.faults import Loss
+from stepwell._pool.journal import Journal
+from stepwell._pool.ledger import Ledger
+from stepwell._pool.rows import Blocks
+from stepwell._transport.spaces import Array
+from stepwell._transport.status import Doing
+
+LONGEST_REPLAY = 0.5  # Seconds per worker, unless checkpoints would then take too much of its time:
+_WORK_PER_CHECKPOINT = 40
+# What a replay takes beside the envs' own time. The last two stand for memory more than for time.
+_PER_ROUND, _PER_ENTRY, _PER_BYTE, _PER_EXTRA = 20e-6, 4e-6, 2e-8, 1e-3
+
+# Losses of a worker with no replay finished between them. After so many, the env that was running
+# is given up, and after twice as many all are.
+MOST_LOSSES_IN_A_ROW = 5
+_MOST_LOSSES_IN_SAVING = 3
+
+
+class Schedule:
+    """A worker's envs are saved when a replay of what they did since would take long enough."""
+
+    def __init__(self, journal: Journal, blocks: Blocks) -> None:
+        self._journal, self._blocks = journal, blocks
+        sizes = np.diff(blocks.edges)
+        per_entry = _PER_ENTRY + _PER_BYTE * journal.pages.itemsize
+        self._per_entry = np.repeat(per_entry + _PER_ROUND / sizes, sizes)
+        self._last, self._now = np.zeros((2, len(sizes)))
+        self._intervals = np.full(len(sizes), LONGEST_REPLAY)
+        self._losses: Counter[int] = Counter()  # By the row that was being saved.
+
+    def due(self, env_seconds: Array) -> dict[int, list[int]]:
+        """The rows to save now, by worker. `env_seconds` are each env's in all."""
+        journal, blocks = self._journal, self._blocks
+        work = env_seconds + journal.entries_added * self._per_entry
+        self._now = np.add.reduceat(work + journal.extras_added * _PER_EXTRA, blocks.edges[:-1])
+        due: dict[int, list[int]] = {}
+        for row in sorted(journal.unsaved):
+            due.setdefault(blocks.worker_of[row], []).append(row)
+        journal.unsaved.clear()
+        for worker in (self._now - self._last >= self._intervals).nonzero()[0].tolist():
+            self._last[worker], due[worker] = self._now[worker], list(blocks.ranges[worker])
+        return {worker: [*filter(self._can_be_saved, rows)] for worker, rows in due.items()}
+
+    def _can_be_saved(self, row: int) -> bool:
+        return self._journal.knows(row) and self._losses[row] < _MOST_LOSSES_IN_SAVING
+
+    def on_saved(self, worker: int, rows: Collection[int], seconds: float) -> None:
+        # The first checkpoint pays for imports and caches, so an interval only doubles at a time.
+        longest = 2 * self._intervals[worker]
+        if self._last[worker]:
+            self._intervals[worker] = np.clip(
+                seconds * _WORK_PER_CHECKPOINT, LONGEST_REPLAY, longest
+            )
+        for row in rows if self._losses else ():
+            del self._losses[row]
+
+    def on_loss(self, loss: Loss) -> None:
+        if loss.activity.doing is Doing.SAVING and loss.culprit is not None:
+            self._losses[loss.culprit] += 1
+
+
+class Tries:
+    """A request gets two tries, and a worker some more to bring its envs back."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._failed: dict[int, int] = {}  # The ticket of each row's latest request that failed.
+        self._failed_calls: dict[int, int] = {}  # Likewise, by worker.
+        self._losses: Counter[int] = Counter()
+
+    def has_another(self, row: int, ticket: int) -> bool:
+        """The request has just failed."""
+        is_first, self._failed[row] = self._failed.get(row) != ticket, ticket
+        return is_first
+
+    def call_has_another(self, loss: Loss, ticket: int) -> bool:
+        if not loss.was_working or loss.activity.ticket != ticket:
+            return True
+        is_first = self._failed_calls.get(loss.worker) != ticket
+        self._failed_calls[loss.worker] = ticket
+        return is_first
+
+    def on_replayed(self, worker: int) -> None:
+        del self._losses[worker]
+
+    def to_give_up(self, loss: Loss) -> Sequence[int]:
+        ledger, (doing, _, _, ticket) = self._ledger, loss.activity
+        self._losses[loss.worker] = losses = 1 if ticket else self._losses[loss.worker] + 1
+        if losses >= 2 * MOST_LOSSES_IN_A_ROW:
+            return loss.rows
+        culprits = [] if loss.culprit is None else [loss.culprit]
+        if not ticket:
+            return culprits if losses >= MOST_LOSSES_IN_A_ROW else []
+        if not loss.was_working or doing in (Doing.CALLING, Doing.SAVING):
+            return []
+        return [
+            row
+            for row in culprits or loss.rows
+            # A request that was replaced may well be one that hangs, and nobody waits for it.
+            if ledger.replaced_since(slice(row, row + 1), ticket)
+            or (ledger.awaits(row, ticket) and not self.has_another(row, ticket))
+        ]

@@ -1,0 +1,114 @@
+"""What brings an env back: a saved state, the requests since, and the row that they led to."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import numpy as np
+
+from stepwell._transport.board import Board, BoardRow
+from stepwell._transport.pickling import Sealed
+from stepwell._transport.spaces import Array
+
+NO_SEED = -1
+
+
+class Kind(IntEnum):
+    """Of an entry. The first three have the numbers of their `Op`."""
+
+    STEP_WITH_AUTORESET = 0
+    STEP = 1
+    RESET = 2
+    RESTORE = 4  # In a history the state is there already, and only the seed is left to do.
+    CALL = 5
+    CHECK = 6
+
+
+class Extra(NamedTuple):
+    """What an entry has no room for.
+
+    Attributes:
+        attached: As in `Work`; a call's function; or for a check, the pickled leaves to expect.
+        seed: One of more than 63 bits.
+    """
+
+    attached: Sealed[Any] | None
+    seed: int | None = None
+
+
+def entry_dtype(board: Board) -> np.dtype[np.void]:
+    """One request, and what the caller had seen before it. `native/journal.h` writes these too.
+
+    `seen` is the observation's checksum, or 0 where there is nothing to compare. `ended` and
+    `reward` count only after a step.
+    """
+    head = [("ticket", "i8"), ("seed", "i8"), ("seen", "u4"), ("kind", "i1"), ("ended", "u1")]
+    actions = [(f"action.{i}", each.dtype, each.shape[1:]) for i, each in enumerate(board.actions)]
+    return np.dtype([*head, ("reward", "f8", board.reward_shape), *actions])
+
+
+def action_columns(entries: Array) -> list[Array]:
+    return [entries[name] for name in entries.dtype.names or () if name.startswith("action.")]
+
+
+def checksum(board: Board, row: int) -> int:
+    value = 1
+    for array in board.now.arrays:
+        value = crc32(array[row, ...].tobytes(), value)
+    return value
+
+
+def ending(board: Board, rows: Any) -> Any:
+    return board.terminated[rows] + 2 * board.truncated[rows]
+
+
+class History(NamedTuple):
+    """Load `state`, or with None build the env, and then play `entries`.
+
+    `extras` go by their entries' places.
+    """
+
+    state: bytes | None
+    entries: Array
+    extras: Mapping[int, Extra] = {}
+
+    def then(self, entries: Array, extras: Mapping[int, Extra]) -> "History":
+        moved = {len(self.entries) + place: extra for place, extra in extras.items()}
+        return History(
+            self.state, np.concatenate((self.entries, entries)), {**self.extras, **moved}
+        )
+
+    def seed(self, place: int) -> int | None:
+        if (seed := int(self.entries["seed"][place])) != NO_SEED:
+            return seed
+        return self.extras[place].seed if place in self.extras else None
+
+
+class Results(NamedTuple):
+    """The fields of a `Batch` that follow from the ledger, in its order. Of many rows or one."""
+
+    rewards: Any
+    terminated: Any
+    truncated: Any
+    done: Any
+    first: Any
+    interrupted: Any
+    returns: Any
+    lengths: Any
+
+
+class Saved(NamedTuple):
+    """What a snapshot holds, and a restore has attached."""
+
+    history: History
+    row: BoardRow
+    results: Results
+
+
+class Checkpoint(NamedTuple):
+    """The env's `state` after the request with this `ticket`, or with `before_reset`, within it."""
+
+    ticket: int
+    state: bytes
+    before_reset: bool

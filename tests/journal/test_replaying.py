@@ -1,0 +1,139 @@
+"""`on_error="replay"` with real deaths: the caller sees the rows of a run with no fault."""
+
+import os
+import signal
+import time
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+
+import stepwell
+from tests.journal.envs import BehindHandle, Chat, Clock, Drift, marks, play, rows
+from tests.support.envs import kill_own_process, pid, throw
+
+INTERRUPTED = 6  # Its place in a row.
+replaying = partial(stepwell.Pool, on_error="replay", workers=1, seed=0)
+plain = partial(stepwell.Pool, backend="inline", seed=0)
+
+
+def kill_worker(pool):
+    os.kill(pool.call(pid, ids=[0])[0], signal.SIGKILL)
+
+
+def hang(env):
+    time.sleep(1000)
+
+
+def test_a_death_costs_no_step_call_or_setting(tmp_path):
+    def program(pool, kill):
+        seen = [rows(pool.reset(options={"start": 1.0})), play(pool, 3)]
+        pool.call("blow", 0.5)
+        pool.set_attr("length", [3, 4, 5])
+        seen.append(play(pool, 9))  # Env 1 dies in here.
+        saved = pool.snapshot()
+        pool.send([0, 1, 0])
+        kill(pool)  # With rows that are answered, and not yet taken.
+        return [*seen, pool.get_attr("age"), rows(pool.recv()), rows(pool.restore(saved))]
+
+    dying = partial(Drift, kill_own_process, 7, marks(tmp_path, 1))
+    with replaying([Drift, dying, BehindHandle]) as pool, pytest.warns(match="Replaying") as told:
+        seen = program(pool, kill_worker)
+    with plain([Drift, Drift, BehindHandle], journal=True) as pool:
+        assert seen == program(pool, id)
+    assert "while env 1 was in step()" in str(told[0].message)
+    assert len(told) == 2
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [
+        (throw, {"backend": "inline"}),
+        pytest.param(hang, {"step_timeout": 1.0}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_step_that_fails_twice_interrupts_its_env_alone(tmp_path, script, options):
+    folder = marks(tmp_path, 3)
+    with replaying([Drift, partial(Drift, script, 3, folder), Drift], **options) as pool:
+        pool.reset()
+        with pytest.warns(match="Replaying|Restarting env 1"):
+            seen = play(pool, 4)
+    with plain(Drift, 3) as pool:
+        pool.reset()
+        assert [each[::2] for each in seen] == [each[::2] for each in play(pool, 4)]
+    assert [each[1][INTERRUPTED] for each in seen] == [False, False, True, False]
+    assert len(list(folder.iterdir())) == 1
+
+
+def test_a_replay_that_differs_interrupts_its_env_alone():
+    with replaying([Clock, Drift], seed=None) as pool:
+        pool.reset()
+        play(pool, 2)
+        kill_worker(pool)
+        with pytest.warns(RuntimeWarning) as told:
+            batch = pool.step([0, 0])
+        assert batch.interrupted.tolist() == [True, False]
+        assert batch.episode_lengths.tolist() == [2, 3]
+        assert "another reward than the first time" in str(told[-1].message)
+
+
+def test_objects_are_compared_by_value():
+    with replaying(Chat, 1) as pool, plain(Chat, 1) as expected:
+        for each in (pool, expected):
+            each.reset(), each.step(["a"])
+            each.restore(each.snapshot())
+            each.step(["b"]), each.step(["c"])
+        kill_worker(pool)
+        with pytest.warns(match="Replaying"):
+            assert pool.step(["d"]).obs == expected.step(["d"]).obs
+
+
+@pytest.mark.slow
+def test_time_limits_apply_to_each_step_of_a_replay():
+    class Slow(BehindHandle):
+        def step(self, action):
+            time.sleep(0.02)
+            return super().step(action)
+
+    with replaying(partial(Slow, length=None), 1, step_timeout=1.0) as pool:
+        pool.reset()
+        play(pool, 75)
+        kill_worker(pool)
+        with pytest.warns(match="Replaying") as told:
+            assert pool.step([0]).episode_lengths.tolist() == [76]
+        assert len(told) == 1
+
+
+@pytest.mark.slow
+def test_a_call_that_kills_its_worker_twice_fails_alone():
+    with replaying(Drift, 2) as pool, plain(Drift, 2) as expected:
+        assert rows(pool.reset()) == rows(expected.reset())
+        with pytest.warns(match="Replaying"), pytest.raises(stepwell.WorkerDied):
+            pool.call(kill_own_process)
+        assert play(pool, 6) == play(expected, 6)
+
+
+@pytest.mark.parametrize("in_workers", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_evaluate_gives_the_same_returns(tmp_path, in_workers):
+    run = partial(stepwell.evaluate, policy=None, episodes=8, seed=0)
+    dying = partial(Drift, kill_own_process, 7, marks(tmp_path, 1))
+    with replaying(dying, 2) as pool, pytest.warns(match="was killed"):
+        result = run(pool, in_workers=in_workers)
+    with plain(Drift, 2) as pool:
+        np.testing.assert_array_equal(result.returns, run(pool).returns)
+
+
+@pytest.mark.slow
+def test_a_worker_that_can_never_start_again_ends_in_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr("stepwell._pool.replay_rules.MOST_LOSSES_IN_A_ROW", 1)
+
+    def start_once():
+        (tmp_path / "started").touch(exist_ok=False)
+
+    with replaying(Drift, 2, initializer=start_once) as pool, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        pool.reset()
+        kill_worker(pool)
+        with pytest.raises(stepwell.WorkerDied):
+            pool.step([0, 0])
