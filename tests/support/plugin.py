@@ -1,11 +1,13 @@
 """What every test gets: a check that it leaves no process behind, and repeatable Hypothesis."""
 
+import compileall
 import gc
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.processes import assert_ended, children
+from tests.support.processes import ROOT, assert_ended, children
 
 settings.register_profile(
     "stepwell",
@@ -15,6 +17,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("stepwell")
+
+
+def pytest_configure(config):
+    """Under PYTHONDONTWRITEBYTECODE, each of a thousand processes would compile all it imports."""
+    if sys.dont_write_bytecode and not hasattr(config, "workerinput"):
+        for folder in ("src", "tests"):
+            compileall.compile_dir(ROOT / folder, quiet=1)
+
+
+def pytest_collection_finish():
+    """Or every full collection goes through all the test modules and their libraries."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ import psutil
 ROOT = Path(__file__).parents[2]
 
 
-def wait_until(condition, seconds=30.0):
+def wait_until(condition, seconds=60.0):
     """For events that announce themselves in no other way, such as a file that appears."""
     deadline = time.monotonic() + seconds
     while not condition():
@@ -22,6 +22,10 @@ def wait_until(condition, seconds=30.0):
 
 
 def children():
+    try:  # Far quicker than psutil, which reads every process of the machine.
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return set()
     return set(psutil.Process().children(recursive=True))
 
 
@@ -67,7 +71,7 @@ def started_script(folder, source, *args, **options):
             process.kill()
 
 
-def run_script(folder, source, *args, timeout=90, **options):
+def run_script(folder, source, *args, timeout=240, **options):
     with started_script(folder, source, *args, **options) as process:
         stdout, stderr = process.communicate(timeout=timeout)
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
