@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 import nox
+import uv
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "stepwell"
 NEWEST_PYTHON = "3.15"
@@ -18,70 +20,24 @@ FOOTBALL_PACKAGES = [
     *(f"libsdl2{part}-dev" for part in ("", "-gfx", "-image", "-ttf")),
     *(f"libboost-{part}-dev" for part in ("filesystem", "python", "system", "thread")),
 ]
+CROSS_PACKAGES = ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"]
+NO_WARNINGS = "-Wall -Wextra -Werror"
+ELF_AARCH64 = 183
 
 nox.options.envdir = str(CACHE / "nox")
 nox.options.reuse_venv = "yes"
 nox.options.default_venv_backend = "venv"
 
 
-def run_tests(session: nox.Session, *arguments: str) -> None:
-    """`nox -s NAME -- COMMAND...` runs that command in the environment instead."""
-    session.run(
-        *(session.posargs or ["pytest", "--durations=5", "-m", "slow or not slow", *arguments])
-    )
+def install(session: nox.Session, *arguments: str | Path) -> None:
+    """With uv, which sees at once that nothing is missing, and builds the C once for all."""
+    command = uv.find_uv_bin(), "pip", "install", "--quiet", "--compile-bytecode"
+    session.run_install(*command, "--python", f"{session.bin}/python", *arguments, external=True)
 
 
-@nox.session
-def libraries(session: nox.Session) -> None:
-    """The newest Gymnasium, with the engines, trainers and multi-agent libraries."""
+def install_torch(session: nox.Session) -> None:
+    """With pip, whose configuration can point to a build without CUDA."""
     session.install(TORCH)
-    session.install(
-        "-e",
-        ".[test,fast,mujoco,atari,minari,parquet,plot]",
-        *("dm-env", "dm-tree", "absl-py"),  # Old pips overlook the extra that names these.
-        "envpool",
-        "hydra-core",
-        "joblib",
-        "minigrid",
-        "mo-gymnasium",
-        "mpe2",
-        "opencv-python-headless",
-        "pandas",
-        "pettingzoo",
-        "pygame-ce",
-        "stable-baselines3",
-        "supersuit",
-        "tianshou",
-        "torchrl",
-        *("scipy", "lz4", "pycryptodome", "GPUtil"),  # For the AI Economist, whose pins are stale.
-    )
-    session.install("--no-deps", "ai-economist==1.7.1")
-    elsewhere = [f"--ignore=integration/{name}" for name in ("kaggle", "ray")]
-    run_tests(session, "integration", *elsewhere, "-n", "2")
-
-
-@nox.session
-def kaggle(session: nox.Session) -> None:
-    """Kaggle's games, on the Gymnasium that they pin, and three releases of old Gym."""
-    install_system_packages(session, FOOTBALL_PACKAGES)
-    session.install("-e", ".[test,kaggle]")
-    # gfootball is installed without its dependencies, whose pins are stale.
-    session.install("gym==0.25.2", "absl-py", "opencv-python-headless", "scipy", "six")
-    session.install("wheel", "setuptools<70")
-    wheels = CACHE / "wheels"
-    if not any(wheels.glob("gfootball-2.10.2-cp{}{}-*.whl".format(*sys.version_info))):
-        build = ("pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", str(wheels))
-        session.run_install(*build, "gfootball==2.10.2")
-    session.install("--no-deps", "--no-index", "--find-links", str(wheels), "gfootball==2.10.2")
-    other_gyms = {release: CACHE / f"gym-{release}" for release in ("0.17.3", "0.26.2")}
-    for release, folder in other_gyms.items():
-        if not folder.exists():
-            session.install("--no-deps", "--target", str(folder), f"gym=={release}")
-    run_tests(session, "integration/kaggle", "-n", "2")
-    for folder in () if session.posargs else other_gyms.values():
-        session.run(
-            "pytest", "-n0", "integration/kaggle/test_real_gym.py", env={"PYTHONPATH": str(folder)}
-        )
 
 
 def install_system_packages(session: nox.Session, packages: list[str]) -> None:
@@ -95,56 +51,182 @@ def install_system_packages(session: nox.Session, packages: list[str]) -> None:
         session.run_install(*apt, "install", "--no-install-recommends", *packages, external=True)
 
 
-@nox.session
-def ray(session: nox.Session) -> None:
-    """Ray and RLlib, on the Gymnasium that they pin."""
-    session.install(TORCH)
-    session.install("-e", ".[test,ray]", "ray[rllib]", "gymnasium[mujoco]", "joblib")
-    run_tests(session, "integration/ray", "-n", "0")
-
-
-@nox.session
-def oldest(session: nox.Session) -> None:
-    """The core's lower bounds, with nothing but this environment on the PATH.
-
-    First a program with no other library at hand, then the light suite on the portable path and
-    on the Python twins.
-    """
+def lower_bounds() -> list[str]:
     core = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
-    lower_bounds = [requirement.replace(">=", "==") for requirement in core]
-    if not session.posargs:
-        session.run_install("pip", "uninstall", "--quiet", "--yes", "psutil", silent=True)
-        session.install("-e", ".", *lower_bounds)
-        session.run("python", "-P", "tests/bare.py", env={"PATH": session.bin})
-    session.install("-e", ".[test]", *lower_bounds)
-    session.env.update(PATH=session.bin, STEPWELL_PORTABLE="1", STEPWELL_PURE_PYTHON="1")
-    run_tests(session, "tests")
+    return [requirement.replace(">=", "==") for requirement in core]
+
+
+def build_extensions(session: nox.Session, folder: str, **flags: str) -> list[Path]:
+    """Build the package into `folder`/lib. `setup.py` goes on where a file fails; this does not."""
+    build = ("build", "--build-base", folder, "--build-lib", f"{folder}/lib")
+    if not session.run("python", "setup.py", "--quiet", *build, env=flags):
+        session.skip("only installing")
+    extensions = [*Path(folder, "lib").rglob("*.so")]
+    assert len(extensions) == len([*Path("src").rglob("*.c")])
+    return extensions
+
+
+def run_tests(session: nox.Session, *arguments: str) -> None:
+    """`nox -s NAME -- COMMAND...` runs that command in the environment instead."""
+    session.run(
+        *(session.posargs or ["pytest", "--durations=10", "-m", "slow or not slow", *arguments])
+    )
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """A manylinux wheel, the sdist and the repository each install afresh, and play episodes.
+
+    So does the sdist with no compiler.
+    """
+    install(session, "auditwheel", "build", "cibuildwheel", "patchelf", "pip>=25", "uv")
+    planned = session.run("cibuildwheel", "--print-build-identifiers", silent=True)
+    if planned is None:
+        session.skip("only installing")
+    assert {"cp311-manylinux_x86_64", "cp311-manylinux_aarch64"} <= {*planned.split()}
+    checkout = Path.cwd()
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        build = "python", "-m", "build", "--installer=uv", "--outdir=dist", checkout
+        session.run(*build, silent=True)
+        session.run("auditwheel", "repair", *Path("dist").glob("*.whl"), silent=True)
+        (wheel,) = Path("wheelhouse").glob("*manylinux*.whl")
+        (sdist,) = Path("dist").glob("*.tar.gz")
+        files = zipfile.ZipFile(wheel).namelist()
+        assert "stepwell/py.typed" in files
+        assert sum(file.endswith(".so") for file in files) == len([*checkout.glob("src/**/*.c")])
+        installs = [
+            (wheel, "false", True),
+            (sdist, "cc", True),
+            (f"git+{checkout.as_uri()}", "cc", True),
+            (sdist, "false", False),
+        ]
+        for number, (source, compiler, is_native) in enumerate(installs):
+            scripts = Path(folder, f"venv{number}", "bin")
+            session.run("python", "-m", "venv", "--without-pip", scripts.parent)
+            pip = "pip", "--python", scripts / "python", "install", "--quiet", "--no-compile"
+            session.run(*pip, source, env={"CC": compiler}, silent=True)
+            job = ("run", "CartPole-v1", "--episodes", "1000", "--json")
+            output = session.run(scripts / "stepwell", *job, external=True, silent=True)
+            assert json.loads(output)["episodes"] == 1000
+            ask = "import stepwell; print(stepwell.Pool('CartPole-v1', 1).stats().native)"
+            native = session.run(scripts / "python", "-c", ask, external=True, silent=True)
+            assert native == f"{is_native}\n"
+
+
+@nox.session(venv_backend="uv")
+def aarch64(session: nox.Session) -> None:
+    """The C compiles and links for aarch64 with no warning, on this Python's headers. None runs."""
+    install_system_packages(session, CROSS_PACKAGES)
+    install(session, *nox.project.load_toml("pyproject.toml")["build-system"]["requires"])
+    compiler = "aarch64-linux-gnu-gcc"
+    flags = {"CC": compiler, "LDSHARED": f"{compiler} -shared", "CFLAGS": f"-O2 {NO_WARNINGS}"}
+    with tempfile.TemporaryDirectory() as folder:
+        for extension in build_extensions(session, folder, **flags):
+            assert struct.unpack_from("<H", extension.read_bytes(), 18) == (ELF_AARCH64,)
+
+
+@nox.session(venv_backend="uv")
+def bare(session: nox.Session) -> None:
+    """A program at the core's lower bounds, with no other library and no command at hand."""
+    install(session, "-e", ".", *lower_bounds())
+    session.run("python", "-P", "tests/bare.py", env={"PATH": session.bin})
 
 
 @nox.session
 def sanitizers(session: nox.Session) -> None:
     """The C builds with no warning, and passes its tests with every access to memory checked."""
-    session.install("-e", ".[test]", "setuptools>=77")
+    install(session, "-e", ".[test]", "setuptools>=77")
     checks = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-    flags = {"CFLAGS": f"-O1 -g -Wall -Wextra -Werror {checks}", "LDFLAGS": checks}
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     with tempfile.TemporaryDirectory() as folder:
-        build = ("build", "--build-base", folder, "--build-lib", f"{folder}/lib")
-        session.run("python", "setup.py", "--quiet", *build, env=flags)
-        assert len([*Path(folder, "lib").rglob("*.so")]) == len([*Path("src").rglob("*.c")])
+        build_extensions(session, folder, CFLAGS=f"-O1 -g {NO_WARNINGS} {checks}", LDFLAGS=checks)
+        session.run("python", "-m", "compileall", "-q", f"{folder}/lib")  # Before it gets slow.
         session.env.update(
             PYTHONPATH=f"{folder}/lib",
             PYTHONMALLOC="malloc",
             LD_PRELOAD=runtime,
             ASAN_OPTIONS="detect_leaks=0",  # Python frees little at exit. A test watches for leaks.
         )
-        run_tests(session, "tests/native", "tests/pool/test_waking.py")
+        run_tests(session, "tests/native", "tests/pool/test_waking.py", "-n", "2")
+
+
+@nox.session
+def libraries(session: nox.Session) -> None:
+    """The newest Gymnasium, with the engines, trainers and multi-agent libraries."""
+    install_torch(session)
+    install(
+        session,
+        "-e",
+        ".[test,fast,mujoco,atari,minari,parquet,plot]",
+        *("dm-env", "dm-tree", "absl-py"),
+        "envpool",
+        "hydra-core",
+        "joblib",
+        "minigrid",
+        "mo-gymnasium",
+        "mpe2",
+        "opencv-python-headless",
+        "pandas",
+        "pettingzoo",
+        "pygame-ce",
+        "stable-baselines3",
+        "supersuit",
+        "tianshou>=2.1",
+        "torchrl",
+        *("scipy", "lz4", "pycryptodome", "GPUtil"),  # For the AI Economist, whose pins are stale.
+    )
+    install(session, "--no-deps", "ai-economist==1.7.1")
+    elsewhere = [f"--ignore=integration/{name}" for name in ("kaggle", "ray")]
+    run_tests(session, "integration", *elsewhere, "-n", "2")
+
+
+@nox.session
+def kaggle(session: nox.Session) -> None:
+    """Kaggle's games, on the Gymnasium that they pin, and three releases of old Gym."""
+    install_system_packages(session, FOOTBALL_PACKAGES)
+    install(session, "-e", ".[test,kaggle]")
+    # gfootball is installed without its dependencies, whose pins are stale.
+    install(session, "gym==0.25.2", "absl-py", "opencv-python-headless", "scipy", "six")
+    install(session, "wheel", "setuptools<70")
+    wheels = CACHE / "wheels"
+    if not any(wheels.glob("gfootball-2.10.2-cp{}{}-*.whl".format(*sys.version_info))):
+        build = ("pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", str(wheels))
+        session.run_install(*build, "gfootball==2.10.2")
+    install(session, "--no-deps", "--no-index", "--find-links", str(wheels), "gfootball==2.10.2")
+    other_gyms = {release: CACHE / f"gym-{release}" for release in ("0.17.3", "0.26.2")}
+    for release, folder in other_gyms.items():
+        if not folder.exists():
+            install(session, "--no-deps", "--target", str(folder), f"gym=={release}")
+    run_tests(session, "integration/kaggle", "-n", "2")
+    for folder in () if session.posargs else other_gyms.values():
+        session.run(
+            "pytest", "-n0", "integration/kaggle/test_real_gym.py", env={"PYTHONPATH": str(folder)}
+        )
+
+
+@nox.session
+def ray(session: nox.Session) -> None:
+    """Ray and RLlib, on the Gymnasium that they pin."""
+    install_torch(session)
+    install(session, "-e", ".[test,ray]", "ray[rllib]", "gymnasium[mujoco]", "joblib")
+    run_tests(session, "integration/ray", "-n", "0")
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """The light suite at the core's lower bounds, on the portable path and the Python twins.
+
+    Nothing but this environment is on the PATH.
+    """
+    install(session, "-e", ".[test]", *lower_bounds())
+    session.env.update(PATH=session.bin, STEPWELL_PORTABLE="1", STEPWELL_PURE_PYTHON="1")
+    run_tests(session, "tests")
 
 
 @nox.session(venv_backend="micromamba", python=NEWEST_PYTHON)
 def newest(session: nox.Session) -> None:
     """The light suite on the newest Python, which comes from conda-forge."""
-    session.install("--upgrade", "--upgrade-strategy=eager", "-e", ".[test]")
+    install(session, "--upgrade", "-e", ".[test]")
     run_tests(session, "tests")
 
 
@@ -153,36 +235,5 @@ def newest(session: nox.Session) -> None:
 )
 def free_threaded(session: nox.Session) -> None:
     """An interpreter with no GIL, for `python -m benchmarks threads`."""
-    session.install("-e", ".", "psutil")
+    install(session, "-e", ".", "psutil")
     session.run("python", "-m", "benchmarks", "threads", *session.posargs)
-
-
-@nox.session
-def package(session: nox.Session) -> None:
-    """The wheel, the sdist and the repository each install afresh elsewhere, and play episodes.
-
-    So does the sdist with no compiler.
-    """
-    session.install("build")
-    checkout = Path.cwd()
-    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
-        session.run("python", "-m", "build", "--outdir", "dist", str(checkout), silent=True)
-        (wheel,), (sdist,) = Path("dist").glob("*.whl"), Path("dist").glob("*.tar.gz")
-        assert "stepwell/py.typed" in zipfile.ZipFile(wheel).namelist()
-        installs = [
-            (wheel, "cc"),
-            (sdist, "cc"),
-            (f"git+{checkout.as_uri()}", "cc"),
-            (sdist, "false"),
-        ]
-        for number, (source, compiler) in enumerate(installs):
-            scripts = Path(folder, f"venv{number}", "bin")
-            session.run("python", "-m", "venv", str(scripts.parent))
-            install = (scripts / "pip", "install", "--quiet", source)
-            session.run(*install, external=True, env={"CC": compiler})
-            job = ("run", "CartPole-v1", "--episodes", "1000", "--json")
-            output = session.run(scripts / "stepwell", *job, external=True, silent=True)
-            assert json.loads(output)["episodes"] == 1000
-            ask = "import stepwell; print(stepwell.Pool('CartPole-v1', 1).stats().native)"
-            native = session.run(scripts / "python", "-c", ask, external=True, silent=True)
-            assert native == f"{compiler == 'cc'}\n"
