@@ -182,11 +182,14 @@ def libraries(session: nox.Session) -> None:
 
 @nox.session
 def kaggle(session: nox.Session) -> None:
-    """Kaggle's games, on the Gymnasium that they pin, and three releases of old Gym."""
+    """Kaggle's games, on the Gymnasium that they pin, three releases of old Gym, and text envs."""
     install_system_packages(session, FOOTBALL_PACKAGES)
     install(session, "-e", ".[test,kaggle]")
     # gfootball is installed without its dependencies, whose pins are stale.
     install(session, "gym==0.25.2", "absl-py", "opencv-python-headless", "scipy", "six")
+    # OpenEnv is installed without its web interface, which is large and slow to import.
+    install(session, "gem-llm", "textarena", "fastapi", "fastmcp<4", "uvicorn")
+    install(session, "--no-deps", "openenv")
     install(session, "wheel", "setuptools<70")
     wheels = CACHE / "wheels"
     if not any(wheels.glob("gfootball-2.10.2-cp{}{}-*.whl".format(*sys.version_info))):

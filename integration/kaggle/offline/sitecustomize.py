@@ -10,9 +10,14 @@ def _refuse(target):
     raise OSError(f"these tests use no network, and refused {target}")
 
 
+def _is_stand_in(address):
+    """A test may name one server on loopback, which it has started itself."""
+    return "{}:{}".format(*address) == os.environ.get("STAND_IN_ADDRESS")
+
+
 def _guarded(method):
     def guarded(self, *args):
-        if self.family in (socket.AF_INET, socket.AF_INET6):
+        if self.family in (socket.AF_INET, socket.AF_INET6) and not _is_stand_in(args[-1]):
             _refuse(args[-1])
         return method(self, *args)
 

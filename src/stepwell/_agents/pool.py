@@ -28,7 +28,7 @@ from stepwell._pool.pool import EnvSource, Pool
 from stepwell._pool.random_policy import RandomPolicy
 from stepwell._pool.stats import Stats
 from stepwell._seeding import Seed, spread_seed
-from stepwell._sources import kaggle, registry
+from stepwell._sources import kaggle, registry, text_ids
 from stepwell._sources.base import Recipe
 from stepwell._sources.kaggle_env import GAME_KEY, UNSAFE_IN_THREADS
 
@@ -38,7 +38,8 @@ class MultiAgentPool:
 
     Args:
         env: A factory of PettingZoo envs, RLlib-style dict envs or AI Economist simulations, the
-            Gymnasium id of a dict env, "kaggle/<name>", or a list with one per world.
+            Gymnasium id of a dict env, "kaggle/<name>", "textarena/<id>", or a list with one per
+            world.
         num_envs: How many worlds there are.
         roles: The agents of each role. By default those with equal spaces form a role, which is
             named after the first.
@@ -248,6 +249,8 @@ def _check_spaces(by_role: Any, name: str) -> dict[str, Space[Any]]:
 def _factory(env: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
     if isinstance(env, str) and env.startswith(kaggle.PREFIX):
         return kaggle.players_factory(env, kwargs)
+    if isinstance(env, str) and env.startswith(text_ids.PREFIXES):
+        return text_ids.factory(env, kwargs)
     if isinstance(env, str):
         registry.resolve(env, Recipe())  # It refuses an unknown id, and suggests another.
         return partial(_make_bare, env, kwargs)

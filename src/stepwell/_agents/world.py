@@ -42,7 +42,7 @@ def build_world(
     env = factory()
     for wrapper in wrappers:
         env = wrapper(env)
-    game = as_game(env)
+    game = as_game(env, sum(map(len, casting.roles.values())) if casting.roles else None)
     return World(game, casting.cast(game))
 
 

@@ -14,13 +14,14 @@ import gymnasium
 
 from stepwell._episodes.policy import Policy
 from stepwell._errors import EnvError, SeveralAgents, UsageError, did_you_mean
+from stepwell._sources import is_prefixed
 
 
 def load_env(name: str) -> str | Callable[..., Any]:
     """The factory that `module:factory` names; an id stays as it is."""
     _make_working_directory_importable()
     module_name, colon, rest = name.rpartition(":")
-    if not colon:
+    if not colon or is_prefixed(name):
         if name.endswith(".py"):
             raise UsageError(
                 f"{name!r} is a file. Name the env's class or factory in it: "

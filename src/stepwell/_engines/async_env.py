@@ -126,7 +126,10 @@ class AsyncEnv:
 
 
 async def _result_of(method: Callable[[], Any]) -> Any:
-    result = method()
+    return await settled(method())
+
+
+async def settled(result: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 

@@ -14,6 +14,7 @@ from stepwell._errors import UsageError
 from stepwell._pool.envs import Envs
 from stepwell._seeding import derive_seed
 from stepwell._sources.kaggle_env import GAME_KEY, random_actions
+from stepwell._sources.text import TEXT_KEY
 from stepwell._transport.spaces import Array, Layout, ObjectSpace, object_column
 
 # Actions are drawn this many steps ahead. A change gives other episodes for the same seed.
@@ -37,7 +38,8 @@ class _Sampler(NamedTuple):
 class RandomPolicy:
     def __init__(self, envs: Envs) -> None:
         self._envs = envs
-        self._by_game = GAME_KEY in envs.metadata and isinstance(envs.action_space, ObjectSpace)
+        has_agent = GAME_KEY in envs.metadata or TEXT_KEY in envs.metadata
+        self._by_game = has_agent and isinstance(envs.action_space, ObjectSpace)
         self._seeds = [0] * envs.num_envs
         self._steps = np.zeros(envs.num_envs, np.int64)
         self._generators: dict[int, np.random.Generator] = {}

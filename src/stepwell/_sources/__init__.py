@@ -16,6 +16,8 @@ _MODULES_BY_PREFIX: dict[str, str] = {
     "stepwell/": "compiled",
     "envpool/": "envpool",
     "kaggle/": "kaggle",
+    "gem/": "text_ids",
+    "textarena/": "text_ids",
 }
 
 
@@ -38,6 +40,11 @@ def resolve(env: Any, recipe: Recipe) -> Source:
                     "Leave it out, or use the Gymnasium env."
                 )
     return source
+
+
+def is_prefixed(name: str) -> bool:
+    """Whether it is an id that Gymnasium does not know, in which a colon follows no module."""
+    return name.startswith(tuple(_MODULES_BY_PREFIX))
 
 
 def _resolve_one(env: Any, recipe: Recipe) -> Source:

@@ -8,6 +8,7 @@ from gymnasium import Space
 from stepwell._engines.roster import Env
 from stepwell._errors import SeveralAgents, UsageError
 from stepwell._sources.dm_env import DmEnv, is_dm_env
+from stepwell._sources.gem import GemEnv, is_gem
 from stepwell._sources.kaggle_env import (
     KaggleGymEnv,
     from_trainer,
@@ -17,7 +18,9 @@ from stepwell._sources.kaggle_env import (
 )
 from stepwell._sources.multi_agent import has_several_agents
 from stepwell._sources.old_gym import OldGymEnv
+from stepwell._sources.openenv import from_openenv, is_openenv
 from stepwell._sources.proxy import class_names
+from stepwell._sources.textarena import TextArenaEnv, is_textarena
 from stepwell._transport.spaces import ObjectSpace
 
 
@@ -35,6 +38,12 @@ def as_gymnasium(made: Any) -> Env:
     if seat := seat_of_trainer(made):
         return from_trainer(made, seat)
     _check_is_one_env(made)
+    if is_gem(made):
+        return GemEnv(made)
+    if is_textarena(made):
+        return TextArenaEnv(made)
+    if is_openenv(made):
+        return from_openenv(made)
     if is_dm_env(made):
         return DmEnv(made)
     return KaggleGymEnv(made, seat) if (seat := seat_held_by(made)) else OldGymEnv(made)
@@ -45,8 +54,8 @@ def _check_is_one_env(made: Any) -> None:
         problem = "a class and not an env. Call it, or pass the class itself as the factory"
     elif not all(callable(getattr(made, name, None)) for name in ("reset", "step")):
         problem = (
-            "not an env. It must return a Gymnasium env, an old Gym env, a dm_env "
-            "or a Kaggle trainer"
+            "not an env. It must return a Gymnasium env, an old Gym env, a dm_env, "
+            "a Kaggle trainer, or an env of GEM, TextArena or OpenEnv"
         )
     elif is_game(made):
         problem = "a whole Kaggle game. Return its trainer, such as game.train([None, 'random'])"

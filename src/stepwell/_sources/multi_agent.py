@@ -12,6 +12,7 @@ from stepwell._sources.kaggle_env import is_game
 from stepwell._sources.kaggle_players import KagglePlayers
 from stepwell._sources.proxy import class_names
 from stepwell._sources.rllib import DictGame
+from stepwell._sources.textarena import TextArenaGame, is_textarena
 
 
 def has_several_agents(made: Any) -> bool:
@@ -26,10 +27,13 @@ def has_several_agents(made: Any) -> bool:
     )
 
 
-def as_game(made: Any) -> Game:
+def as_game(made: Any, count: int | None) -> Game:
+    """`count` is the number of agents that the caller has named, if any."""
     make_blocking(made)  # Finding its agents and spaces can take a reset.
     if is_game(made):
         return DictGame(KagglePlayers(made))
+    if is_textarena(made):
+        return TextArenaGame(made, count)
     if pettingzoo.is_turn_based(made):
         return pettingzoo.TurnBasedGame(made)
     if pettingzoo.is_parallel(made):

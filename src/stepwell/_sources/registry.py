@@ -39,6 +39,8 @@ def resolve(env_id: str, recipe: Recipe) -> PythonSource:
 def find_spec(env_id: str) -> EnvSpec | None:
     """What `gymnasium.make` would use: with no version in the id, that of the highest."""
     module, _, name = env_id.rpartition(":")
+    if "/" in module:  # Another library's, such as "gem/game:Wordle-v0".
+        return None
     _import_provider(module, name)
     versions = [spec for key, spec in gymnasium.registry.items() if key.rpartition("-v")[0] == name]
     highest = max(versions, key=lambda spec: spec.version or 0, default=None)

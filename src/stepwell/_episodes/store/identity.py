@@ -15,6 +15,7 @@ from stepwell._errors import EnvError
 from stepwell._pool.driver import Driver
 from stepwell._pool.envs import Envs
 from stepwell._pool.view import View
+from stepwell._sources import textarena
 from stepwell._sources.proxy import Proxy
 
 # By the pool's numbers. A world that has died since cannot be asked again, and a seat cannot
@@ -66,7 +67,7 @@ def _introduce(env: Any, by_name: bool) -> dict[str, Json]:
     inner = env.unwrapped
     if isinstance(inner, Proxy):
         inner = getattr(inner._real, "unwrapped", inner._real)
-    name = type(inner).__name__
+    name = textarena.name_of(inner) if textarena.is_textarena(inner) else type(inner).__name__
     # PettingZoo calls all its classes raw_env, and ours stand for many envs. Both print a name.
     if name == "raw_env" or type(inner).__module__.startswith("stepwell."):
         name = _without_addresses(str(inner))

@@ -1,0 +1,118 @@
+"""TextArena's games, in which one player moves at a time and all are scored at the end."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from stepwell._engines.async_env import make_blocking
+from stepwell._engines.copying.copier import layers
+from stepwell._engines.global_rng import IsolatedGlobals
+from stepwell._errors import SeveralAgents, UsageError
+from stepwell._sources.proxy import class_names
+from stepwell._sources.rllib import DictGame
+from stepwell._sources.text import TEXT_KEY, TextEnv, random_text, reset_arguments
+from stepwell._transport.spaces import ObjectSpace
+
+PLAYERS_WANTED = "_stepwell_players"  # On a game that was made by its id.
+_SEVERAL = range(2, 16)
+
+
+def is_textarena(made: Any) -> bool:
+    return "Env" in class_names(made, "textarena")
+
+
+def name_of(game: Any) -> str:
+    """Its class is that of a wrapper which all games have."""
+    return str(getattr(game, "env_id", type([*layers(game)][-1]).__name__))
+
+
+class _Players:
+    """A game as a dict env. The agents are "0", "1" and so on."""
+
+    def __init__(self, game: Any, count: int) -> None:
+        self._real = game
+        self.possible_agents = [str(player) for player in range(count)]
+        self.observation_space = self.action_space = ObjectSpace()
+        self.metadata = {TEXT_KEY: "textarena"}
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Any]:
+        count = len(self.possible_agents)
+        arguments = {"num_players": count} | reset_arguments(seed, options)
+        if arguments["num_players"] != count:
+            raise UsageError(f"num_players is {count} for as long as the pool lives.")
+        for layer in layers(self._real):  # Its wrappers would show the last game's messages too.
+            vars(layer).get("full_observations", {}).clear()
+        self._real.reset(**arguments)
+        return self._observe(), {}
+
+    def step(self, actions: dict[str, Any]) -> tuple[Any, Any, Any, Any, Any]:
+        ((mover, action),) = actions.items()
+        done, info = self._real.step(action)
+        if not done:
+            obs = self._observe()
+            return obs, {}, {}, {}, dict.fromkeys(obs, info)
+        obs, state = {}, self._real.state
+        for agent in self.possible_agents:  # A game shows only what its current player sees.
+            state.current_player_id = int(agent)
+            obs |= self._observe()
+        state.current_player_id = int(mover)
+        scores, verdicts = self._real.close()
+        rewards = {str(player): score for player, score in (scores or {}).items()}
+        infos = {agent: {**(info or {}), **verdicts[int(agent)]} for agent in obs}
+        return obs, rewards, {"__all__": True}, {}, infos
+
+    def _observe(self) -> dict[str, Any]:
+        player, obs = self._real.get_observation()
+        return {str(player): obs}
+
+    def random_action(self, seed: int, position: int) -> str:
+        return random_text(seed)
+
+    def __str__(self) -> str:
+        return name_of(self._real)
+
+
+class TextArenaEnv(TextEnv):
+    def __init__(self, real: Any) -> None:
+        super().__init__(real)
+        count = _first_accepted(real, _wanted(real) or (1, *_SEVERAL))
+        if count > 1:
+            raise SeveralAgents(f"this game has {count} players. Use a MultiAgentPool.")
+        self._players = _Players(real, 1)
+        self.metadata = self._players.metadata
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        super().reset(seed=seed)
+        return self._players.reset(seed, options)[0]["0"], {}
+
+    def step(self, action: Any) -> Any:
+        obs, rewards, ended, _, infos = self._players.step({"0": action})
+        return obs["0"], rewards.get("0", 0.0), bool(ended), False, infos["0"] or {}
+
+
+class TextArenaGame(DictGame):
+    needs_isolation = True
+
+    def __init__(self, game: Any, count: int | None) -> None:
+        """`count` is the number of agents that the caller's roles name, if it gave any."""
+        counts = _wanted(game) or ((count,) if count else (*_SEVERAL, 1))
+        super().__init__(_Players(game, _first_accepted(game, counts)))
+
+
+def _wanted(game: Any) -> tuple[int, ...]:
+    count = getattr(game, PLAYERS_WANTED, None)
+    return () if count is None else (count,)
+
+
+def _first_accepted(game: Any, counts: Iterable[int]) -> int:
+    """Only a reset tells how many players a game takes."""
+    make_blocking(game)
+    refusals = []
+    for count in counts:
+        try:
+            IsolatedGlobals(0).around(game.reset)(num_players=count)
+        except (AssertionError, ValueError) as refusal:
+            refusals.append((count, refusal))
+        else:
+            return count
+    count, reason = refusals[0]
+    raise UsageError(f"this game cannot be reset with num_players={count}: {reason}") from reason
