@@ -19,7 +19,7 @@ from stepwell._sources.game import Agent, Game, Outcome
 from stepwell._sources.multi_agent import as_game
 from stepwell._sources.proxy import Proxy
 from stepwell._transport.board import cells
-from stepwell._transport.pickling import decode_info, encode_info
+from stepwell._transport.records import decode_info, encode_info
 from stepwell._transport.spaces import (
     Array,
     Layout,

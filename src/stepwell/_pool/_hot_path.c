@@ -7,6 +7,26 @@
 #include "native/take.h"
 #include "native/wait.h"
 
+/* All three in one call, which spares a step of eight small envs a twelfth of its time. */
+static PyObject *exchange(PyObject *object, PyObject *const *args, Py_ssize_t count) {
+    HotPath *self = (HotPath *)object;
+    int64_t news = int_at(self->waiters, names.news);
+    PyObject *posted = post(object, args, count), *batch = NULL;
+    if (!posted || PySet_Size(self->backlogged)) return posted;
+    Rows rows = read_rows(posted);
+    int64_t owner = PyLong_AsLongLong(args[7]);
+    Wait wait = {rows, owner, rows.count, news, .deadline = INFINITY};
+    double started = monotonic();
+    Next next = rows.count ? wait_for_rows(self, &wait) : NEEDS_A_LOOK;
+    *self->seconds_waited += monotonic() - started;
+    if (next == HAS_ROWS && !PyErr_Occurred() && !PyList_Size(self->notices)) {
+        Taking taking = {.owner = owner, .news = news, .minds_replacements = true};
+        batch = take_rows(self, &taking, rows, rows.count);
+    }
+    if (batch || PyErr_Occurred()) Py_SETREF(posted, batch);
+    return posted;
+}
+
 static PyObject *in_flight(PyObject *object, PyObject *args) {
     PyObject *given;
     long long owner;
@@ -33,6 +53,8 @@ static void find_supervisor(HotPath *self, PyObject *twin) {
     self->backlogged = find(kept, supervisor, "backlogged");
     self->starts = find_data(kept, supervisor, "blocks.edges");
     self->waiters = find(kept, supervisor, "waiters");
+    self->notices = find(kept, twin, "dispatch.notices");
+    self->seconds_waited = find_data(kept, twin, "seconds_waited");
     self->sleepers = find(kept, self->waiters, "sleepers");
     self->bell = (int)find_number(kept, self->waiters, "bell.read_descriptor");
 }
@@ -144,6 +166,7 @@ static PyMethodDef methods[] = {
     {"post", (PyCFunction)(void (*)(void))post, METH_FASTCALL, NULL},
     {"wait", wait_, METH_O, NULL},
     {"take", (PyCFunction)(void (*)(void))take, METH_FASTCALL, NULL},
+    {"exchange", (PyCFunction)(void (*)(void))exchange, METH_FASTCALL, NULL},
     {"in_flight", in_flight, METH_VARARGS, NULL},
     {"close", close_, METH_NOARGS, NULL},
     {0},

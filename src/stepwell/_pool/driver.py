@@ -60,7 +60,6 @@ class Driver:
         self.codec = Codec(board, identities)
         self.stall_after = stall_after or math.inf
         self.remote = supervisor.backend.remote
-        self.seconds_waited = 0.0
         self.check_open = supervisor.check_open
         self._restart, self._waiters = restart, supervisor.waiters
         parts = supervisor, board, self.ledger, description
@@ -77,6 +76,7 @@ class Driver:
             {row: own.action_space for row, own in own_spaces.items()},
         )
         self._hot_path = self._twin.accelerated()
+        self.seconds_waited = self._twin.seconds_waited
         self.is_native = self._hot_path is not self._twin
         self.submit = self._hot_path.post
         # The owners of calls that an exception has left, with the owners that inherit their rows.
@@ -103,8 +103,12 @@ class Driver:
         """Submit a request, and wait for exactly its rows."""
         owner, news = next(self.ledger.numbers), self._waiters.news
         try:
-            rows = self.submit(scope, ids, op, actions, None, seeds, options, owner, False)
-            wait = Wait(scope, rows, owner, len(rows.ids), news)
+            got = self._hot_path.exchange(
+                scope, ids, op, actions, None, seeds, options, owner, False
+            )
+            if isinstance(got, Batch):
+                return got
+            wait = Wait(scope, got, owner, len(got.ids), news)
             return self._wait_and_take(wait, wait.wanted)
         except BaseException:
             self._abandoned[owner] = scope.owner  # A store, which no second signal can forestall.
@@ -194,7 +198,7 @@ class Driver:
             if self._notices:
                 self._notices.issue(wait.rows, wait.catch)
             self._warn_if_stalled(wait)
-        self.seconds_waited += monotonic() - started
+        self.seconds_waited[0] += monotonic() - started
         if self._notices:
             self._notices.issue(wait.rows, wait.catch)
 

@@ -25,7 +25,7 @@ from stepwell._pool.waiting import Wait, poll
 from stepwell._signals import DeferredSignals
 from stepwell._transport.actions import ActionChecker
 from stepwell._transport.alarm import Alarm
-from stepwell._transport.board import Board, Copied, copy_rows
+from stepwell._transport.board import Board, Copied, cells, copy_rows
 from stepwell._transport.history import Results
 from stepwell._transport.infos import Blobs, Infos
 from stepwell._transport.memory import fence
@@ -66,6 +66,9 @@ class Exchanging(Protocol):
     def take(self, wait: Wait, most: int, /) -> Batch | None:
         """The `most` oldest rows that are ready. None if the wait has to go on after all."""
 
+    def exchange(self, *request: Any) -> Batch | Rows:
+        """`post`, which may go on to `wait` and `take` if nothing needs a look meanwhile."""
+
     def in_flight(self, rows: Rows, owner: int, /) -> int: ...
 
     def close(self) -> None:
@@ -86,6 +89,7 @@ class HotPath:
         self.layout, self.action_layout = board.observation_layout, board.action_layout
         self.checker = ActionChecker(board.action_layout, action_spaces, self._observed_nan)
         self.alarm = Alarm(board.alarm_cells, len(supervisor.links))
+        self.seconds_waited = cells(np.zeros(1))
         self._carry_out = dispatch.carry_out
         self._has_warned_of_nan = False
 
@@ -102,6 +106,9 @@ class HotPath:
 
     def in_flight(self, rows: Rows, owner: int) -> int:
         return count_nonzero(self.ledger.in_flight(rows.index, owner))
+
+    def exchange(self, *request: Any) -> Batch | Rows:
+        return self.post(*request)
 
     # Post
 

@@ -14,7 +14,8 @@ from stepwell._snapshots import Snapshot, Uncopyable
 from stepwell._transport.board import Board, BoardRow, Shown
 from stepwell._transport.history import Extra, History, Results, Saved, action_columns, entry_dtype
 from stepwell._transport.messages import Failure
-from stepwell._transport.pickling import Sealed, as_pickle
+from stepwell._transport.pickling import Sealed
+from stepwell._transport.records import as_pickle
 from stepwell._transport.spaces import Array
 
 Snapshots = bytes | Sequence[bytes]

@@ -71,7 +71,7 @@ def read_stats(driver: Driver, seconds: float) -> Stats:
             reset_seconds=board.reset_seconds.copy(),
             restarts=ledger.restarts.copy(),
             worker_load=np.add.reduceat(board.step_seconds + board.reset_seconds, starts) / seconds,
-            wait_seconds=driver.seconds_waited,
+            wait_seconds=driver.seconds_waited[0],
             seconds=seconds,
             native=driver.is_native,
         )

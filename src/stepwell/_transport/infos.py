@@ -4,12 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 from stepwell._errors import EnvError
-from stepwell._transport.pickling import (
-    Unloadable,
-    decode_info,
-    decode_info_columns,
-    decode_info_rows,
-)
+from stepwell._transport.pickling import Unloadable
+from stepwell._transport.records import decode_info, decode_info_columns, decode_info_rows
 from stepwell._transport.spaces import Array, count_nonzero
 
 Info = dict[str, Any]

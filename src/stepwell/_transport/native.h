@@ -246,11 +246,11 @@ static inline bool alarm_count(const Alarm *alarm, Py_ssize_t worker, int64_t ro
     return true;
 }
 
-/* A module whose one type needs no GIL. */
+/* A module that needs no GIL, with one type or none. */
 static inline PyObject *make_module(PyModuleDef *definition, PyTypeObject *type) {
     if (PyArray_ImportNumPyAPI() < 0) return NULL;
     PyObject *module = PyModule_Create(definition);
-    if (module && PyModule_AddType(module, type)) Py_CLEAR(module);
+    if (module && type && PyModule_AddType(module, type)) Py_CLEAR(module);
 #ifdef Py_GIL_DISABLED
     if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif

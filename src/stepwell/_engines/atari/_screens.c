@@ -2,13 +2,7 @@
  *
  * The arrays are those of `NativeScreens`: contiguous, and shaped to fit each other.
  */
-#define PY_SSIZE_T_CLEAN
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#include <Python.h>
-#include <numpy/arrayobject.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <string.h>
+#include "stepwell/_transport/native.h"
 
 #define MOST_PIXELS 512 /* Along either side of a screen. */
 
@@ -158,11 +152,4 @@ static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "_screens", .m_size = -1, .m_methods = functions,
 };
 
-PyMODINIT_FUNC PyInit__screens(void) {
-    import_array();
-    PyObject *module = PyModule_Create(&definition);
-#ifdef Py_GIL_DISABLED
-    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
-#endif
-    return module;
-}
+PyMODINIT_FUNC PyInit__screens(void) { return make_module(&definition, NULL); }

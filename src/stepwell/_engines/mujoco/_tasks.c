@@ -113,11 +113,8 @@ PyMODINIT_FUNC PyInit__tasks(void) {
         "{sN sN si ss ss ss}", "TASKS", names, "JOB", PyLong_FromVoidPtr(run_rows),
         "MESSAGE_BYTES", MESSAGE_BYTES,
         "PART", PART(DESCRIBE), "SIMULATION", SIMULATION(DESCRIBE), "BLOCK", BLOCK(DESCRIBE));
-    PyObject *module = constants ? PyModule_Create(&definition) : NULL;
+    PyObject *module = constants ? make_module(&definition, NULL) : NULL;
     if (module && PyDict_Update(PyModule_GetDict(module), constants) < 0) Py_CLEAR(module);
     Py_XDECREF(constants);
-#ifdef Py_GIL_DISABLED
-    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
-#endif
     return module;
 }

@@ -76,7 +76,7 @@ static Verdict write_leaf(void *context, Py_ssize_t leaf, PyObject *value) {
     return overflow ? ODD : USUAL;
 }
 
-/* Infos, as the records of pickling.py */
+/* Infos, as the records of records.py */
 
 static bool is_short_bytes(PyObject *value) {
     PyArrayObject *array = (PyArrayObject *)value;

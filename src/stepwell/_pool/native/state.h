@@ -10,7 +10,7 @@ enum { IDLE, ENDED, NEW, FAILED, BUSY }; /* ledger.py */
 #define NAMES(X)                                                                                 \
     X(all)                                                                                       \
     X(append)                                                                                    \
-    X(closed) X(deadline) X(epoll) X(epoll_descriptor) X(ids) X(listener) X(news) X(next_patrol) \
+    X(closed) X(deadline) X(epoll) X(epoll_descriptor) X(ids) X(index) X(listener) X(news) X(next_patrol) \
         X(numbers) X(outbox) X(owner) X(pipe) X(refusal) X(release) X(rows) X(slot) X(until)     \
             X(wanted)
 #define DECLARE(name) PyObject *name;
@@ -36,7 +36,8 @@ typedef struct {
     PyObject *twin_post, *twin_wait, *twin_take, *twin_close;
     PyObject *Rows, *Batch, *Finals, *Infos, *Blobs;
 
-    PyObject *supervisor, *waiters, *acquire, *release, *links, *backlogged, *sleepers;
+    PyObject *supervisor, *waiters, *acquire, *release, *links, *backlogged, *sleepers, *notices;
+    double *seconds_waited;
     int64_t *starts; /* The first row of each worker, and the end. */
     int bell;
     /* Reasons to wait awake: the latest request found its workers awake, each on a core of its
@@ -136,6 +137,7 @@ static inline bool is_ready(HotPath *self, int64_t row, int64_t owner) {
 typedef struct {
     const int64_t *ids, *numbers;
     Py_ssize_t count;
+    bool is_one_run;
 } Rows;
 
 static inline const int64_t *ints_at(PyObject *object, PyObject *name, Py_ssize_t *count) {
@@ -156,7 +158,10 @@ static inline Rows read_rows(PyObject *object) {
     Rows rows = {0};
     rows.ids = ints_at(object, names.ids, &rows.count);
     rows.numbers = rows.ids ? ints_at(object, names.numbers, &rows.count) : NULL;
-    return rows.numbers ? rows : (Rows){0};
+    PyObject *index = rows.numbers ? PyObject_GetAttr(object, names.index) : NULL;
+    rows.is_one_run = index && PySlice_Check(index);
+    Py_XDECREF(index);
+    return index ? rows : (Rows){0};
 }
 
 /* Whether these are all rows, in order. Those are worked on a column at a time, which for
@@ -164,7 +169,8 @@ static inline Rows read_rows(PyObject *object) {
 static inline bool is_whole_pool(const HotPath *self, Rows rows) {
     if (rows.count != self->starts[self->alarm.workers]) return false;
     int64_t differences = 0;
-    for (Py_ssize_t i = 0; i < rows.count; i++) differences |= rows.numbers[i] ^ i;
+    for (Py_ssize_t i = 0; !rows.is_one_run && i < rows.count; i++)
+        differences |= rows.numbers[i] ^ i;
     return !differences;
 }
 
@@ -172,10 +178,16 @@ static inline void fill(int64_t *values, int64_t value, Py_ssize_t count) {
     for (Py_ssize_t i = 0; i < count; i++) values[i] = value;
 }
 
+/* `memcmp` uses the processor's widest vectors, which a loop in a portable build cannot. */
 static inline bool all_equal(const int64_t *values, int64_t value, Py_ssize_t count) {
-    int64_t differences = 0;
-    for (Py_ssize_t i = 0; i < count; i++) differences |= values[i] ^ value;
-    return !differences;
+    return values[0] == value && !memcmp(values, values + 1, (count - 1) * sizeof *values);
+}
+
+static inline bool is_all_ready(const HotPath *self, Rows rows, int64_t owner) {
+    bool is_ready = is_whole_pool(self, rows) && all_equal(self->owners, owner, rows.count) &&
+                    !memcmp((void *)self->answered, self->tickets, rows.count * sizeof(Mark));
+    atomic_thread_fence(memory_order_acquire);
+    return is_ready;
 }
 
 static inline PyObject *vector(Py_ssize_t count, int type) {

@@ -19,6 +19,8 @@ typedef struct {
     Pick *picks, *ended; /* The second are those whose env ended and was reset. */
     Py_ssize_t count, ended_count;
     int64_t owner, ticket; /* There are no picks, and a ticket, for one step of the whole pool. */
+    int64_t news;
+    bool minds_replacements;
     PyObject *fields[FIELDS], *ended_positions;
     Copied now, final;
 } Taking;
@@ -34,17 +36,9 @@ static int by_age(const void *left, const void *right) {
 }
 
 static bool has_all_stepped(HotPath *self, int64_t owner, Rows rows) {
-    if (!is_whole_pool(self, rows) || self->rewards.row_bytes != 8 || self->ops[0] == RESET ||
-        memcmp(self->ops, self->ops + 1, rows.count - 1) ||
-        !all_equal(self->owners, owner, rows.count) ||
-        !all_equal(self->tickets, self->tickets[0], rows.count))
-        return false;
-    int64_t differences = 0, ticket = self->tickets[0];
-    const Mark *answered = self->answered;
-    for (Py_ssize_t row = 0; row < rows.count; row++)
-        differences |= atomic_load_explicit(&answered[row], memory_order_relaxed) ^ ticket;
-    atomic_thread_fence(memory_order_acquire);
-    return !differences;
+    return self->rewards.row_bytes == 8 && is_all_ready(self, rows, owner) &&
+           self->ops[0] <= STEP && !memcmp(self->ops, self->ops + 1, rows.count - 1) &&
+           all_equal(self->tickets, self->tickets[0], rows.count);
 }
 
 static inline int64_t picked(const Pick *picks, Py_ssize_t i) {
@@ -98,8 +92,10 @@ static PyObject *gather(const Column *column, const Pick *picks, Py_ssize_t coun
 static Verdict copy_frame(const Frame *frame, const Pick *picks, const int64_t *ids,
                           Py_ssize_t count, Copied *copied) {
     int32_t width = 0, least = 0;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        int32_t size = frame->info_sizes[picked(picks, i)];
+    const int32_t *sizes = frame->info_sizes;
+    bool are_alike = !picks && !memcmp(sizes, sizes + 1, (count - 1) * sizeof *sizes);
+    for (Py_ssize_t i = 0; i < (are_alike ? 1 : count); i++) {
+        int32_t size = sizes[picked(picks, i)];
         width = Py_MAX(width, size), least = Py_MIN(least, size);
     }
     if (least < 0 || width > frame->info_data.row_bytes) return ODD; /* It came as a message. */
@@ -114,7 +110,7 @@ static Verdict copy_frame(const Frame *frame, const Pick *picks, const int64_t *
         !(copied->ids = vector(count, NPY_INT64)))
         return ERROR;
     for (Py_ssize_t i = 0; i < count; i++) {
-        DATA(int32_t, copied->info_sizes)[i] = Py_MIN(frame->info_sizes[picked(picks, i)], width);
+        DATA(int32_t, copied->info_sizes)[i] = Py_MIN(sizes[picked(picks, i)], width);
         DATA(int64_t, copied->ids)[i] = picks ? picks[i].id : ids[i];
     }
     return USUAL;
@@ -137,12 +133,13 @@ static Verdict work_out_columns(HotPath *self, Taking *taking, const int64_t *id
     const int64_t *before = self->lengths;
     for (Py_ssize_t i = 0; i < count; i++) lengths[i] = before[i] + 1;
     double *rewards = DATA(double, fields[REWARDS]), *returns = DATA(double, fields[RETURNS]);
-    bool has_nan = false;
-    for (Py_ssize_t i = 0; i < count; i++) returns[i] += rewards[i], has_nan |= isnan(rewards[i]);
+    double nans = 0;
+    for (Py_ssize_t i = 0; i < count; i++) returns[i] += rewards[i];
+    for (Py_ssize_t i = 0; i < count; i++) nans = isnan(rewards[i]) ? 1 : nans;
     for (npy_bool *at = first; (at = memchr(at, true, first + count - at)); at++)
         taking->ended[taking->ended_count++] =
             (Pick){at - first, ids[at - first], .position = at - first};
-    return has_nan ? ODD : USUAL;
+    return nans ? ODD : USUAL;
 }
 
 /* As `Ledger.results`. */
@@ -295,11 +292,7 @@ static bool enter_taken(HotPath *self, const Taking *taking) {
     return true;
 }
 
-static Verdict try_take(HotPath *self, Taking *taking, PyObject *wait, Rows rows, Py_ssize_t most,
-                        PyObject **batch) {
-    taking->owner = int_at(wait, names.owner);
-    int64_t news = int_at(wait, names.news);
-    bool minds_replacements = is_at(wait, names.until, Py_None);
+static Verdict try_take(HotPath *self, Taking *taking, Rows rows, Py_ssize_t most, PyObject **batch) {
     if (!(taking->ended = PyMem_New(Pick, 2 * rows.count + 1))) return PyErr_NoMemory(), ERROR;
     taking->picks = taking->ended + rows.count;
     /* Made now, since making a list can start the garbage collector, and so any Python code. */
@@ -307,7 +300,7 @@ static Verdict try_take(HotPath *self, Taking *taking, PyObject *wait, Rows rows
     taking->final.leaves = PyList_New(self->now.leaves.count);
     Verdict verdict = lock(self);
     if (verdict != USUAL) return verdict;
-    bool has_news = minds_replacements && news != int_at(self->waiters, names.news);
+    bool has_news = taking->minds_replacements && taking->news != int_at(self->waiters, names.news);
     verdict = has_news ? ODD : copy_out(self, taking, rows, most);
     unlock(self);
     if (verdict != USUAL) return verdict;
@@ -325,22 +318,31 @@ static void free_copied(Copied *copied) {
     Py_XDECREF(copied->info_data);
 }
 
+/* NULL with no error where the twin has to do it. */
+static PyObject *take_rows(HotPath *self, Taking *taking, Rows rows, Py_ssize_t most) {
+    PyObject *memory = self->has_pickled_obs ? NULL : hold_memory(self), *batch = NULL;
+    if (memory && try_take(self, taking, rows, most, &batch) != USUAL) Py_CLEAR(batch);
+    for (int field = 0; field < FIELDS; field++) Py_XDECREF(taking->fields[field]);
+    Py_XDECREF(taking->ended_positions);
+    free_copied(&taking->now);
+    free_copied(&taking->final);
+    PyMem_Free(taking->ended);
+    Py_XDECREF(memory);
+    return batch;
+}
+
 static PyObject *take(PyObject *object, PyObject *const *args, Py_ssize_t count) {
     HotPath *self = (HotPath *)object;
-    PyObject *memory = count == 2 && !self->has_pickled_obs ? hold_memory(self) : NULL;
-    PyObject *given = memory ? PyObject_GetAttr(args[0], names.rows) : NULL, *batch = NULL;
+    PyObject *given = count == 2 ? PyObject_GetAttr(args[0], names.rows) : NULL, *batch = NULL;
     Rows rows = read_rows(given);
     Py_ssize_t most = rows.ids ? PyLong_AsSsize_t(args[1]) : -1;
-    Taking taking = {0};
-    Verdict verdict = most >= 0 ? try_take(self, &taking, args[0], rows, most, &batch) : ODD;
-    for (int field = 0; field < FIELDS; field++) Py_XDECREF(taking.fields[field]);
-    Py_XDECREF(taking.ended_positions);
-    free_copied(&taking.now);
-    free_copied(&taking.final);
-    PyMem_Free(taking.ended);
+    if (most >= 0) {
+        Taking taking = {.owner = int_at(args[0], names.owner),
+                         .news = int_at(args[0], names.news),
+                         .minds_replacements = is_at(args[0], names.until, Py_None)};
+        batch = take_rows(self, &taking, rows, most);
+    }
     Py_XDECREF(given);
-    Py_XDECREF(memory);
-    if (verdict == USUAL) return batch;
-    Py_XDECREF(batch);
-    return PyErr_Occurred() ? NULL : PyObject_Vectorcall(self->twin_take, args, count, NULL);
+    if (batch || PyErr_Occurred()) return batch;
+    return PyObject_Vectorcall(self->twin_take, args, count, NULL);
 }

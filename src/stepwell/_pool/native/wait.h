@@ -33,6 +33,7 @@ static Next look(HotPath *self, Wait *wait) {
         PySet_Size(self->backlogged))
         return NEEDS_A_LOOK;
     int64_t total = alarm_total(&self->alarm), lacking = wait->wanted;
+    if (lacking == wait->rows.count && is_all_ready(self, wait->rows, wait->owner)) return HAS_ROWS;
     for (Py_ssize_t i = 0; i < wait->rows.count && lacking > 0; i++)
         lacking -= is_ready(self, wait->rows.numbers[i], wait->owner);
     if (lacking <= 0 && wait->wanted == wait->rows.count) return HAS_ROWS;
@@ -83,7 +84,7 @@ static void wait_awake(HotPath *self, const Wait *wait, double until) {
     Py_DECREF(memory);
 }
 
-static Next wait_for_rows(HotPath *self, Wait *wait) {
+static Next wait_asleep(HotPath *self, Wait *wait) {
     Next next = GOES_ON;
     bool heard = false;
     while (next == GOES_ON || next == LISTENS) {
@@ -102,6 +103,17 @@ static Next wait_for_rows(HotPath *self, Wait *wait) {
     return next;
 }
 
+static Next wait_for_rows(HotPath *self, Wait *wait) {
+    double soon = monotonic() + LONGEST_AWAKE;
+    if (wait->wanted == wait->rows.count && self->workers_are_awake && self->came_soon)
+        wait_awake(self, wait, fmin(soon, wait->deadline));
+    Next next = PyErr_Occurred() ? RAISES : wait_asleep(self, wait);
+    atomic_store_explicit(&self->came_soon, next == HAS_ROWS && monotonic() < soon,
+                          memory_order_relaxed);
+    Py_XDECREF(wait->epoll);
+    return next;
+}
+
 static PyObject *wait_(PyObject *object, PyObject *given) {
     HotPath *self = (HotPath *)object;
     PyObject *rows = PyObject_GetAttr(given, names.rows);
@@ -114,13 +126,7 @@ static PyObject *wait_(PyObject *object, PyObject *given) {
     wait.wanted = int_at(given, names.wanted);
     wait.news = int_at(given, names.news);
     wait.deadline = float_at(given, names.deadline);
-    double soon = monotonic() + LONGEST_AWAKE;
-    if (wait.wanted == wait.rows.count && self->workers_are_awake && self->came_soon)
-        wait_awake(self, &wait, fmin(soon, wait.deadline));
-    Next next = PyErr_Occurred() ? RAISES : wait_for_rows(self, &wait);
-    atomic_store_explicit(&self->came_soon, next == HAS_ROWS && monotonic() < soon,
-                          memory_order_relaxed);
-    Py_XDECREF(wait.epoll);
+    Next next = wait_for_rows(self, &wait);
     Py_DECREF(rows);
     if (PyErr_Occurred()) return NULL;
     return next == FOR_THE_TWIN ? PyObject_CallOneArg(self->twin_wait, given)
