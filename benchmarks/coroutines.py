@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -32,15 +33,21 @@ class Trivial(gymnasium.Env):
 
 
 class Stopwatch:
-    """The longest time for which the loop could not run a task that was due."""
+    """The longest time by which the loop was late for a callback, of one every millisecond."""
 
     longest = 0.0
 
+    def tick(self, due=math.inf):
+        loop = asyncio.get_running_loop()
+        self.longest = max(self.longest, loop.time() - due)
+        self.timer = loop.call_later(0.001, self.tick, loop.time() + 0.001)
+
     async def watch(self):
-        while True:
-            due = perf_counter() + 0.001
-            await asyncio.sleep(0.001)
-            self.longest = max(self.longest, perf_counter() - due)
+        self.tick()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            self.timer.cancel()
 
 
 async def with_acquire(pool, policy, coroutines):

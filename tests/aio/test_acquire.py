@@ -84,6 +84,32 @@ def test_the_calls_are_those_of_a_plain_env():
         asyncio.run(main(pool))
 
 
+def test_a_snapshot_branches_into_other_envs():
+    async def branch(pool, saved, seed):
+        async with pool.acquire() as env:
+            obs, _ = await env.restore(saved, seed=seed)
+            return obs.item(), (await env.step(1))[0].item()
+
+    async def main(pool):
+        async with pool.acquire() as env:
+            with pytest.raises(UsageError, match="no snapshot"):
+                await env.snapshot()
+            with pytest.raises(UsageError, match="snapshot"):
+                await env.restore(b"none")
+            await env.reset()
+            before, saved = (await env.step(0))[0].item(), await env.snapshot()
+            after = (await env.step(1))[0].item()
+        branches = await asyncio.gather(*(branch(pool, saved, s) for s in (None, None, 1, 1, 2)))
+        assert branches[:2] == [(before, after)] * 2
+        assert branches[2] == branches[3]
+        assert len(set(branches)) == 3
+        return saved, before
+
+    with threads(Walk, 3) as pool:
+        saved, before = asyncio.run(main(pool))
+        assert pool.restore(saved).obs.tolist() == [[before]] * 3
+
+
 def test_nested_actions_are_copied_when_they_are_given():
     space = spaces.Dict(
         a=spaces.Box(0, 9, (2,)), b=spaces.Tuple([spaces.Sequence(spaces.Discrete(9))])

@@ -28,7 +28,7 @@ def steps_so_far(env):
     return env.t
 
 
-@pytest.mark.parametrize("kind", ["process", "thread"])
+@pytest.mark.parametrize("kind", [pytest.param("process", marks=pytest.mark.slow), "thread"])
 def test_cancelling_at_random(kind):
     rng, holders, outcomes = random.Random(0), {}, []
 
@@ -113,6 +113,7 @@ def test_a_loop_that_is_dropped_gives_its_envs_back():
         asyncio.run(assert_all_are_free(pool))
 
 
+@pytest.mark.slow
 def test_a_fault_is_its_calls_error_and_the_env_is_rebuilt():
     async def main(pool):
         for fault, kind in [(fail, EnvError), (kill_own_process, WorkerDied), (freeze, EnvTimeout)]:
@@ -122,13 +123,34 @@ def test_a_fault_is_its_calls_error_and_the_env_is_rebuilt():
                     await env.step(fault)
                 assert (type(caught.value), caught.value.ids) == (kind, [0])
             async with pool.view([1]).acquire() as env:
-                await env.reset()
                 assert await env.call("has_failed") is False
             await assert_all_are_free(pool)
         assert pool.stats().restarts.tolist() == [2, 3]
 
-    with stepwell.Pool(Obedient, 2, workers=1, step_timeout=1) as pool:
+    with stepwell.Pool(Obedient, 2, workers=1, step_timeout=2) as pool:
         asyncio.run(main(pool))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:(?s).*Re(play|start)ing:RuntimeWarning")
+def test_under_replay_a_fault_touches_no_other_episode():
+    async def play(pool, number):
+        async with pool.acquire() as env:
+            assert await env.call("has_failed") is False
+            await env.reset(options={"task": number})
+            for t in range(1, 4):
+                fault = {(1, 2): kill_own_process, (3, 2): fail, (7, 3): fail}.get((number, t))
+                obs, _, _, truncated, _ = await env.step(fault or "x")
+                if truncated:
+                    return number
+                assert obs == f"{number}:{t}:x"
+        return None
+
+    async def main(pool):
+        return await asyncio.gather(*(play(pool, number) for number in range(12)))
+
+    with stepwell.Pool(Obedient, 3, workers=1, on_error="replay") as pool:
+        assert [number for number in asyncio.run(main(pool)) if number] == [1, 3, 7]
 
 
 def gate_then(gate, fault, env):

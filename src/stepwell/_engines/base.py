@@ -318,6 +318,9 @@ class Engine(ABC):
     def discard(self, row: int) -> None:
         """Have the env's next reset or `load` begin with a new env."""
 
+    def rebuild(self, row: int) -> None:  # noqa: B027
+        """Build the env now, if its next reset would."""
+
     def before_next_reset(self, row: int, callback: Callable[[], None]) -> None:  # noqa: B027
         """Once, also if that is an autoreset. Only for an env that cannot be copied."""
 

@@ -78,6 +78,9 @@ class EnvLoop(Engine):
     def discard(self, row: int) -> None:
         self._roster.mark_failed(row)
 
+    def rebuild(self, row: int) -> None:
+        self._roster.sound_member(row)
+
     def before_next_reset(self, row: int, callback: Callable[[], None]) -> None:
         member = self._roster.member(row)
         reset = member.reset

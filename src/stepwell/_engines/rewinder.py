@@ -56,6 +56,10 @@ class Rewinder:
         state = self._engine.save(row, partly=True)
         self._before_resets[row] = Checkpoint(self._writer.ticket, state, True)
 
+    def rebuild(self, row: int, ticket: int) -> None:
+        self._writer.status[TICKET] = ticket
+        self._engine.rebuild(row)
+
     def restore(self, rows: Sequence[int], work: Work) -> None:
         writer = self._writer
         saved: dict[int, Saved] = {row: work.attached[row].open() for row in rows}

@@ -340,6 +340,15 @@ class Driver:
             dispatch.post_call(call, numbers, saving, None, saves=True, only_reads=True)
         return PendingSnapshots(self.codec, scope, rows, call, last_rows, recipes)
 
+    def post_rebuild(self, row: int) -> PendingCall:
+        """Build an env that `is_broken` with no reset, which might need the options of a task."""
+        call, rebuilding = PendingCall(), [Sealed(Rewinder.rebuild, remote=False)]
+        with self.supervisor.critical:
+            self.check_open()
+            self._dispatch.carry_out(self.ledger.post_rebuild(row), False, {})
+            self._dispatch.post_call(call, [row], rebuilding, None, saves=True, only_reads=True)
+        return call
+
     def wait_for(self, scope: Scope, rows: Rows, call: PendingCall) -> None:
         self._wait_until(scope, rows, call.is_over, lambda: call.missing(rows.numbers.tolist()))
 

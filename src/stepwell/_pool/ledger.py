@@ -136,7 +136,16 @@ class Ledger:
 
     def is_broken(self, row: int) -> bool:
         """Whether the env failed or was lost, and has not been reset since."""
-        return row in self.lost or self.states.item(row) == _FAILED
+        state = State(self.states.item(row))
+        was_cut = state is State.ENDED and row in self.strikes
+        return state is not State.BUSY and (row in self.lost or state is State.FAILED or was_cut)
+
+    def post_rebuild(self, row: int) -> list[Outcome]:
+        """A broken env is built again ahead of its reset, which leaves it new."""
+        fault = self.lost.pop(row, None)
+        self.restarts[row] += fault is not None or self.states[row] == _FAILED
+        self.states[row] = int(State.NEW)
+        return _warn_of_restart(fault, [row]) if fault else []
 
     def check_steppable(self, rows: Rows) -> None:
         if count_nonzero(self.states[rows.index]):

@@ -1,9 +1,10 @@
 """The env that `acquire` gives: it checks the arguments of each call, and asks the relay."""
 
 import copy
-from asyncio import gather, get_running_loop
+from asyncio import gather, get_running_loop, to_thread
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from stepwell._pool.aio.leases import Lease
 from stepwell._pool.aio.relay import Relay, relay_of
 from stepwell._pool.aio.requests import Acquire, Apply, Release, Request, Row
 from stepwell._pool.arguments import check_type
-from stepwell._pool.calls import function_of, open_result
+from stepwell._pool.calls import PendingCall, function_of, open_result
 from stepwell._pool.envs import step_result
 from stepwell._pool.hot_path import Options, Seeds
+from stepwell._pool.snapshots import PendingSnapshots
 from stepwell._transport.messages import Op
 from stepwell._transport.pickling import seal
 
@@ -115,9 +117,28 @@ class AcquiredEnv:
     async def call(self, method: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a method by its name, or a function of the env, as the pool's `call` does."""
         function, what = function_of(method, args, kwargs)
-        sealed = seal(function, what, remote=self._view._driver.remote)
-        result = await self._ask(Apply(self._lease, self._new_future(), sealed))
-        return open_result(result, self.id, what)
+        driver, rows = self._view._driver, self._lease.scope.select([self.id])
+        post = partial(driver.post_call, rows, [seal(function, what, remote=driver.remote)], None)
+        call = await self._ask(Apply(self._lease, self._new_future(), post))
+        return open_result(call.results[self._lease.row], self.id, what)
+
+    async def snapshot(self) -> bytes:
+        """All that decides the env's future, for `restore` here, in another env or in a pool."""
+        posted: list[PendingSnapshots] = []
+
+        def post() -> PendingCall:
+            posted.append(self._view._post_snapshot([self.id]))
+            return posted[0].call
+
+        await self._ask(Apply(self._lease, self._new_future(), post))
+        return (await to_thread(posted[0].result))[0]
+
+    async def restore(
+        self, snapshot: bytes, *, seed: int | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Return the observation and info that the env last gave. A `seed` makes it a branch."""
+        read = partial(self._view._restore_arguments, snapshot, [self.id], _listed(seed))
+        return await self._begin(Op.RESTORE, *await to_thread(read))
 
     def __repr__(self) -> str:
         return f"<env {self.id} of {self._view!r}>"

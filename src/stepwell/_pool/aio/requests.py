@@ -1,11 +1,12 @@
 """What a coroutine asks of the relay. Its reply is the result or the exception of `future`."""
 
 from asyncio import Future
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from stepwell._pool.aio.leases import Lease
-from stepwell._pool.calls import Function, PendingCall
+from stepwell._pool.calls import PendingCall
 from stepwell._transport.messages import Op
 
 
@@ -39,9 +40,9 @@ class Row(Request):
 
 @dataclass(slots=True, eq=False)
 class Apply(Request):
-    """Is answered with the function's `Result`."""
+    """A call in the worker, which `post` makes. Is answered with that, once it is over."""
 
-    function: Function
+    post: Callable[[], PendingCall]
     pending: PendingCall = field(init=False)
 
 

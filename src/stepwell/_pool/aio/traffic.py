@@ -9,6 +9,7 @@ import traceback
 from asyncio import Future
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -22,7 +23,6 @@ from stepwell._pool.faults import JUST_RESET, Fault, compose_error
 from stepwell._pool.rows import Rows, Scope
 from stepwell._pool.waiting import NO_NEWS_SEEN, Awaited, Wait
 from stepwell._transport.messages import Op
-from stepwell._transport.pickling import Sealed
 
 Reply: TypeAlias = tuple[Future[Any], Any]  # A result or an exception.
 
@@ -91,8 +91,7 @@ class Traffic:
     def _grant(self, lease: Lease) -> None:
         future = self._acquiring.pop(lease).future
         if self._driver.ledger.is_broken(lease.row):
-            # A call builds an env that its worker lacks. A reset might need the task's options.
-            self._call(Rebuild(lease, future, Sealed(id, remote=self._driver.remote)))
+            self._call(Rebuild(lease, future, partial(self._driver.post_rebuild, lease.row)))
         else:
             self._replies.append((future, None))
 
@@ -101,11 +100,8 @@ class Traffic:
 
     def _call(self, request: Apply) -> None:
         self._begin(request)
-        rows = self._scope.select([request.lease.row])
         try:
-            if type(request) is Rebuild:
-                self._driver.lend(rows)
-            request.pending = self._driver.post_call(rows, [request.function], None)
+            request.pending = request.post()
         except Exception as error:
             self._end(request.lease.row, error)
         else:
@@ -197,7 +193,7 @@ class Traffic:
             if call.pending.faults:
                 self._fail(row, call.pending.faults[row])
             elif call.pending.is_over():
-                self._end(row, call.pending.results[row])
+                self._end(row, call.pending)
         for row in self._replaced(wait.rows):
             name = self._in_flight[row].lease.scope.name(row)
             self._end(row, Replaced(f"{name} was reset past acquire() meanwhile. Reset to go on."))
