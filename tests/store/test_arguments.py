@@ -7,7 +7,8 @@ import logging
 import operator
 import re
 import threading
-from functools import partial, reduce
+import uuid
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -55,7 +56,43 @@ def sampled(size):
     return space
 
 
+def tagged(kind, tag):
+    value = type("Tagged", (kind,), {})()
+    value.tag = tag
+    return value
+
+
+@dataclasses.dataclass
+class Derived:
+    given: dataclasses.InitVar[int]
+
+    def __post_init__(self, given):
+        self.friction = given
+
+    @cached_property
+    def token(self):
+        return uuid.uuid4().hex
+
+
+def used(config):
+    assert config.token
+    return config
+
+
+def tangled(friction):
+    rooms = [{"friction": friction} for _ in range(12)]
+    for room in rooms:
+        room["doors"] = list(rooms)
+    return rooms[0]
+
+
 KINDS = {
+    "an attribute that is no field": lambda n: used(Derived(n)),
+    "an attribute of a list": partial(tagged, list),
+    "an attribute of a set": partial(tagged, set),
+    "an attribute of a dict, in an object": lambda n: Config(tagged(dict, n)),
+    "a dict that holds itself": tangled,
+    "the same in an object": lambda n: Config(tangled(n)),
     "an object": Config,
     "slots": Slotted,
     "a field that repr hides": Quiet,

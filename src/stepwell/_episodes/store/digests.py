@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,7 +18,7 @@ import numpy as np
 from gymnasium import Space
 
 from stepwell._episodes.store.spaces import describe_space
-from stepwell._episodes.store.values import Encoder, Json, dumps, fields_of
+from stepwell._episodes.store.values import Encoder, Json, Unstorable, dumps, fields_of
 from stepwell._transport.spaces import Array
 
 MARK = "sha256:"
@@ -54,6 +54,13 @@ class ObjectDigester(UnorderedEncoder):
         # By id, with the object so that its id is not used again.
         self._known: dict[int, tuple[Any, str]] = {}
         self._depth = 0
+        self._found_a_cycle = False  # From then on, dicts and lists count as objects.
+
+    def _tagged(self, value: Any) -> Json:
+        is_object = has_attributes(value) or (
+            self._found_a_cycle and isinstance(value, dict | list)
+        )
+        return self.other(value) if is_object else super()._tagged(value)
 
     def other(self, value: Any) -> str:
         if id(value) in self._known:
@@ -65,11 +72,32 @@ class ObjectDigester(UnorderedEncoder):
         path, self.path, content = self.path, [], None
         self._depth += 1
         with suppress(Exception):  # What cannot be copied, as a lock, is known by its type.
-            content = self.encode(_state_of(value), name)
+            try:
+                content = self.encode(_state_of(value), name)
+            except Unstorable:
+                self._found_a_cycle, self.path = True, []
+                content = self.encode(_state_of(value), name)
         self._depth -= 1
         self.path = path
         self._known[id(value)] = value, f"<{name} {digest([content])}>"
         return self._known[id(value)][1]
+
+
+def has_attributes(value: Any) -> bool:
+    """Whether it is a container that holds more than its items."""
+    if not isinstance(value, dict | list | tuple | set | frozenset):
+        return False
+    items = value if isinstance(value, dict) else ()  # Some show their items as attributes too.
+    return any(name not in items for name in _attributes(value))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Without those that only remember a result."""
+    return {
+        name: attribute
+        for name, attribute in getattr(value, "__dict__", {}).items()
+        if not isinstance(getattr(type(value), name, None), cached_property)
+    }
 
 
 def _is_named(value: Any) -> bool:
@@ -86,6 +114,10 @@ def _state_of(value: Any) -> Any:
             return value.co_code, value.co_consts, value.co_names
         case enum.Enum():
             return value.name, value.value
+        case dict():
+            return tuple(value.items()), *_attributes(value).items()
+        case list() | tuple():
+            return tuple(value), *_attributes(value).items()
         case partial():
             return value.func, value.args, value.keywords
         case os.PathLike():
@@ -93,7 +125,7 @@ def _state_of(value: Any) -> Any:
         case Space() if (described := describe_space(value)) != {"type": "Object"}:
             return described  # Without its generator, which sampling moves on.
     if (fields := fields_of(value)) is not None:
-        return fields
+        return fields | _attributes(value)
     if hasattr(type(value), "__torch_function__"):  # A tensor is copied by way of its address.
         return value.detach().cpu().double().numpy()
     reduce = copyreg.dispatch_table.get(type(value))

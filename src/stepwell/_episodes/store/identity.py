@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from stepwell import kernels
 from stepwell._agents.seat import Seat
-from stepwell._episodes.store.digests import ObjectDigester
+from stepwell._episodes.store.digests import ObjectDigester, has_attributes
 from stepwell._episodes.store.values import Encoder, Json, Unstorable
 from stepwell._errors import EnvError
 from stepwell._pool.driver import Driver
@@ -92,13 +92,16 @@ def _describe_arguments(arguments: Mapping[str, Any], by_name: bool) -> Json:
         try:
             return (_NamingEncoder() if by_name else _DigestingEncoder()).encode(value, "")
         except Unstorable:
-            return f"<{type(value).__name__}>"
+            return f"<{type(value).__name__}>" if by_name else ObjectDigester().other(value)
 
     return {name: describe(value) for name, value in arguments.items()}
 
 
 class _DigestingEncoder(Encoder):
     """An env's arguments may be anything. An object's fields are not shown: one may be a secret."""
+
+    def _tagged(self, value: Any) -> Json:
+        return self.other(value) if has_attributes(value) else super()._tagged(value)
 
     def other(self, value: Any) -> Json:
         return ObjectDigester().other(value)
