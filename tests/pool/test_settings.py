@@ -28,6 +28,7 @@ MODULES = {
         class Rules:
             lives = 3
             built = 0
+            metadata = {"render_fps": 30}
 
         @dataclasses.dataclass
         class Options:
@@ -115,6 +116,14 @@ def play(program, **options):
     ):
         pool.reset()
         return pool.step([0, 0]).rewards.tolist(), [str(each.message) for each in warned]
+
+
+def test_what_gymnasium_writes_into_an_envs_metadata_is_no_setting(program):
+    rules = program.my_settings.Rules
+    rules.metadata["autoreset_mode"], rules.metadata["render_fps"] = "NextStep", 60
+    _, (early, _) = play(program)
+    assert "Rules.metadata['render_fps'] is 60 here" in early
+    assert "autoreset_mode" not in early
 
 
 def test_each_setting_is_named_once_and_no_other_value(program):
