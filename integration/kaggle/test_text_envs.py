@@ -228,6 +228,19 @@ def test_openenv_step_async_is_awaited_and_fails_alone(envs):
         assert pool.recv().obs == ({"text": "awaited"},)
 
 
+@pytest.mark.parametrize("name", [GEM, ARENA, "Echo"])
+def test_a_snapshot_gives_the_same_future(name, request):
+    def future(env):
+        batches = [pool.step([move], [env]) for move in (r"\boxed{2} [2]", "7", "?", "?")]
+        return [(batch.obs, list(batch.infos)) for batch in batches]
+
+    with inline(request.getfixturevalue("envs").Echo if name == "Echo" else name, 2) as pool:
+        pool.reset(seed=0)
+        pool.step([r"\boxed{1} [1]"], [0])
+        pool.restore(pool.snapshot([0]), [1])
+        assert future(0) == future(1)
+
+
 def stepwell_command(*arguments):
     command = [sys.executable, "-m", "stepwell", *arguments, "--json"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)

@@ -7,7 +7,7 @@ from tests.parallel.awaiting_envs import IGNORE, Obedient
 from tests.parallel.test_async_limits import check_late_calls_fail_alone
 
 
-def test_a_late_step_reset_or_call_fails_alone():
+def test_a_late_step_or_call_fails_alone():
     check_late_calls_fail_alone("ray", [])
 
 

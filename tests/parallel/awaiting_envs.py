@@ -102,6 +102,13 @@ class Plain:
             (self.folder / "closed").touch()
 
 
+class Forgetful(Plain):
+    """It keeps no event loop, which could not be copied."""
+
+    async def pause(self, action=GO_ON):
+        await behave(action)
+
+
 class TimeStep(NamedTuple):
     observation: int
     reward: float | None = None

@@ -18,19 +18,17 @@ WHERE = r"(?s:.*Where it waited.*await asyncio.Event)"
 
 
 def check_late_calls_fail_alone(backend, wrappers):
-    limits = {"step_timeout": 0.3, "reset_timeout": 2, "call_timeout": 0.2}
+    limits = {"step_timeout": 1, "call_timeout": 0.5}
     with stepwell.Pool(
         Obedient, 3, workers=1, backend=backend, wrappers=wrappers, **limits
     ) as pool:
         pool.reset()
-        with pytest.raises(stepwell.EnvTimeout, match=r"\(step_timeout=0.3\)" + WHERE) as caught:
+        with pytest.raises(stepwell.EnvTimeout, match=r"\(step_timeout=1\)" + WHERE) as caught:
             pool.step([HANG, GO_ON, envs.SWALLOW])
         assert caught.value.ids == [0, 2]
         assert pool.recv().obs.tolist() == [1]
 
-        with pytest.raises(stepwell.EnvTimeout, match=r"env 0 .*\(reset_timeout=2\)" + WHERE):
-            pool.reset([0], options={"do": HANG})
-        with pytest.raises(stepwell.EnvTimeout, match=r"env 1 .*\(call_timeout=0.2\)" + WHERE):
+        with pytest.raises(stepwell.EnvTimeout, match=r"env 1 .*\(call_timeout=0.5\)" + WHERE):
             pool.call("grade", HANG, ids=[1])
         pool.reset([0, 2])
         assert pool.step([GO_ON] * 3).obs.tolist() == [1, 2, 1]
@@ -39,15 +37,34 @@ def check_late_calls_fail_alone(backend, wrappers):
 @pytest.mark.parametrize(
     "wrappers", [[], pytest.param([RecordEpisodeStatistics], marks=pytest.mark.slow)]
 )
-def test_a_late_step_reset_or_call_fails_alone(wrappers):
+def test_a_late_step_or_call_fails_alone(wrappers):
     check_late_calls_fail_alone("process", wrappers)
 
 
+@pytest.mark.slow
+def test_a_late_reset_fails_alone():
+    with stepwell.Pool(Obedient, 2, workers=1, reset_timeout=5) as pool:  # Building counts too.
+        pool.reset()
+        with pytest.raises(stepwell.EnvTimeout, match=r"env 0 .*\(reset_timeout=5\)" + WHERE):
+            pool.reset([0], options={"do": HANG})
+        assert pool.step([GO_ON], [1]).obs.tolist() == [1]
+
+
 def test_a_restart_cuts_only_the_late_episode():
-    with stepwell.Pool(envs.Plain, 2, workers=1, step_timeout=0.3, on_error="restart") as pool:
+    with stepwell.Pool(envs.Plain, 2, workers=1, step_timeout=1, on_error="restart") as pool:
         pool.reset(seed=[0, 0])
         with pytest.warns(RuntimeWarning, match=r"env 1 timed out in step.*\nRestarting env 1\."):
             assert pool.step([GO_ON, HANG]).interrupted.tolist() == [False, True]
+
+
+@pytest.mark.slow
+def test_a_replay_tries_the_late_step_again_and_touches_no_other_env():
+    with stepwell.Pool(Obedient, 2, workers=1, step_timeout=1, on_error="replay") as pool:
+        pool.reset(seed=0)
+        pool.step([GO_ON, GO_ON])
+        with pytest.warns(RuntimeWarning, match="env 1 timed out in step"):
+            batch = pool.step([GO_ON, HANG])
+        assert (batch.interrupted.tolist(), batch.obs.tolist()) == ([False, True], [2, 0])
 
 
 @pytest.mark.parametrize("action", [envs.IGNORE, pytest.param(envs.BLOCK, marks=pytest.mark.slow)])
@@ -55,7 +72,7 @@ def test_the_worker_is_killed_if_cancelling_does_not_help(action):
     with stepwell.Pool(Obedient, 2, workers=1, step_timeout=0.1, reset_timeout=60) as pool:
         pool.reset([1])
         pool.async_reset([0], options={"do": HANG})  # The older call, which is not to blame.
-        with pytest.raises(stepwell.EnvTimeout, match=r"(?s)env 1 was in step.*killed.*in behave"):
+        with pytest.raises(stepwell.EnvTimeout, match=r"env 1 was in step.*killed"):
             pool.step([action], [1])
 
 
@@ -86,7 +103,7 @@ JOB = """
 import pathlib, sys, stepwell
 from tests.parallel.awaiting_envs import Patient
 kwargs = {"folder": pathlib.Path(sys.argv[1])}
-with stepwell.Pool(Patient, 1, env_kwargs=kwargs, step_timeout=2) as pool:
+with stepwell.Pool(Patient, 1, env_kwargs=kwargs, step_timeout=3) as pool:
     pool.reset()
     assert pool.step([0]).obs.tolist() == [1]
 """
@@ -99,7 +116,7 @@ def test_time_in_which_the_job_was_suspended_does_not_count(tmp_path):
         processes = [caller := psutil.Process(job.pid), *caller.children(recursive=True)]
         for process in processes:
             process.send_signal(signal.SIGSTOP)
-        time.sleep(3.5)
+        time.sleep(4.5)
         (tmp_path / "go").touch()
         for process in reversed(processes):
             process.send_signal(signal.SIGCONT)

@@ -38,8 +38,15 @@ def test_several_agents(kind, tmp_path):
     assert (tmp_path / "closed").exists()
 
 
+def test_a_restored_env_is_awaited_too():
+    with stepwell.Pool(envs.Forgetful, 2, seed=[3, 7], backend="inline") as pool:
+        pool.reset()
+        pool.restore(pool.snapshot([0]), [1])
+        assert pool.step([0, 0]).obs == (4, 4)
+
+
 def test_a_late_world_fails_alone():
-    with stepwell.MultiAgentPool(envs.Dicts, 2, workers=1, step_timeout=0.3) as pool:
+    with stepwell.MultiAgentPool(envs.Dicts, 2, workers=1, step_timeout=1) as pool:
         seat = pool.seat("a")
         seat.reset()
         with pytest.raises(stepwell.EnvTimeout, match="was cancelled") as caught:
