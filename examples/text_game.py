@@ -27,7 +27,7 @@ client = AsyncOpenAI(base_url=args.url, api_key=os.environ.get("OPENAI_API_KEY",
 
 async def policy(batch):
     """One row at a time, for all envs at once. TextArena's observation holds the whole game."""
-    messages = [{"role": "user", "content": f"{batch.obs[0]}\n\nWhat is your next move?"}]
+    messages = [{"role": "user", "content": batch.obs[0]}]
     reply = await client.chat.completions.create(
         model=args.model, messages=messages, max_tokens=args.max_tokens, temperature=1.0
     )
