@@ -57,7 +57,7 @@ def make_blocking(env: Any, *, is_awaited: bool = False) -> set[str]:
     names, layers = set(), list(_layers(env))
     for name in _METHODS:
         for layer in layers:
-            method = getattr(layer, "__dict__", {}).get(name) or getattr(type(layer), name, None)
+            method = getattr(layer, "__dict__", {}).get(name, getattr(type(layer), name, None))
             if isinstance(method, _Blocking) or inspect.iscoroutinefunction(method):
                 names.add(name)
                 if not (isinstance(method, _Blocking) or (layer is env and is_awaited)):

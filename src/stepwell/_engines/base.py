@@ -322,7 +322,7 @@ class Engine(ABC):
         """Build the env now, if its next reset would."""
 
     def before_next_reset(self, row: int, callback: Callable[[], None]) -> None:  # noqa: B027
-        """Once, also if that is an autoreset. Only for an env that cannot be copied."""
+        """Once, also for an autoreset. Never, if a state saved `partly` then would not do."""
 
     def is_awaiting(self, row: int) -> bool:
         return False

@@ -83,6 +83,8 @@ class EnvLoop(Engine):
 
     def before_next_reset(self, row: int, callback: Callable[[], None]) -> None:
         member = self._roster.member(row)
+        if member.copier.outlasts_resets():
+            return
         reset = member.reset
 
         def call_back_and_reset(**arguments: Any) -> Any:

@@ -47,6 +47,12 @@ class Copier:
 
     def __init__(self, env: Any) -> None:
         self._layers = list(layers(env))
+        self._first_world = _box2d_world(self._layers[-1])
+
+    def outlasts_resets(self) -> bool:
+        """A Box2D world that is used again orders its contacts by all that it has ever held."""
+        world = self._first_world
+        return world is not None and world is _box2d_world(self._layers[-1])
 
     def identity(self) -> str:
         """Without the names of modules, which differ between a script and its import."""
@@ -98,9 +104,14 @@ class Copier:
         return self._layers[0] if env is None else env
 
 
+def _box2d_world(env: Any) -> Any:
+    world = getattr(env, "__dict__", {}).get("world")
+    return world if type(world).__name__ == "b2World" else None
+
+
 def _mark_of(layer: Any) -> str | None:
     """What tells envs of one class apart."""
-    fields = vars(layer) if hasattr(layer, "__dict__") else {}
+    fields = getattr(layer, "__dict__", {})
     if is_ours(type(layer)):
         return fields.get("_identity")
     return getattr(fields.get("spec"), "id", None) or emulators.game_of(fields.get("ale"))

@@ -14,6 +14,7 @@ import numpy as np
 
 _ACTIONS = range(18)
 _NOOP = 0
+_PLAYERS = 2  # Each has a draw in every frame.
 # A state ends with the generator for sticky actions, as C++ prints one: 624 words and a position.
 _GENERATOR = re.compile(rb"((?:\d+ ){624})(\d+).{8}\Z", re.DOTALL)
 _TRUE = b"\xb2\xfa\xb1\xfa"  # It comes after this mark and its length.
@@ -70,23 +71,20 @@ def _sticking_frames(ale: Any, state: Any) -> int:
     generator = np.random.MT19937(0)
     key = np.array(list(map(int, words.split())), np.uint32)
     generator.state = {"bit_generator": "MT19937", "state": {"key": key, "pos": int(position)}}
-    return next(frames for frames in count() if generator.random_raw() / 2**32 >= probability)
+    draws = (generator.random_raw(_PLAYERS)[0] / 2**32 for _ in count())
+    return next(frames for frames, draw in enumerate(draws) if draw >= probability)
 
 
 def _sticking_action(ale: Any, state: Any, frames: int) -> int:
-    """The first that has the true one's effect, both if the game goes on and if it is reset."""
-    going_on = _play(ale, state, frames, _NOOP)
-    ale.restoreState(state)
-    ale.reset_game()
-    start = ale.cloneState(include_rng=True)
-    after_reset = _play(ale, start, frames, _NOOP)
+    """The first that has the true one's effect. A reset would end the sticking, whichever it is."""
+    outcome = _play(ale, state, frames, _NOOP)
     for action in _ACTIONS:
         _make_stick(ale, state, frames, action)
-        if _play(ale, state, frames, _NOOP) == going_on:
-            if _play(ale, start, frames, _NOOP) == after_reset:
-                _make_stick(ale, state, frames, action)
-                return action
-    raise RuntimeError("no action explains what the emulator does next")
+        if _play(ale, state, frames, _NOOP) == outcome:
+            _make_stick(ale, state, frames, action)
+            return action
+    ale.restoreState(state)
+    raise TypeError("this release of ale-py makes actions stick in an unknown way")
 
 
 def _make_stick(ale: Any, state: Any, frames: int, action: int) -> None:

@@ -27,9 +27,11 @@ NAMED = {
     "fill class": "stepwell._transport.pickling:_fill_class",
     "fill function": "stepwell._transport.pickling:_fill_function",
     "fill object": "stepwell._engines.copying.pickles:_fill_object",
+    "kaggle football agent": "stepwell._sources.kaggle_agents:_random_football",
     "kaggle overhear": "stepwell._sources.kaggle_env:Referee._overhear",
     "kaggle record": "stepwell._sources.kaggle_env:Record",
     "kaggle referee": "stepwell._sources.kaggle_env:Referee",
+    "kaggle rps agent": "stepwell._sources.kaggle_agents:_random_sign",
     "mujoco": "stepwell._engines.copying.physics:load",
     "object space": "stepwell._transport.spaces:ObjectSpace",
     "surface": "stepwell._engines.copying.renderers:load_surface",
@@ -97,6 +99,8 @@ class StatePickler(ValuePickler):
             return self._physics.reduce_view(value) or arrays.reduce(value)
         if reduced := self._physics.reduce(value) or renderers.reduce(value):
             return reduced
+        if isinstance(value, np.random.Generator):  # Old Gym's subclass cannot be unpickled.
+            return kind, (value.bit_generator,), getattr(value, "__dict__", None)
         if kind in _LOCKS:
             return methodcaller(_LOCKS[kind]), (threading,)
         _refuse_if_lost_by_copying(value)
