@@ -1,0 +1,80 @@
+"""Snapshots of format 1 open in every release, and the docs say all about their bytes.
+
+The files of `format_1/` are never written again. Each holds a snapshot, and beside it are the
+rewards of the steps that followed.
+"""
+
+import json
+import math
+import re
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stepwell._engines.copying.pickles import NAMED
+from tests.agents.games import Nim
+from tests.snapshots import envs
+from tests.snapshots.futures import inline, world_of
+from tests.support.envs import Walk
+from tests.support.kernels import DRIFT
+from tests.support.processes import ROOT
+
+FOLDER = Path(__file__).with_name("format_1")
+CASES = {
+    "env": (Walk, {}, [1]),
+    "old_gym": (envs.OldStyle, {}, [0]),
+    "kernel": (DRIFT, {"env_kwargs": {"compiled": False}}, [1]),
+    "recipe": (envs.WithFile, {"journal": True}, [1]),
+    "world": (world_of(Nim), {}, ([[0, 0]],)),
+}
+
+
+def future(pool, action):
+    batches = [pool.step(action) for _ in range(8)]
+    leaves = (each.obs.values() if isinstance(each.obs, dict) else [each.obs] for each in batches)
+    seen = [float(np.sum(*each)) for each in leaves]
+    return [seen, [float(each.episode_returns[0]) for each in batches]]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_has_the_future_that_it_had(case):
+    env, options, action = CASES[case]
+    with inline(env, **options) as pool:
+        pool.restore((FOLDER / f"{case}.bin").read_bytes())
+        assert future(pool, action) == json.loads((FOLDER / "futures.json").read_text())[case]
+
+
+def test_the_names_that_pickles_use_stay():
+    assert NAMED.keys() >= {
+        *("code", "fill class", "fill function", "fill object", "mujoco", "object space"),
+        *("kaggle football agent", "kaggle overhear", "kaggle record", "kaggle referee"),
+        *("kaggle rps agent", "surface"),
+    }
+
+
+def read_parts(blob):
+    (length,) = struct.unpack_from("<I", blob)
+    header, start = json.loads(blob[4 : 4 + length]), 4 + length
+    parts = header["values"]
+    for name, dtype, shape in header["blobs"]:
+        size = math.prod(shape) * (1 if dtype == "bytes" else np.dtype(dtype).itemsize)
+        parts[name], start = blob[start : start + size], start + size
+    assert start == len(blob)
+    return parts
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_new_snapshot_is_as_the_docs_say(case):
+    env, options, action = CASES[case]
+    with inline(env, **options) as pool:
+        pool.reset()
+        pool.step(action)
+        (blob,) = pool.snapshot()
+    assert struct.unpack_from("<17sIH", blob) == (b"stepwell snapshot", zlib.crc32(blob[21:]), 1)
+    parts = read_parts(blob[23:])
+    names = {*parts, *(read_parts(parts["state"]) if "state" in parts else ())}
+    documented = set(re.findall("`(.*?)`", (ROOT / "docs/snapshots.md").read_text()))
+    assert {re.sub(r"^requests\..*", "requests.*", name) for name in names} <= documented
