@@ -7,6 +7,7 @@ import time
 import numpy as np
 from gymnasium import spaces
 
+from tests.snapshots.envs import ReadsTheClock, WithFile  # noqa: F401
 from tests.support.envs import Walk
 
 

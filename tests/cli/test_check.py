@@ -17,6 +17,7 @@ def short_windows(monkeypatch):
 
 
 UNSEEDED = {"seed": "failed", "neighbours": "skipped"}
+GLOBAL = {"generators": "warning", "snapshot": "warning"}
 
 
 @pytest.mark.slow
@@ -31,10 +32,12 @@ UNSEEDED = {"seed": "failed", "neighbours": "skipped"}
         ("IgnoresSeed", UNSEEDED, "super().reset(seed=seed)"),
         ("Remembers", UNSEEDED, "Something outlasts an episode"),
         ("RandomAtBirth", UNSEEDED, "in another process: obs differs at step 1"),
-        ("DrawsGlobally", UNSEEDED | {"generators": "warning"}, "draws from numpy.random,"),
-        ("SeedsGlobally", {"generators": "warning", "neighbours": "warning"}, "from random,"),
+        ("DrawsGlobally", UNSEEDED | GLOBAL, "draws from numpy.random,"),
+        ("SeedsGlobally", GLOBAL | {"neighbours": "warning"}, "from random,"),
         ("DeclaresGlobals", {}, "no generator that other envs share"),
-        ("SharesState", {"neighbours": "warning"}, "workers=num_envs"),
+        ("SharesState", {"neighbours": "warning", "snapshot": "warning"}, "workers=num_envs"),
+        ("WithFile", {}, "WithFile.logs['steps'] cannot be copied (it is an open file), but"),
+        ("ReadsTheClock", UNSEEDED | {"snapshot": "warning"}, "obs differs at step 1 from there"),
         ("Leaks", {"memory": "warning"}, "kB a step" if LINUX else "cannot be measured"),
     ],
 )

@@ -21,7 +21,7 @@ from stepwell._episodes.episode import Episode
 from stepwell._episodes.evaluate import evaluate
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.rollouts import rollouts
-from stepwell._errors import EnvError, EnvTimeout
+from stepwell._errors import EnvError, EnvTimeout, UsageError
 from stepwell._pool.envs import Envs
 from stepwell._pool.hot_path import NAN_IS_TOLD_ONCE
 from stepwell._pool.pool import Pool
@@ -80,6 +80,7 @@ class Checkup:
             yield self._check_neighbours(layout, episodes, drawn)
         else:
             yield Finding("neighbours", "skipped", "This needs episodes that a seed reproduces.")
+        yield self._check_snapshot(pool, len(episodes[0]) // 2, drawn)
         yield from self._check_memory_and_cost(pool)
 
     def _pool(self, num_envs: int, **options: Any) -> Pool:
@@ -142,6 +143,43 @@ class Checkup:
             fix = f"Mend its use of global generators first. If this remains: {fix}"
         message = f"Two of them in one process disturb each other: {difference}."
         return Finding("neighbours", "warning", message, fix)
+
+    def _check_snapshot(self, pool: Pool, steps: int, drawn: list[str]) -> Finding:
+        if not pool._origin.source.takes_seeds:
+            return Finding("snapshot", "skipped", "EnvPool gives no access to its envs' state.")
+        message, tip = "A copy of it has the same future in another process.", None
+        try:
+            difference = self._futures_differ(pool, steps)
+        except UsageError as refusal:
+            reason = str(refusal).partition(": ")[2].rpartition(". ")[0]
+            message = f"{reason}, but playing it again gives the same future."
+            tip = "For snapshots, pass journal=True to the pool, or give the env a __getstate__."
+            with self._pool(2, workers=2, journal=True) as pool:
+                difference = self._futures_differ(pool, steps)
+        if not difference:
+            return Finding("snapshot", "ok", message, tip)
+        fix = "Keep all state in the env's attributes, and none in a class, a module or a clock."
+        if drawn:
+            fix = f"Mend its use of global generators first. If this remains: {fix}"
+        message = f"Restored in another process, it has another future: {difference}."
+        return Finding("snapshot", "warning", message, fix)
+
+    def _futures_differ(self, pool: Pool, steps: int) -> str | None:
+        envs = pool.view([0]), pool.view([1])
+        next(rollouts(envs[0], self.policy, steps=max(steps, 1)))
+        saved = envs[0].snapshot()
+        try:
+            envs[1].restore(saved)
+        except EnvError as error:
+            return _headline(error).rstrip(".")
+        steps, layout = self.max_episode_steps, Layout(pool.observation_space)
+        futures = (
+            next(rollouts(env, self.policy, steps=steps, seed=0, reset=False)) for env in envs
+        )
+        columns = ([*layout.split(each.next_obs, "obs"), each.rewards] for each in futures)
+        if found := _first_difference(layout, *columns):
+            return f"{found[0]} differs at step {found[1] + 1} from there"
+        return None
 
     def _check_memory_and_cost(self, pool: Pool) -> Iterator[Finding]:
         env, before = pool.view([0]), pool.stats()
@@ -223,16 +261,23 @@ def _moment(step: int) -> str:
 def _difference(layout: Layout, these: Sequence[Episode], those: Sequence[Episode]) -> str | None:
     """Where two runs first part. Infos are left out: they may hold times."""
     for this, that in zip(these, those, strict=True):
-        labels = [leaf.label("obs") for leaf in layout.leaves] + ["the reward"]
         ours, theirs = (
             [*layout.split(each.obs, "obs"), np.append(0.0, each.rewards)] for each in (this, that)
         )
-        for step in range(min(len(this), len(that)) + 1):
-            for label, our, their in zip(labels, ours, theirs, strict=True):
-                if not _equal(our[step], their[step]):
-                    return f"{label} differs {_moment(step)}"
+        if found := _first_difference(layout, ours, theirs):
+            return f"{found[0]} differs {_moment(found[1])}"
         if (len(this), this.terminated) != (len(that), that.terminated):
             return f"one of the two terminates or is cut off {_moment(min(len(this), len(that)))}"
+    return None
+
+
+def _first_difference(layout: Layout, ours: list[Any], theirs: list[Any]) -> tuple[str, int] | None:
+    """Of two runs' columns, which are the observation's leaves and then the rewards."""
+    labels = [leaf.label("obs") for leaf in layout.leaves] + ["the reward"]
+    for step in range(min(len(ours[0]), len(theirs[0]))):
+        for label, our, their in zip(labels, ours, theirs, strict=True):
+            if not _equal(our[step], their[step]):
+                return label, step
     return None
 
 
