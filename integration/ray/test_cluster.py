@@ -11,8 +11,7 @@ import ray
 
 import stepwell
 from stepwell._backends.ray.port import RelayPort
-from tests.faults.test_endings import start_children
-from tests.support.envs import Counter, Gate, Scripted, pid
+from tests.support.envs import Counter, Gate, Scripted, pid, start_children
 from tests.support.processes import assert_ended, run_script, started_script, wait_until
 
 

@@ -18,7 +18,9 @@ from tests.agents.games import (
     play_on_seats,
     zeros,
 )
-from tests.support.envs import Gate
+from tests.support.envs import Gate, send_by_value
+
+send_by_value(__name__)
 
 pytestmark = pytest.mark.usefixtures("no_patrol")
 

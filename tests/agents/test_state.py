@@ -11,7 +11,10 @@ from gymnasium import spaces
 import stepwell
 from stepwell import EnvError, MultiAgentPool, UsageError
 from tests.agents.games import TWO_ROLES, Comings, Nim, Pair, in_threads
+from tests.support.envs import send_by_value
 from tests.support.stores import assert_same
+
+send_by_value(__name__)
 
 
 class Watched(Comings):

@@ -11,7 +11,9 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeed
 import stepwell
 from stepwell.compat.gymnasium import VectorEnv
 from tests.support.adapters import Fragile, Gated
-from tests.support.envs import Counter
+from tests.support.envs import Counter, send_by_value
+
+send_by_value(__name__)
 
 STARTS = {"reset": (), "step": ([0, 0],), "call": ("pass_gate",)}
 

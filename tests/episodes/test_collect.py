@@ -13,7 +13,9 @@ from gymnasium.utils.env_checker import data_equivalence
 
 import stepwell
 from stepwell import Decision, EnvError, Evaluation, Pool, UsageError, collect, evaluate
-from tests.support.envs import Counter, Echo, Scripted, Walk, throw
+from tests.support.envs import Counter, Echo, Scripted, Walk, send_by_value, throw
+
+send_by_value(__name__)
 
 
 class Ramble(Walk):

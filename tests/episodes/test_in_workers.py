@@ -13,7 +13,9 @@ import stepwell
 from stepwell import Decision, MultiAgentPool, Pool, UsageError, collect, evaluate
 from tests.agents.games import Pair
 from tests.episodes.tasks import Errand, assert_same, steady
-from tests.support.envs import Counter, Echo, kill_own_process
+from tests.support.envs import Counter, Echo, kill_own_process, send_by_value
+
+send_by_value(__name__)
 
 
 def telling(batch):

@@ -12,7 +12,9 @@ from gymnasium import spaces
 
 import stepwell
 from stepwell._platform import LINUX
-from tests.support.envs import Counter, Echo
+from tests.support.envs import Counter, Echo, send_by_value
+
+send_by_value(__name__)
 
 
 class Bulky(Counter):
@@ -66,7 +68,7 @@ def test_descriptors_beyond_1024(backend, descriptor_limit):
     descriptor_limit(4096)
     held = [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]
     try:
-        with stepwell.Pool(Counter, 2, backend=backend) as pool:
+        with stepwell.Pool(Counter, 2, workers=1, backend=backend) as pool:
             assert pool.reset().obs.tolist() == [0, 0]
     finally:
         for descriptor in held:

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +12,16 @@ import psutil
 import pytest
 
 import stepwell
-from stepwell._platform import LINUX
 from stepwell._pool import shutdown
-from tests.support.envs import Counter, Gate, Scripted, freeze, kill_own_process, throw
+from tests.support.envs import (
+    Counter,
+    Gate,
+    Scripted,
+    freeze,
+    kill_own_process,
+    start_children,
+    throw,
+)
 from tests.support.processes import assert_ended, run_script, started_script
 
 
@@ -50,17 +56,6 @@ def test_an_exception_that_left_a_wait_keeps_no_mapping(tmp_path):
         gate.open()
     assert kept.tb
     assert holdings() == before
-
-
-def start_children(env):
-    """Only the Linux path can find a child that has left its worker's session."""
-    sleep = [sys.executable, "-S", "-c", "import time; time.sleep(1000)"]
-    env.children = [
-        subprocess.Popen(sleep, start_new_session=own, env={}) for own in (False, LINUX)
-    ]
-    daemon = "import os, time; print(os.fork() or os.close(1) or time.sleep(1000))"
-    orphan = subprocess.check_output([*sleep[:3], daemon], start_new_session=LINUX, env={})
-    return [int(orphan), *(child.pid for child in env.children)]
 
 
 @pytest.mark.parametrize("dies", [False, True])
@@ -100,8 +95,7 @@ def test_an_error_in_close_is_a_warning(backend):
 PROGRAM = """
     import sys, pathlib, stepwell
     from functools import partial
-    from tests.faults.test_endings import start_children
-    from tests.support.envs import Gate, Scripted, freeze
+    from tests.support.envs import Gate, Scripted, freeze, start_children
 
     def stick(env):
         pathlib.Path("stuck.reached").touch()
@@ -202,7 +196,7 @@ def test_a_forked_child_cannot_use_or_harm_the_pool(tmp_path):
         import os, sys, stepwell
         from tests.support.envs import Counter
 
-        pool = stepwell.Pool(Counter, 2)
+        pool = stepwell.Pool(Counter, 2, workers=1)
         pool.reset()
         if os.fork() == 0:
             try:

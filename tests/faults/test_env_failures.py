@@ -20,9 +20,12 @@ from tests.support.envs import (
     kill_own_process,
     pid,
     segfault,
+    send_by_value,
     throw,
 )
 from tests.support.processes import assert_ended
+
+send_by_value(__name__)
 
 
 def throw_unpicklable(env):

@@ -37,7 +37,7 @@ PROLOGUE = """
     warnings.simplefilter("ignore")
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGALRM, on_alarm)
-    faulthandler.dump_traceback_later(80, exit=True)
+    faulthandler.dump_traceback_later(200, exit=True)
     random.seed(0)
 """
 

@@ -84,7 +84,8 @@ def test_close_wakes_every_waiter_and_only_one_may_receive(gated, threads):
 
 def test_the_pool_outlives_the_thread_that_made_it(concurrent_backend):
     with ThreadPoolExecutor(1) as maker:
-        pool = maker.submit(stepwell.Pool, Counter, 2, backend=concurrent_backend).result()
+        options = {"workers": 1, "backend": concurrent_backend}
+        pool = maker.submit(stepwell.Pool, Counter, 2, **options).result()
     with pool:
         pool.reset()
         assert pool.step([0, 0]).obs.tolist() == [1, 1]

@@ -12,8 +12,10 @@ import pytest
 import stepwell
 from stepwell._pool import shutdown
 from stepwell._transport import clock
-from tests.support.envs import Counter, Gate, Scripted, freeze
+from tests.support.envs import Counter, Gate, Scripted, freeze, send_by_value
 from tests.support.processes import started_script
+
+send_by_value(__name__)
 
 
 def test_call_timeout(killable_backend):

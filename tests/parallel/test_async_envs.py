@@ -12,8 +12,10 @@ import pytest
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 
 import stepwell
-from tests.support.envs import Counter, Gate, Walk
+from tests.support.envs import Counter, Gate, Walk, send_by_value
 from tests.support.processes import wait_until
+
+send_by_value(__name__)
 
 
 class AsyncWalk(Walk):

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import stepwell
-from tests.support.envs import Counter
+from tests.support.envs import Counter, send_by_value
+
+send_by_value(__name__)
 
 
 class Rich(Counter):

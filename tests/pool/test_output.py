@@ -9,8 +9,10 @@ from functools import partial
 import pytest
 
 import stepwell
-from tests.support.envs import Counter, Scripted
+from tests.support.envs import Counter, Scripted, send_by_value
 from tests.support.processes import run_script
+
+send_by_value(__name__)
 
 
 def chatter(env):

@@ -10,8 +10,10 @@ from gymnasium.utils.env_checker import check_env
 
 import stepwell
 from stepwell import UsageError
-from tests.support.envs import Counter, Gate, Scripted, Walk
+from tests.support.envs import Counter, Gate, Scripted, Walk, send_by_value
 from tests.support.processes import wait_until
+
+send_by_value(__name__)
 
 
 @pytest.fixture
@@ -132,7 +134,7 @@ def test_views_have_their_own_ids_and_replies(pool):
 
 @pytest.mark.filterwarnings("ignore:.*infinity")
 def test_one_env_is_a_gymnasium_env(backend):
-    with stepwell.Pool(Walk, 2, backend=backend) as pool:
+    with stepwell.Pool(Walk, 2, workers=1, backend=backend) as pool:
         env = pool.env(1)
         check_env(env, skip_render_check=True, skip_close_check=True)
         env.reset()

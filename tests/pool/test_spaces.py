@@ -13,8 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stepwell
-from tests.support.envs import Counter, Echo
+from tests.support.envs import Counter, Echo, send_by_value
 from tests.support.oracle import assert_same
+
+send_by_value(__name__)
 
 DTYPES = ["bool", "float16", "float32", "float64"]
 DTYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

@@ -12,7 +12,9 @@ from hypothesis.stateful import (
 )
 
 import stepwell
-from tests.support.envs import Counter
+from tests.support.envs import Counter, send_by_value
+
+send_by_value(__name__)
 
 COUNT, LENGTH, POISON = 4, 3, 1
 IDS = st.lists(st.integers(0, COUNT - 1), unique=True, min_size=1)

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import stepwell
-from tests.support.envs import Counter, Walk
+from tests.support.envs import Counter, Walk, send_by_value
 from tests.support.oracle import assert_matches_sync
+
+send_by_value(__name__)
 
 TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi-"))
 

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 import stepwell
 from stepwell._transport.alarm import Alarm
-from tests.support.envs import Counter, Gate, Scripted
+from tests.support.envs import Counter, Gate, Scripted, send_by_value
 from tests.support.processes import wait_until
+
+send_by_value(__name__)
 
 WORKERS = 3
 counts = st.tuples(st.just("count"), st.integers(0, WORKERS - 1), st.integers(1, 4))

@@ -13,8 +13,10 @@ import threadpoolctl
 
 import stepwell
 from stepwell import UsageError
-from tests.support.envs import Counter, Echo
+from tests.support.envs import Counter, Echo, send_by_value
 from tests.support.processes import run_script
+
+send_by_value(__name__)
 
 LOCK = threading.Lock()
 
@@ -26,7 +28,7 @@ def test_locks_held_by_the_caller_are_not_inherited():
         with LOCK:
             return Counter()
 
-    with LOCK, stepwell.Pool(make, 2) as pool:
+    with LOCK, stepwell.Pool(make, 2, workers=1) as pool:
         pool.reset()
         assert pool.step([0, 0]).obs.tolist() == [1, 1]
 

@@ -11,7 +11,9 @@ from gymnasium import spaces
 import stepwell
 from stepwell import UsageError
 from stepwell.compat.gymnasium import VectorEnv
-from tests.support.envs import Counter, Walk
+from tests.support.envs import Counter, Walk, send_by_value
+
+send_by_value(__name__)
 
 
 class Strict(Counter):

@@ -4,11 +4,16 @@ import collections
 import ctypes
 import os
 import signal
+import subprocess
+import sys
 import time
 
+import cloudpickle
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+
+from stepwell._platform import LINUX
 
 
 class Counter(gymnasium.Env):
@@ -116,6 +121,11 @@ class Gate:
         self._opened.touch()
 
 
+def send_by_value(test_module):
+    """Have its envs travel as a script's do. To import it, and pytest, costs a worker half more."""
+    cloudpickle.register_pickle_by_value(sys.modules[test_module])
+
+
 def throw(env):
     raise KeyError("level")
 
@@ -137,3 +147,14 @@ def freeze(env):
 
 def pid(env):
     return os.getpid()
+
+
+def start_children(env):
+    """Only the Linux path can find a child that has left its worker's session."""
+    sleep = [sys.executable, "-S", "-c", "import time; time.sleep(1000)"]
+    env.children = [
+        subprocess.Popen(sleep, start_new_session=own, env={}) for own in (False, LINUX)
+    ]
+    daemon = "import os, time; print(os.fork() or os.close(1) or time.sleep(1000))"
+    orphan = subprocess.check_output([*sleep[:3], daemon], start_new_session=LINUX, env={})
+    return [int(orphan), *(child.pid for child in env.children)]
