@@ -13,7 +13,6 @@ import gymnasium
 
 import stepwell
 from benchmarks.tables import table
-from stepwell import acollect
 from stepwell._bench.race import abbreviate, race
 
 ENVS, COROUTINES, THINKING, SECONDS = 256, 1000, 0.05, 4.0
@@ -65,7 +64,7 @@ async def with_acquire(pool, policy, coroutines):
                 await asyncio.sleep(0)
 
 
-async def with_acollect(pool, policy, coroutines):
+async def with_acollect(acollect, pool, policy, coroutines):
     async def of_a_batch(batch):
         return [await policy(batch.obs[0])]
 
@@ -125,7 +124,8 @@ def at_full_speed(play):
 
 
 def report() -> str:
-    ours = {"`acquire`": with_acquire, "`acollect`": with_acollect}
+    # Named here, so that it is imported neither in the loop nor by the workers.
+    ours = {"`acquire`": with_acquire, "`acollect`": partial(with_acollect, stepwell.acollect)}
     with stepwell.Pool(Trivial, ENVS) as pool:
         slow = {name: beside_a_slow_policy(pool, play) for name, play in ours.items()}
     peers = {

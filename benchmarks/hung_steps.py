@@ -15,9 +15,9 @@ import stepwell
 from benchmarks.coroutines import Stopwatch
 from benchmarks.tables import table
 
-TASKS, STEPS, ENVS, WORKERS, LIMIT = 120, 5, 4, 2, 0.2
-HUNG = range(7, TASKS, 100 // STEPS)  # These tasks' third step hangs, each time it is tried.
-PATIENCE = 3.0  # The threads are given up when no task has ended for so long.
+TASKS, STEPS, ENVS, WORKERS, LIMIT = 80, 5, 4, 2, 0.2
+HUNG = range(3, TASKS, 100 // STEPS)  # These tasks' third step hangs, each time it is tried.
+PATIENCE = 2.0  # The threads are given up when no task has ended for so long.
 
 
 class Counting(gymnasium.Env):
