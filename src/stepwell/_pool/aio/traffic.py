@@ -189,14 +189,14 @@ class Traffic:
         if driver.ledger.errors:
             for row, fault in driver.take_errors(wait.owner).items():
                 self._fail(row, fault)
-        for row, call in list(self._calls.items()):
-            if call.pending.faults:
-                self._fail(row, call.pending.faults[row])
-            elif call.pending.is_over():
-                self._end(row, call.pending)
+        for row in [row for row, call in self._calls.items() if call.pending.is_over()]:
+            if (call := self._calls[row].pending).faults:
+                self._fail(row, call.faults[row])
+            else:
+                self._end(row, call)
         for row in self._replaced(wait.rows):
             name = self._in_flight[row].lease.scope.name(row)
-            self._end(row, Replaced(f"{name} was reset past acquire() meanwhile. Reset to go on."))
+            self._end(row, Replaced(f"{name} was reset through its pool. Reset to go on."))
 
     def _fail(self, row: int, fault: Fault) -> None:
         request = self._in_flight[row]
