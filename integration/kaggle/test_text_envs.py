@@ -255,7 +255,8 @@ def test_the_command_line_finds_out_that_a_game_has_several_players():
     assert (played["episodes"], list(played["roles"])) == (4, ["0"])
 
 
+@pytest.mark.timeout(300)  # Three workers import the library.
 def test_the_command_line_checks_a_textarena_id():
-    findings = stepwell_command("check", ARENA)["findings"]
+    findings = stepwell_command("check", ARENA, "--timeout", "120")["findings"]
     checks = {each["check"]: each["status"] for each in findings}
     assert {checks[name] for name in ("spaces", "seed", "generators", "neighbours")} == {"ok"}
