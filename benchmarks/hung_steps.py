@@ -143,7 +143,12 @@ def cells(outcomes, time):
 def report() -> str:
     hangs = {"In Python": InPython, "In C, with the GIL": InC, "In an `await`": InAwait}
     return table(
-        ["Hang", '`on_error="raise"`', '`on_error="replay"`', "Thread pool"],
+        [
+            "Tasks whole / hung / lost beside those",
+            '`on_error="raise"`',
+            '`on_error="replay"`',
+            "Thread pool",
+        ],
         (
             [name, in_a_pool(env, "raise"), in_a_pool(env, "replay"), on_threads(env)]
             for name, env in hangs.items()
