@@ -159,6 +159,7 @@ def libraries(session: nox.Session) -> None:
         "-e",
         ".[test,fast,mujoco,atari,minari,parquet,plot]",
         *("dm-env", "dm-tree", "absl-py"),
+        "box2d",
         "envpool",
         "hydra-core",
         "joblib",

@@ -1,10 +1,12 @@
 """PPO in one file, in the manner of CleanRL, on stepwell's Gymnasium adapter. Needs torch.
 
 Trains until the last 20 episodes reach `--target` on average, and fails if they never do.
+With `--checkpoint`, a run that is killed and started again ends with the same weights.
 """
 
 import argparse
 from collections import deque
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -26,6 +28,7 @@ parser.add_argument("--learning-rate", type=float, default=1e-3)
 parser.add_argument("--gamma", type=float, default=0.98)
 parser.add_argument("--gae-lambda", type=float, default=0.8)
 parser.add_argument("--clip", type=float, default=0.2)
+parser.add_argument("--checkpoint", type=Path, help="a file to save to, and to resume from")
 args = parser.parse_args()
 
 torch.set_num_threads(1)  # The networks are small, and the envs need the other cores.
@@ -63,6 +66,17 @@ rewards, terminations, ends = torch.zeros(3, *shape)
 recent_returns, steps, reached = deque(maxlen=20), 0, False
 obs, _ = envs.reset(seed=args.seed)
 
+learners = {"actor": actor, "critic": critic, "optimizer": optimizer}
+if args.checkpoint and args.checkpoint.exists():
+    saved = torch.load(args.checkpoint)
+    for name, learner in learners.items():
+        learner.load_state_dict(saved[name])
+    torch.set_rng_state(saved["generator"])
+    recent_returns.extend(saved["recent_returns"])
+    steps, reached = saved["steps"], saved["reached"]
+    obs, _ = envs.restore(saved["envs"])  # Each env goes on in the middle of its episode.
+    print(f"resumed at step {steps}")
+
 while not reached and steps < args.max_steps:
     # Play.
     for t in range(args.horizon):
@@ -74,7 +88,7 @@ while not reached and steps < args.max_steps:
         terminations[t], ends[t] = tensor(terminated), tensor(terminated | truncated)
         for i in np.flatnonzero(terminated | truncated):
             successors[t, i] = tensor(info["final_obs"][i])  # `obs[i]` begins the next episode.
-            recent_returns.append(info["final_info"]["episode"]["r"][i])
+            recent_returns.append(float(info["final_info"]["episode"]["r"][i]))
     steps += args.horizon * args.num_envs
 
     # Estimate advantages. A time limit is no terminal state, so it keeps its successor's value.
@@ -100,7 +114,15 @@ while not reached and steps < args.max_steps:
 
     if len(recent_returns) == recent_returns.maxlen:
         print(f"steps {steps}: mean return {np.mean(recent_returns):.1f}")
-        reached = np.mean(recent_returns) >= args.target
+        reached = bool(np.mean(recent_returns) >= args.target)
+
+    if args.checkpoint:
+        saved = {name: learner.state_dict() for name, learner in learners.items()}
+        saved |= {"envs": envs.snapshot(), "generator": torch.get_rng_state()}
+        saved |= {"steps": steps, "reached": reached, "recent_returns": list(recent_returns)}
+        draft = args.checkpoint.with_suffix(".draft")
+        torch.save(saved, draft)
+        draft.replace(args.checkpoint)  # So a kill leaves a whole file, the old or the new.
 
 envs.close()
 if not reached:

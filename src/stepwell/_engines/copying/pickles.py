@@ -99,8 +99,8 @@ class StatePickler(ValuePickler):
             return self._physics.reduce_view(value) or arrays.reduce(value)
         if reduced := self._physics.reduce(value) or renderers.reduce(value):
             return reduced
-        if isinstance(value, np.random.Generator):  # Old Gym's subclass cannot be unpickled.
-            return kind, (value.bit_generator,), getattr(value, "__dict__", None)
+        if isinstance(value, np.random.Generator) and not getattr(value, "__dict__", None):
+            return kind, (value.bit_generator,)  # Old Gym's subclass cannot be unpickled.
         if kind in _LOCKS:
             return methodcaller(_LOCKS[kind]), (threading,)
         _refuse_if_lost_by_copying(value)

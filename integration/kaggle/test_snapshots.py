@@ -1,0 +1,59 @@
+"""Kaggle's games are copied with their opponents, or refused where an engine holds the state."""
+
+import pytest
+
+import stepwell
+from stepwell._snapshots import Snapshot
+from stepwell._transport.pickling import Sealed
+from tests.snapshots.futures import INLINE, assert_same_future, inline, world_of
+
+
+def settings(opponents, **configuration):
+    return {"opponents": opponents, "configuration": {"episodeSteps": 10, **configuration}}
+
+
+def test_halite_in_another_process():
+    def policy(batch):
+        ships = (obs["players"][obs["player"]][2] for obs in batch.obs)
+        return [dict.fromkeys(each, "NORTH") for each in ships]
+
+    there = {"backend": "process", "workers": 1}
+    env_kwargs = settings("random", size=7)
+    assert_same_future("kaggle/halite", 4, env_kwargs=env_kwargs, policy=policy, there=there)
+
+
+@pytest.mark.parametrize("opponent", ["reactionary", "statistical"])
+def test_an_opponent_that_remembers(opponent):
+    options = {"env_kwargs": settings(opponent), "there": INLINE}
+    assert_same_future("kaggle/rps", policy=lambda batch: batch.episode_lengths % 3, **options)
+
+
+def test_a_whole_game():
+    def make():
+        import kaggle_environments
+
+        return kaggle_environments.make("rps", {"episodeSteps": 10})
+
+    def policy(batch):
+        return ([[Sealed(sign, remote=False) for sign in (0, 1)]] * 2,)
+
+    assert_same_future(world_of(make), policy=policy, there=INLINE)
+
+
+def test_football_is_refused_or_played_again():
+    env_kwargs = settings("random")
+    with inline("kaggle/football", env_kwargs=env_kwargs) as pool:
+        pool.reset()
+        with pytest.raises(stepwell.UsageError, match="an engine outside of Python"):
+            pool.snapshot()
+    options = {"env_kwargs": env_kwargs, "journal": True, "there": INLINE, "ends": False}
+    saved = assert_same_future("kaggle/football", 3, 3, policy=lambda batch: [[5], [5]], **options)
+    assert Snapshot.from_bytes(saved[0]).kind == "recipe"
+
+
+def test_an_old_gym_env():
+    import gym
+
+    assert_same_future(
+        lambda: gym.make("CartPole-v1", disable_env_checker=True), 7, 40, there=INLINE
+    )
