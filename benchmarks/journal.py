@@ -33,7 +33,10 @@ def cost(env: str, num_envs: int, seconds: float) -> list[str]:
     contenders = {name: lockstep(env, num_envs, name) for name in ("raise", "replay")}
     rates = race(contenders, rounds=round(seconds / 0.1), seconds=0.05)
     ratio = np.mean(rates["replay"].laps) / np.mean(rates["raise"].laps)
-    return [f"Steps per second with the journal, {num_envs} x {env}", f"{ratio:.2f} of those without"]
+    return [
+        f"Steps per second with the journal, {num_envs} x {env}",
+        f"{ratio:.2f} of those without",
+    ]
 
 
 def recovery() -> list[str]:

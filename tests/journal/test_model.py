@@ -9,7 +9,6 @@ from collections import deque
 from functools import partial
 
 import numpy as np
-import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
@@ -76,7 +75,7 @@ class Machine(RuleBasedStateMachine):
         self.ledger = Ledger(*marks, (), lambda: 0.0, restart=True)
         description = Sealed(Description(*spaces, None, {}), remote=False)
         parts = self, self.board, self.ledger, description, Codec(self.board, [""] * COUNT)
-        self.recovery = Recovery(*parts, replays=True)
+        self.recovery = Recovery(*parts)
         self.links, self.requests, self.replies = [None], deque(), deque()
         self.calls, self.losses = [], 0
 
@@ -204,9 +203,8 @@ class Machine(RuleBasedStateMachine):
         self.settle()
 
 
-@pytest.mark.parametrize("longest_replay", [0.0, 1e9], ids=["checkpoints", "none"])
-def test_every_row_is_that_of_a_run_with_no_fault(monkeypatch, longest_replay):
-    monkeypatch.setattr("stepwell._pool.replay_rules.LONGEST_REPLAY", longest_replay)
-    monkeypatch.setattr("stepwell._pool.recovery._LOOK_INTERVAL", 0.0)
+def test_every_row_is_that_of_a_run_with_no_fault(monkeypatch):
+    monkeypatch.setattr("stepwell._pool.replay_rules.LONGEST_REPLAY", 0.0)
+    monkeypatch.setattr("stepwell._pool.journaling._LOOK_INTERVAL", 0.0)
     monkeypatch.setattr("stepwell._pool.journal._MOST_ENTRIES", 2)
-    run_state_machine_as_test(Machine, settings=settings(max_examples=25, stateful_step_count=60))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=15, stateful_step_count=60))

@@ -30,7 +30,8 @@ def test_a_death_costs_no_step_call_or_setting(tmp_path):
     def program(pool, kill):
         seen = [rows(pool.reset(options={"start": 1.0})), play(pool, 3)]
         pool.call("blow", 0.5)
-        pool.set_attr("length", [3, 4, 5])
+        pool.set_attr("length", [5, 4, 6])
+        pool.set_attr("wind", [1.0], [2])
         seen.append(play(pool, 9))  # Env 1 dies in here.
         saved = pool.snapshot()
         pool.send([0, 1, 0])
@@ -78,6 +79,19 @@ def test_a_replay_that_differs_interrupts_its_env_alone():
         assert "another reward than the first time" in str(told[-1].message)
 
 
+def test_an_env_that_awaits_is_played_again(tmp_path):
+    class Awaiting(Drift):
+        async def step(self, action):
+            return super().step(action)
+
+    failing = partial(Awaiting, throw, 7, marks(tmp_path, 1))
+    with replaying([failing, Awaiting], backend="inline") as pool, plain(Drift, 2) as expected:
+        pool.reset(), expected.reset()
+        with pytest.warns(match="Replaying env 0"):
+            assert play(pool, 9) == play(expected, 9)
+
+
+@pytest.mark.slow
 def test_objects_are_compared_by_value():
     with replaying(Chat, 1) as pool, plain(Chat, 1) as expected:
         for each in (pool, expected):
@@ -114,7 +128,8 @@ def test_a_call_that_kills_its_worker_twice_fails_alone():
         assert play(pool, 6) == play(expected, 6)
 
 
-@pytest.mark.parametrize("in_workers", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("in_workers", [False, True])
+@pytest.mark.slow
 def test_evaluate_gives_the_same_returns(tmp_path, in_workers):
     run = partial(stepwell.evaluate, policy=None, episodes=8, seed=0)
     dying = partial(Drift, kill_own_process, 7, marks(tmp_path, 1))

@@ -19,7 +19,7 @@ inline = partial(stepwell.Pool, backend="inline")
 @pytest.fixture
 def eager_checkpoints(monkeypatch):
     monkeypatch.setattr("stepwell._pool.supervisor._PATROL_INTERVAL", 0.0)
-    monkeypatch.setattr("stepwell._pool.recovery._LOOK_INTERVAL", 0.0)
+    monkeypatch.setattr("stepwell._pool.journaling._LOOK_INTERVAL", 0.0)
     monkeypatch.setattr("stepwell._pool.replay_rules.LONGEST_REPLAY", 0.0)
 
 
@@ -106,12 +106,14 @@ def test_what_cannot_be_copied_needs_a_journal():
 
 def test_a_recipe_has_options_calls_and_no_need_of_a_seed():
     with inline(BehindHandle, 2, journal=True) as pool, inline(BehindHandle, 2) as new:
+        pool.call("blow", 1.0)
         pool.reset()
         play(pool, 7)
         pool.reset(seed=[2**70, None], options={"start": 3.0})
         pool.call("blow", 2.0)
         pool.set_attr("length", [4, 6])
         (last,) = play(pool, 1)
+        new.set_attr("wind", [9.0, 9.0])
         assert rows(new.restore(pool.snapshot())) == last
         assert play(new, 9) == play(pool, 9)
 
@@ -121,11 +123,11 @@ def test_a_recipe_starts_at_a_recent_reset(eager_checkpoints):
         pool.reset()
         sizes = []
         for _ in range(2):
-            play(pool, 103)
+            play(pool, 33)
             new.restore(saved := pool.snapshot())
             assert play(new, 7) == play(pool, 7)
             sizes.append(len(saved[0]))
-        assert sizes[1] < sizes[0] + 500  # An entry takes 30 bytes.
+        assert sizes[1] < sizes[0] + 300  # An entry takes 30 bytes.
 
 
 @pytest.mark.parametrize("on_error", ["raise", "replay"])

@@ -76,19 +76,19 @@ class EnvLoop(Engine):
             member.isolated.seed(seed)
 
     def discard(self, row: int) -> None:
-        self._roster.mark_failed(row)
+        self._roster.discard(row)
 
     def rebuild(self, row: int) -> None:
         self._roster.sound_member(row)
 
     def before_next_reset(self, row: int, callback: Callable[[], None]) -> None:
         member = self._roster.member(row)
-        if member.copier.outlasts_resets():
+        if member.calls_back or member.copier.outlasts_resets():
             return
-        reset = member.reset
+        reset, member.calls_back = member.reset, True
 
         def call_back_and_reset(**arguments: Any) -> Any:
-            member.reset = reset
+            member.reset, member.calls_back = reset, False
             callback()
             return reset(**arguments)
 

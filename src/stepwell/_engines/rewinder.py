@@ -2,10 +2,11 @@
 
 import io
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from stepwell._engines.base import Engine
 from stepwell._errors import EnvError
@@ -53,8 +54,9 @@ class Rewinder:
             return self._before_resets.pop(row, None), monotonic() - started
 
     def _save_partly(self, row: int) -> None:
-        state = self._engine.save(row, partly=True)
-        self._before_resets[row] = Checkpoint(self._writer.ticket, state, True)
+        with suppress(Exception):  # The reset is the caller's, and must not fail of this.
+            state = self._engine.save(row, partly=True)
+            self._before_resets[row] = Checkpoint(self._writer.ticket, state, True)
 
     def rebuild(self, row: int, ticket: int) -> None:
         self._writer.status[TICKET] = ticket
@@ -88,12 +90,23 @@ class Rewinder:
             if len(history.entries) and row not in failures
         }
         if tapes:
-            self._play(tapes, ticket, failures)
+            with self._without_setters([row for row in tapes if histories[row].state is None]):
+                self._play(tapes, ticket, failures)
         for row in seeds.keys() - failures.keys():
             self._attempt(row, failures, self._reseed, seeds[row])
         for row in failures:
             self._engine.discard(row)
         return failures
+
+    @contextmanager
+    def _without_setters(self, rows: list[int]) -> Iterator[None]:
+        """A history that starts with a new env has each `set_attr` in its proper place."""
+        setters = cast(dict[int, Any], self._engine.setters)
+        kept = {row: setters.pop(row) for row in rows if row in setters}
+        try:
+            yield
+        finally:
+            setters.update(kept)
 
     def _attempt(
         self, row: int, failures: dict[int, Failure], function: Callable[..., Any], *args: Any

@@ -42,6 +42,7 @@ class Member:
 
     def take_on(self, env: Env) -> None:
         self.env = env
+        self.calls_back = False  # Whether `reset` is wrapped, for `before_next_reset`.
         # What `reset` here adds for an env that declares none.
         self.reset_defaults = defaults = _reset_defaults(getattr(env.reset, "__func__", None))
         calls: list[Any] = [partial(env.reset, **defaults) if defaults else env.reset, env.step]
@@ -97,12 +98,15 @@ class Roster:
         """The env for a reset: one that has failed is built again."""
         member = self.members.get(row)
         if member is None or member.failed:
-            if member is not None:
-                self._writer.begin(Doing.BUILDING, row)
-                self._close(row)
+            self.discard(row)
             member = self.member(row)
             self._check_spaces(member.env)
         return member
+
+    def discard(self, row: int) -> None:
+        if row in self.members:
+            self._writer.begin(Doing.BUILDING, row)
+            self._close(row)
 
     def mark_failed(self, row: int) -> None:
         # It stays open until its next reset, so that the caller can look into it.

@@ -21,6 +21,7 @@ from stepwell._pool.calls import Function, PendingCall, Result
 from stepwell._pool.dispatch import Dispatch
 from stepwell._pool.faults import Fault, OnError, compose_error
 from stepwell._pool.hot_path import HotPath, Options, Seeds, read_columns
+from stepwell._pool.journaling import Journaling
 from stepwell._pool.ledger import Ledger
 from stepwell._pool.recovery import Recovery
 from stepwell._pool.rows import Ids, Rows, Scope
@@ -64,7 +65,8 @@ class Driver:
         self._restart, self._waiters = restart, supervisor.waiters
         parts = supervisor, board, self.ledger, description
         if journal:
-            self._dispatch: Dispatch = Recovery(*parts, self.codec, replays=on_error == "replay")
+            kind = Recovery if on_error == "replay" else Journaling
+            self._dispatch: Dispatch = kind(*parts, self.codec)
         else:
             self._dispatch = Dispatch(*parts, keeps_last_good=restart)
         self._notices = self._dispatch.notices

@@ -31,6 +31,7 @@ class Journal:
         self._since = [0] * count  # The first ticket that the base does not cover.
         self._full_pages: list[list[Array]] = [[] for _ in range(count)]
         self._extras: list[dict[int, Extra]] = [{} for _ in range(count)]  # By ticket.
+        self._settings: dict[int, dict[str, Extra]] = {}  # What an env gets when it is rebuilt.
         self._distrusted = [0] * count  # Checkpoints before this ticket are of an env that failed.
 
     @property
@@ -60,7 +61,14 @@ class Journal:
                 self.unseeded.discard(row)
                 self.unsaved.add(row)
             if not self.knows(row):
-                self._rebase(row, self._new_env, ticket)
+                self._rebase(row, self._rebuilt(row), ticket)
+
+    def on_set(self, row: int, name: str, call: Extra) -> None:
+        self._settings.setdefault(row, {})[name] = call
+
+    def _rebuilt(self, row: int) -> History:
+        calls = dict(enumerate(self._settings.get(row, {}).values()))
+        return self._new_env.then(self.new_entries(len(calls), 0, Kind.CALL), calls)
 
     def _turn_pages(self, rows: Iterable[int]) -> None:
         for row in rows:
@@ -75,7 +83,7 @@ class Journal:
 
     def history(self, row: int, before: float) -> History:
         """Up to the request with the ticket `before`."""
-        base = self._bases[row] or self._new_env
+        base = self._bases[row] or self._rebuilt(row)
         entries, extras = self._entries(row), self._extras[row]
         entries = entries[entries["ticket"] < before]
         tickets = entries["ticket"]
@@ -104,9 +112,12 @@ class Journal:
         base = self._new_env._replace(state=state)
         if not before_reset:
             self._rebase(row, base, ticket + 1)
-        elif self.requests(row, ticket)[0][0]["kind"] == Kind.RESET:
+            return
+        entries = self._entries(row)
+        kinds = entries["kind"][entries["ticket"] == ticket].tolist()
+        if kinds == [Kind.RESET]:
             self._rebase(row, base, ticket)
-        else:  # The step before an autoreset is done, and the reset is left.
+        elif kinds == [Kind.STEP_WITH_AUTORESET]:  # The step is done, and its reset is left.
             self._rebase(row, base.then(self.new_entries(1, ticket, Kind.RESET), {}), ticket + 1)
 
     def distrust(self, row: int, ticket: int) -> None:
@@ -118,7 +129,7 @@ class Journal:
         self._rebase(row, None, ticket)
         self.unsaved.discard(row)
         if self._full_pages[row]:  # The reset that builds it again is on its way.
-            self._bases[row] = self._new_env
+            self._bases[row] = self._rebuilt(row)
             self.unsaved.add(row)
         elif is_rebuilt:
             self.unseeded.add(row)

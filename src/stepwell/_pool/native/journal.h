@@ -1,4 +1,4 @@
-/* Enters a request in the journal's page, as `Recovery._enter` does. Under the lock. */
+/* Enters a request in the journal's page, as `Journaling._enter` does. Under the lock. */
 #include "state.h"
 
 #include <stddef.h>
