@@ -24,6 +24,7 @@ import psutil
 
 import stepwell
 from benchmarks.tables import table
+from stepwell._pool import replay_rules
 
 FIELDS = "obs", "step_obs", "rewards", "done", "interrupted", "episode_returns", "episode_lengths"
 MOMENTS = {
@@ -97,6 +98,7 @@ def soak(kills: int, steps: int, workers: int = 2, seconds: float = math.inf) ->
         headline = str(message).partition("\n")[0]
         counts[next(name for words, name in MOMENTS.items() if re.search(words, headline))] += 1
 
+    replay_rules.LONGEST_REPLAY = 0.005  # So that many kills meet a checkpoint.
     warnings.simplefilter("always")
     warnings.showwarning = count
     options = {"on_error": "replay", "worker_env": lambda worker: {"SOAK_WORKER": str(worker)}}

@@ -22,6 +22,10 @@ def kill_worker(pool):
     os.kill(pool.call(pid, ids=[0])[0], signal.SIGKILL)
 
 
+def said(told):
+    return [str(each.message) for each in told if each.category is RuntimeWarning]
+
+
 def hang(env):
     time.sleep(1000)
 
@@ -43,8 +47,8 @@ def test_a_death_costs_no_step_call_or_setting(tmp_path):
         seen = program(pool, kill_worker)
     with plain([Drift, Drift, BehindHandle], journal=True) as pool:
         assert seen == program(pool, id)
-    assert "while env 1 was in step()" in str(told[0].message)
-    assert len(told) == 2
+    first, _ = said(told)
+    assert "while env 1 was in step()" in first
 
 
 @pytest.mark.parametrize(
@@ -76,7 +80,7 @@ def test_a_replay_that_differs_interrupts_its_env_alone():
             batch = pool.step([0, 0])
         assert batch.interrupted.tolist() == [True, False]
         assert batch.episode_lengths.tolist() == [2, 3]
-        assert "another reward than the first time" in str(told[-1].message)
+        assert "another reward than the first time" in said(told)[-1]
 
 
 def test_an_env_that_awaits_is_played_again(tmp_path):
@@ -116,7 +120,7 @@ def test_time_limits_apply_to_each_step_of_a_replay():
         kill_worker(pool)
         with pytest.warns(match="Replaying") as told:
             assert pool.step([0]).episode_lengths.tolist() == [76]
-        assert len(told) == 1
+        assert len(said(told)) == 1
 
 
 @pytest.mark.slow
