@@ -7,7 +7,17 @@ from stepwell._backends.worker import Worker
 from stepwell._engines.base import RowWriter
 from stepwell._errors import UsageError
 from stepwell._signals import DeferredSignals
-from stepwell._transport.messages import Call, Called, Failed, Failure, Reply, Request, Work
+from stepwell._transport.messages import (
+    Call,
+    Called,
+    Failed,
+    Failure,
+    Replay,
+    Replayed,
+    Reply,
+    Request,
+    Work,
+)
 from stepwell._transport.status import Doing
 
 
@@ -63,6 +73,11 @@ class InlineLink(LocalLink):
             failures = dict.fromkeys(request.functions, Failure.of(error, Doing.CALLING))
             if not any(type(r) is Called and r.ticket == request.ticket for r in self._replies):
                 self._replies.append(Called(request.ticket, {**failures}))
+        elif type(request) is Replay:
+            rows = list(request.histories)
+            if not any(type(r) is Replayed and r.rows == rows for r in self._replies):
+                failures = dict.fromkeys(rows, Failure.of(error, Doing.RESTORING))
+                self._replies.append(Replayed(rows, failures))
 
     def flush_for_close(self) -> None:
         if self._runner is None:  # Else whoever runs it comes to the last request too.

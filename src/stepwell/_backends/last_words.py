@@ -9,6 +9,8 @@ import mmap
 import os
 import signal
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from stepwell._transport.status import STATUS_BYTES
 
@@ -26,8 +28,20 @@ def leave_at_crash(file: int) -> None:
     faulthandler.register(LAST_SIGNAL, file, chain=True)
 
 
-def leave_traceback(file: int) -> None:
-    os.write(file, traceback.format_exc().encode(errors="replace"))
+@contextmanager
+def exit_on_error(file: int) -> Iterator[None]:
+    """Write the traceback to `file`, and end the process at once.
+
+    An ordinary exit waits for the threads and children that the user's code has started, and the
+    caller would wait with it.
+    """
+    try:
+        yield
+    except BaseException:
+        try:
+            os.write(file, traceback.format_exc().encode(errors="replace"))
+        finally:
+            os._exit(1)
 
 
 def read(memory: mmap.mmap) -> str:

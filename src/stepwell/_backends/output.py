@@ -99,6 +99,12 @@ class _LogHandler(logging.Handler):
         super().__init__()
         self._forward = forward
 
+    def handle(self, record: logging.LogRecord) -> bool:
+        """Takes no lock: a finalizer that logs during a send would take the two in reverse."""
+        if kept := self.filter(record):
+            self.emit(kept if isinstance(kept, logging.LogRecord) else record)
+        return bool(kept)
+
     def emit(self, record: logging.LogRecord) -> None:
         try:
             text = self.format(record)  # With its traceback, which cannot be pickled.

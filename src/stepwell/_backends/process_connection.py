@@ -30,17 +30,16 @@ class Connection:
     def serve(self) -> None:
         """Carry out requests until the pool closes or the caller is gone."""
         worker, channel, inbox = self._worker, self._channel, self._inbox
-        try:
-            while not worker.closed:
-                data = inbox.read() if channel.unread else worker.serve(inbox)
-                for request in () if data is None else channel.decode(data):
-                    if type(request) is Assignment:
-                        inbox.note_assignment(request)
-                    worker.take_up(request)
-                if self.writer.unfinished:
-                    self.writer.unfinished(inbox.descriptor)
-        except (EOFError, BrokenPipeError):
-            pass  # The caller is gone, and the warden is on its way.
+        while not worker.closed:
+            data = inbox.read() if channel.unread else worker.serve(inbox)
+            if data == b"":
+                return  # The caller is gone, and the warden is on its way.
+            for request in () if data is None else channel.decode(data):
+                if type(request) is Assignment:
+                    inbox.note_assignment(request)
+                worker.take_up(request)
+            if self.writer.unfinished:
+                self.writer.unfinished(inbox.descriptor)
 
     def forward(self, issue: Callable[[], None]) -> bool:
         """Have the caller run `issue`. Return whether that could be sent."""

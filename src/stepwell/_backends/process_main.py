@@ -1,6 +1,5 @@
 """The program that a worker process runs."""
 
-import sys
 from functools import partial
 
 from stepwell._backends import last_words, stacks
@@ -20,8 +19,5 @@ def main() -> None:
     inheritance.output.apply_in_worker(connection.forward)
     tell = partial(settings.tell, inheritance.token, inheritance.module_files)
     settings.expect(inheritance.settings, lambda found: connection.forward(partial(tell, found)))
-    try:
+    with last_words.exit_on_error(connection.status_file):  # As of a successor's initializer.
         connection.serve()
-    except Exception:  # Such as that of a successor's initializer.
-        last_words.leave_traceback(connection.status_file)
-        sys.exit(1)

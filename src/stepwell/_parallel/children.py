@@ -19,11 +19,14 @@ from contextlib import ExitStack
 from typing import Any
 
 from stepwell._backends.inheritance import Inheritance, worker_environment, working_directory
+from stepwell._backends.last_words import exit_on_error
 from stepwell._backends.user_modules import being_imported, user_modules
 from stepwell._backends.warden import GuardedProcess, fill_standard_streams
 from stepwell._parallel.jobs import Death, Job, Outcome, run
 from stepwell._platform import nameless_file
 from stepwell._sources.registry import import_registrations
+
+_STDERR = 2
 
 
 class _Mailbox:
@@ -88,13 +91,14 @@ def main() -> None:
     inheritance, (file, bell) = Inheritance.receive()
     import_registrations(inheritance.registrations)
     mailbox, pid = _Mailbox(file, socket.socket(fileno=bell)), os.getpid()
-    while job := mailbox.take():
-        outcome = run(job)
-        if os.getpid() != pid:  # A child that the item forked has fallen through to here.
-            os._exit(0)
-        with contextlib.suppress(Exception):  # An idle child is killed without notice.
-            sys.stdout.flush()
-        mailbox.put(outcome)
+    with exit_on_error(_STDERR):  # As when there is no room for a result.
+        while job := mailbox.take():
+            outcome = run(job)
+            if os.getpid() != pid:  # A child that the item forked has fallen through to here.
+                os._exit(0)
+            with contextlib.suppress(Exception):  # An idle child is killed without notice.
+                sys.stdout.flush()
+            mailbox.put(outcome)
 
 
 class _IdleChildren:
