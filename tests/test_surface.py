@@ -7,6 +7,7 @@ import re
 import stepwell
 import stepwell.compat
 from stepwell._agents.seat import Seat
+from stepwell._pool.aio.env import AcquiredEnv, Holding
 from stepwell._pool.stats import Stats
 from stepwell.compat.envpool._gym import GymnasiumEnvPool
 from tests.support.processes import ROOT
@@ -31,6 +32,7 @@ def test_names_and_signatures():
     modules = ["stepwell", "stepwell.kernels", *LIGHT_ADAPTERS]
     lines = [line for module in modules for line in surface(module)]
     returned = {"stats()": Stats, "seat()": Seat, "envpool.make()": GymnasiumEnvPool}
+    returned |= {"acquire()": Holding, "acquire() as env": AcquiredEnv}
     lines += [f"{call}.{name}" for call, kind in returned.items() for name in members_of(kind)]
     assert_pinned(lines, PINS / "python.txt")
 

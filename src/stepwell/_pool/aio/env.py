@@ -45,7 +45,7 @@ class Holding:
         self._view, self._relay = view, relay_of(view._driver)
         self._request: Acquire | None = None
 
-    def ask(self) -> Acquire:
+    def _post(self) -> Acquire:
         if self._request is not None:
             raise UsageError("this acquire() is in use already. Call it anew for each block.")
         _check_open(self._view)
@@ -53,22 +53,22 @@ class Holding:
         self._relay.post(self._request)
         return self._request
 
-    def give_back(self) -> None:
+    def _give_back(self) -> None:
         if (request := self._request) is not None:
             self._request, request.lease.is_over = None, True
             self._relay.post(Release(request.lease, request.future))
 
     async def __aenter__(self) -> "AcquiredEnv":
-        request = self.ask()
+        request = self._post()
         try:
             await request.future
             return AcquiredEnv(self._view, self._relay, request.lease)
         except BaseException:
-            self.give_back()
+            self._give_back()
             raise
 
     async def __aexit__(self, *exception: object) -> None:
-        self.give_back()
+        self._give_back()
 
 
 @asynccontextmanager
@@ -76,11 +76,11 @@ async def holding_all(view: "View") -> AsyncIterator[None]:
     """They are asked for in one turn, so two such blocks never wait for each other."""
     holdings = [Holding(view) for _ in range(view.num_envs)]
     try:
-        await gather(*(holding.ask().future for holding in holdings))
+        await gather(*(holding._post().future for holding in holdings))
         yield
     finally:
         for holding in holdings:
-            holding.give_back()
+            holding._give_back()
 
 
 class AcquiredEnv:
