@@ -151,15 +151,18 @@ def test_with_episodic_life_the_game_goes_on_until_no_life_is_left():
 
 
 def test_evaluate_reports_unclipped_scores_of_whole_games():
-    def evaluate(**kwargs):
+    def evaluate(env, **kwargs):
         kwargs |= {"noop_max": 0, "use_fire_reset": False, "frame_skip": 1}
-        with stepwell.Pool("stepwell/SpaceInvaders-v5", 2, env_kwargs=kwargs) as pool:
+        with stepwell.Pool(env, 2, env_kwargs=kwargs) as pool:
             return stepwell.evaluate(pool, episodes=2, seed=0)
 
-    plain, shaped = evaluate(), evaluate(episodic_life=True, reward_clip=True)
+    game = "stepwell/SpaceInvaders-v5"
+    plain = evaluate(game)
     assert plain.returns.min() > 0
-    np.testing.assert_array_equal(shaped.returns, plain.returns)
-    np.testing.assert_array_equal(shaped.lengths, plain.lengths)
+    for env in (game, [game, game]):
+        shaped = evaluate(env, episodic_life=True, reward_clip=True)
+        np.testing.assert_array_equal(shaped.returns, plain.returns)
+        np.testing.assert_array_equal(shaped.lengths, plain.lengths)
 
 
 def test_rendering_and_wrappers():

@@ -77,4 +77,9 @@ def _resolve_list(envs: list[Any], recipe: Recipe) -> PythonSource:
             )
         sources[key] = source
     unsafe = next(filter(None, (source.unsafe_in_threads for source in sources.values())), None)
-    return PythonSource([sources[id(env)].factories[0] for env in envs], unsafe_in_threads=unsafe)
+    game_steps = {source.game_step for source in sources.values()}
+    return PythonSource(
+        [sources[id(env)].factories[0] for env in envs],
+        unsafe_in_threads=unsafe,
+        game_step=game_steps.pop() if len(game_steps) == 1 else None,
+    )
