@@ -260,3 +260,12 @@ def test_the_command_line_checks_a_textarena_id():
     findings = stepwell_command("check", ARENA, "--timeout", "120")["findings"]
     checks = {each["check"]: each["status"] for each in findings}
     assert {checks[name] for name in ("spaces", "seed", "generators", "neighbours")} == {"ok"}
+
+
+def test_a_world_of_several_players_can_be_saved_for_a_replay():
+    with MultiAgentPool("textarena/TicTacToe-v0", 2, backend="inline", on_error="replay") as pool:
+        seat, worlds = pool.seat("0"), pool._hub.core
+        seat.step(["[4]", "[0]"], seat.reset().ids)
+        worlds.restore(worlds.snapshot([0]), [1])
+        saved, restored = (state.game_state["board"] for state in worlds.get_attr("state"))
+    assert restored == saved == [["", "", ""], ["", "O", ""], ["", "", ""]]

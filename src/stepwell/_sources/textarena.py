@@ -28,6 +28,8 @@ def name_of(game: Any) -> str:
 class _Players:
     """A game as a dict env. The agents are "0", "1" and so on."""
 
+    _stored = ("_real",)
+
     def __init__(self, game: Any, count: int) -> None:
         self._real = game
         self.possible_agents = [str(player) for player in range(count)]
