@@ -101,7 +101,7 @@ def yield_to_the_caller() -> None:
 
 
 def handled_signals(pid: int) -> set[int]:
-    """The signals that a process catches or ignores, in C too. None where that cannot be told."""
+    """The signals that a process catches or ignores, in C too. Empty if that cannot be told."""
     lines = _read(f"/proc/{pid}/status").splitlines() if LINUX else []
     masks = [int(line[7:], 16) for line in lines if line.startswith((b"SigCgt:", b"SigIgn:"))]
     return {bit + 1 for mask in masks for bit in range(mask.bit_length()) if mask >> bit & 1}

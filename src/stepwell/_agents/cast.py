@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from stepwell._errors import UsageError
+from stepwell._sources.dm_env import widest_bounds
 from stepwell._sources.game import Agent, Game
 from stepwell._sources.old_gym import from_gym_space
 from stepwell._transport.spaces import ObjectSpace
@@ -173,7 +174,4 @@ def infer_space(value: Any, number_type: type | None) -> Space[Any]:
     dtype: Any = array.dtype
     if not array.size or dtype.kind not in "biuf":
         return ObjectSpace()
-    if dtype.kind in "iu":
-        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, array.shape, dtype)
-    low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
-    return spaces.Box(low, high, array.shape, dtype)
+    return spaces.Box(*widest_bounds(dtype), array.shape, dtype)

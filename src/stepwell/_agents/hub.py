@@ -1,6 +1,6 @@
 """Joins the barriers to the pool that runs the worlds.
 
-But for `gather` and `flush`, its methods are for the holder of `critical`.
+Its methods are for the holder of `critical`, except `wait_for_a_world`, `gather` and `flush`.
 """
 
 import threading
@@ -156,9 +156,8 @@ class Hub:
             if driver.errors_are_due(self._scope):
                 with self.critical:
                     self._deliver_errors(driver.take_errors(self._scope.owner))
-        wait.wanted = 1 + len(
-            driver.ledger.errors
-        )  # Those that wait for their fellows are no news.
+        # Errors that wait for their fellows are no news.
+        wait.wanted = 1 + len(driver.ledger.errors)
 
     def _deliver(self, batch: Batch) -> None:
         if count_nonzero(batch.interrupted):

@@ -124,9 +124,6 @@ class Backend(ABC):
     def start(self, index: int) -> Link:
         """Start worker `index`, or its successor, without waiting for it."""
 
-    def disown(self) -> None:  # noqa: B027
-        """In a forked child: let go of whatever would keep the parent's workers alive."""
-
     def close(self) -> None:
         self.shared.close()
 

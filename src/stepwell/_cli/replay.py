@@ -5,10 +5,9 @@ and kwargs that could be a path or a program, are used only when typed on the co
 """
 
 import contextlib
-import inspect
 import os
 import re
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from ctypes.util import find_library
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from stepwell._errors import UsageError
 from stepwell._pool.envs import Envs
 from stepwell._pool.pool import Pool
 from stepwell._sources.compiled import PREFIX
+from stepwell._sources.proxy import takes_keyword
 from stepwell._transport.spaces import Array, Layout
 
 _WORD = re.compile(r"[\w-]*", re.ASCII)
@@ -109,7 +109,7 @@ def replaying(
 ) -> Iterator[tuple[Iterator[Array], float | None]]:
     """The frames after these numbers of steps, and the env's frames per second."""
     source, kwargs = load_env(choice.name), dict(choice.kwargs)
-    if isinstance(source, str) or _takes_render_mode(source):
+    if isinstance(source, str) or takes_keyword(source, "render_mode"):
         kwargs["render_mode"] = "rgb_array"
     with building(choice.name):
         pool = Pool(
@@ -133,11 +133,6 @@ def _headless() -> dict[str, str]:
     if not os.environ.keys() & {"MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"} and find_library("EGL"):
         variables["MUJOCO_GL"] = "egl"
     return variables
-
-
-def _takes_render_mode(factory: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(factory).parameters.values()
-    return any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def _frames(pool: Envs, episode: Episode, name: str, steps: Container[int]) -> Iterator[Array]:

@@ -1,4 +1,4 @@
-"""Checks of the arguments that `collect`, `evaluate` and `rollouts` share."""
+"""Checks of the arguments that `collect`, `acollect`, `evaluate` and `rollouts` share."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice

@@ -101,9 +101,8 @@ class Player(Generic[T]):
             return
         (batch, steps), self._due = self._due, None
         is_whole = steps is self._steps
-        ids = (
-            self._all_ids if is_whole else batch.ids.copy()
-        )  # The batch is the policy's to change.
+        # The batch is the policy's to change.
+        ids = self._all_ids if is_whole else batch.ids.copy()
         batch.episode_ids = self._indices.copy() if is_whole else self._indices[ids]
         self._decide(batch, ids, steps, starts)
 

@@ -298,7 +298,6 @@ class Supervisor:
                 "this pool belongs to the process that this one was forked from. "
                 "Make a new pool in the child."
             )
-            self.backend.disown()
 
 
 def _descriptors(link: Link) -> tuple[int | None, int | None]:

@@ -60,12 +60,12 @@ def _space_of(spec: Any) -> Space[Any]:
     dtype = np.dtype(getattr(spec, "dtype", object))
     if dtype.kind not in "biuf":
         return ObjectSpace()
-    bounds = (spec.minimum, spec.maximum) if hasattr(spec, "minimum") else _limits(dtype)
+    bounds = (spec.minimum, spec.maximum) if hasattr(spec, "minimum") else widest_bounds(dtype)
     low, high = (np.full(spec.shape, bound, dtype) for bound in bounds)
     return spaces.Box(low, high, spec.shape, dtype.type)
 
 
-def _limits(dtype: np.dtype[Any]) -> tuple[float, float]:
+def widest_bounds(dtype: np.dtype[Any]) -> tuple[float, float]:
     if dtype.kind == "f":
         return -np.inf, np.inf
     return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

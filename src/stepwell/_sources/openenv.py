@@ -8,7 +8,7 @@ from typing import Any, get_args, get_type_hints
 
 from stepwell._engines.async_env import settled
 from stepwell._errors import UsageError
-from stepwell._sources.proxy import class_names
+from stepwell._sources.proxy import class_names, takes_keyword
 from stepwell._sources.text import TEXT_KEY, TextEnv, reset_arguments
 
 
@@ -26,7 +26,7 @@ class OpenEnv(TextEnv):
         super().__init__(real)
         self._action_class = _action_class(real)
         self._text_field = _text_field(self._action_class)
-        self._takes_seed = _takes_seed(_method(real, "reset"))
+        self._takes_seed = takes_keyword(_method(real, "reset"), "seed")
         self.metadata = {TEXT_KEY: "openenv"} if self._text_field else {}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
@@ -73,11 +73,6 @@ def _method(real: Any, name: str) -> Any:
     """The `async def` twin, if the env has written its own. The base class's is only a default."""
     writers = [kind for kind in type(real).__mro__ if f"{name}_async" in vars(kind)]
     return getattr(real, f"{name}_async" if len(writers) > 1 else name)
-
-
-def _takes_seed(reset: Any) -> bool:
-    parameters = inspect.signature(reset).parameters.values()
-    return any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _action_class(real: Any) -> Any:

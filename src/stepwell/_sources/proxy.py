@@ -1,6 +1,7 @@
 """The base of the adapters that give another library's env Gymnasium's interface."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -70,3 +71,8 @@ def class_names(value: Any, library: str) -> set[str]:
     return {
         kind.__name__ for kind in type(value).__mro__ if kind.__module__.split(".")[0] == library
     }
+
+
+def takes_keyword(function: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(each.name == name or each.kind is each.VAR_KEYWORD for each in parameters)
