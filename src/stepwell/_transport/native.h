@@ -16,6 +16,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -194,15 +195,23 @@ _Static_assert(sizeof(Slot) == 4096 - 64, "as status.py lays it out");
 
 /* A process that yields its core to a busy program gets it back only after a whole time slice,
  * where one that sleeps would be woken sooner, or elsewhere. So it stops waiting awake for a while
- * if such delays come close together. Single ones are usual on a virtual machine. */
+ * if such delays come close together. Those in which it kept its core do not count: the host of a
+ * virtual machine had taken that, and a core that sleeps would get it back even later. */
 typedef struct {
     _Atomic int strikes;
+    _Atomic long switches;
     _Atomic double until;
 } Backoff;
 
+static inline bool has_given_way(Backoff *backoff) {
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    return atomic_exchange(&backoff->switches, usage.ru_nivcsw) != usage.ru_nivcsw;
+}
+
 static inline void note_delay(Backoff *backoff, double now, double delay) {
     int strikes = backoff->strikes;
-    if (delay < 1e-3) {
+    if (delay < 1e-3 || !has_given_way(backoff)) {
         if (strikes) backoff->strikes = strikes - 1;
     } else if (strikes < 12) {
         backoff->strikes = strikes + 6;
