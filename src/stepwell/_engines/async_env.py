@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from stepwell._engines.attributes import own_attribute
 from stepwell._errors import UsageError
 
 if TYPE_CHECKING:  # Few envs need these, and every worker would pay for the import.
@@ -57,7 +58,8 @@ def make_blocking(env: Any, *, is_awaited: bool = False) -> set[str]:
     names, layers = set(), list(_layers(env))
     for name in _METHODS:
         for layer in layers:
-            method = getattr(layer, "__dict__", {}).get(name, getattr(type(layer), name, None))
+            method = own_attribute(layer, name)
+            method = getattr(type(layer), name, None) if method is None else method
             if isinstance(method, _Blocking) or inspect.iscoroutinefunction(method):
                 names.add(name)
                 if not (isinstance(method, _Blocking) or (layer is env and is_awaited)):
@@ -77,9 +79,9 @@ def _layers(env: Any) -> Iterator[Any]:
     """An object of another kind that holds an env may well run its coroutines by itself."""
     while env is not None:
         yield env
-        fields = getattr(env, "__dict__", {})
-        inner = fields.get("env", fields.get("aec_env")) if _is_wrapper(type(env)) else None
-        env = fields.get("_real", inner)
+        names = ("_real", "env", "aec_env") if _is_wrapper(type(env)) else ("_real",)
+        inner = [own_attribute(env, name) for name in names]
+        env = next((each for each in inner if each is not None), None)
 
 
 def _is_wrapper(kind: type) -> bool:

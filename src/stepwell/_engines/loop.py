@@ -54,9 +54,9 @@ class EnvLoop(Engine):
     def save(self, row: int, *, partly: bool = False) -> bytes:
         member = self._roster.member(row)
         generators = member.isolated.save() if member.isolated else {}
-        return pack(
-            {"partly": partly, **member.copier.save(member.env, partly=partly), **generators}
-        )
+        state = member.copier.save(member.env, partly=partly)
+        member.copier.tidy()
+        return pack({"partly": partly, **state, **generators})
 
     def load(self, row: int, state: bytes) -> None:
         saved = unpack(state)
@@ -65,6 +65,7 @@ class EnvLoop(Engine):
         member = self._roster.sound_member(row)
         member.failed = True  # Until all of it is loaded.
         member.take_on(member.copier.load(saved))
+        member.copier.tidy()
         if member.isolated:
             member.isolated.load(saved)
         member.failed = member.newly_built = False

@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium
 from gymnasium.utils import EzPickle
 
+from stepwell._engines.attributes import own_attribute, restore_speed
 from stepwell._engines.copying import emulators, renderers
 from stepwell._engines.copying.own_code import classes_behind, is_ours, library_of
 from stepwell._engines.copying.pickles import StatePickler, StateUnpickler
@@ -23,6 +24,7 @@ from stepwell._snapshots import Uncopyable
 _NOT_STATE = frozenset(
     {"render_mode", "spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
 )
+_WRAPPED = ("env", "aec_env", "_env", "_environment", "_real")
 _PYTHON = "{}.{}".format(*sys.version_info)
 _DEEPEST = 8  # Of the attributes that an error follows.
 
@@ -33,8 +35,7 @@ def layers(env: Any) -> Iterator[Any]:
     while env is not None and id(env) not in seen:
         seen.add(id(env))
         yield env
-        fields = getattr(env, "__dict__", {})
-        inner = (fields.get(name) for name in ("env", "aec_env", "_env", "_environment", "_real"))
+        inner = (own_attribute(env, name) for name in _WRAPPED)
         env = next((each for each in inner if hasattr(each, "step")), None)
 
 
@@ -103,18 +104,23 @@ class Copier:
             emulators.load(*emulator)
         return self._layers[0] if env is None else env
 
+    def tidy(self) -> None:
+        """After `save` or `load`."""
+        for layer in filter(_can_be_refilled, self._layers):
+            restore_speed(layer)
+
 
 def _box2d_world(env: Any) -> Any:
-    world = getattr(env, "__dict__", {}).get("world")
+    world = own_attribute(env, "world")
     return world if type(world).__name__ == "b2World" else None
 
 
 def _mark_of(layer: Any) -> str | None:
     """What tells envs of one class apart."""
-    fields = getattr(layer, "__dict__", {})
     if is_ours(type(layer)):
-        return fields.get("_identity")
-    return getattr(fields.get("spec"), "id", None) or emulators.game_of(fields.get("ale"))
+        return own_attribute(layer, "_identity")  # type: ignore[no-any-return]
+    spec, ale = own_attribute(layer, "spec"), own_attribute(layer, "ale")
+    return getattr(spec, "id", None) or emulators.game_of(ale)
 
 
 def _name_of(layer: Any) -> str:

@@ -1,0 +1,31 @@
+"""Looks into an env without slowing it down.
+
+Before Python 3.13, an object whose `__dict__` has once been read loses the interpreter's fast access
+to its attributes. That costs CartPole an eighth of each step, or more.
+"""
+
+import inspect
+import sys
+from types import FunctionType
+from typing import Any
+
+
+def own_attribute(owner: Any, name: str) -> Any:
+    """Or None. It runs no property and no `__getattr__`."""
+    declared = getattr(type(owner), name, None)
+    if inspect.isdatadescriptor(declared):
+        return None
+    if hasattr(declared, "__get__") and type(declared) is not FunctionType:
+        return getattr(owner, "__dict__", {}).get(name)
+    try:
+        return object.__getattribute__(owner, name)
+    except AttributeError:
+        return None
+
+
+def restore_speed(owner: Any) -> None:
+    """After `vars(owner)`. A dict that shares no keys with its class is nearly as fast again."""
+    # If anything else holds the dict, it has to stay the same one.
+    if sys.version_info < (3, 13) and sys.getrefcount(vars(owner)) == 2:
+        if type(vars(owner)) is dict:
+            object.__setattr__(owner, "__dict__", dict(vars(owner)))
