@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -184,7 +185,8 @@ def libraries(session: nox.Session) -> None:
 @nox.session
 def kaggle(session: nox.Session) -> None:
     """Kaggle's games, on the Gymnasium that they pin, three releases of old Gym, and text envs."""
-    install_system_packages(session, FOOTBALL_PACKAGES)
+    for_lux = [] if shutil.which("node") else ["nodejs"]
+    install_system_packages(session, FOOTBALL_PACKAGES + for_lux)
     install(session, "-e", ".[test,kaggle]")
     # gfootball is installed without its dependencies, whose pins are stale.
     install(session, "gym==0.25.2", "absl-py", "opencv-python-headless", "scipy", "six")
