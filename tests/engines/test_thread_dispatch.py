@@ -18,6 +18,11 @@ from stepwell._transport.messages import Description
 class Witness(Simulator):
     """Observes whether it runs in the main thread. Its infos are `width` bytes long."""
 
+    save = load = reseed = None
+
+    def identity(self):
+        return "witness"
+
     def __init__(self, width, count):
         super().__init__()
         self.width = width
