@@ -23,6 +23,16 @@ typedef struct {
 
 typedef struct { int64_t few_steps, few_resets, awaited; } Limits;
 
+static void answer(Server *self, int64_t first, int64_t count, int64_t ticket, double *seconds,
+                   double each, double now) {
+    double *answered_at = self->answered_at;
+    Mark *answered = self->answered;
+    for (int64_t row = first; row < first + count; row++) seconds[row] += each;
+    for (int64_t row = first; row < first + count; row++) answered_at[row] = now;
+    for (int64_t row = first; row < first + count; row++)
+        atomic_store_explicit(&answered[row], ticket, memory_order_release);
+}
+
 /* Without the GIL. Returns false, with no row answered, if an env has failed. */
 static bool carry_out(Server *self, const WorkHead *head, int64_t count) {
     double started = self->status[SINCE] = monotonic();
@@ -37,12 +47,9 @@ static bool carry_out(Server *self, const WorkHead *head, int64_t count) {
 
     double now = monotonic(), each = (now - started) / (double)count;
     double *seconds = head->op == RESET ? self->reset_seconds : self->step_seconds;
-    for (int64_t i = 0; i < count; i++) {
-        int64_t row = self->rows[i];
-        seconds[row] += each;
-        self->answered_at[row] = now;
-        atomic_store_explicit(&self->answered[row], head->ticket, memory_order_release);
-    }
+    int64_t run = self->rows[count - 1] - self->rows[0] < count ? count : 1; /* They ascend. */
+    for (int64_t i = 0; i < count; i += run)
+        answer(self, self->rows[i], run, head->ticket, seconds, each, now);
     if (alarm_count(&self->alarm, self->worker, count)) {
         ssize_t written = write(self->bell, &(uint64_t){1}, 8);
         (void)written; /* It may be ringing already. */
@@ -66,7 +73,8 @@ static Outcome serve_one(Server *self, PyObject *request, Limits limits) {
         return TOO_LONG;
 
     memcpy(self->rows, PyBytes_AS_STRING(request) + head_size, 8 * listed);
-    for (int64_t row = 0; !listed && row < count; row++) self->rows[row] = row;
+    int64_t *rows = self->rows;
+    for (int64_t row = 0; !listed && row < count; row++) rows[row] = row;
     bool is_answered;
     Py_BEGIN_ALLOW_THREADS
     is_answered = carry_out(self, &head, count);

@@ -1,7 +1,7 @@
 """Looks into an env without slowing it down.
 
-Before Python 3.13, an object whose `__dict__` has once been read loses the interpreter's fast access
-to its attributes. That costs CartPole an eighth of each step, or more.
+Before Python 3.13, an object whose `__dict__` has once been read loses the interpreter's fast
+access to its attributes. That costs CartPole an eighth of each step, or more.
 """
 
 import inspect

@@ -13,7 +13,7 @@
 #include <sched.h>
 
 /* A thread with nothing to do looks for work this long before it sleeps, since waking is slow. */
-#define AWAKE_SECONDS 200e-6
+#define AWAKE_SECONDS 500e-6
 #define CACHE_LINE 64
 
 typedef void (*Job)(void *context, int64_t thread, int64_t start, int64_t stop);

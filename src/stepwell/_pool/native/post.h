@@ -168,9 +168,12 @@ static bool are_legal(const Request *request, Py_ssize_t leaf, Py_ssize_t place,
     npy_intp stop = start + count * size;
     int legal = true;
     if (check->bounds && check->pairs == 1) {
-        const int64_t *values = DATA(int64_t, array), low = check->bounds[0],
-                      high = check->bounds[1];
-        for (npy_intp i = start; i < stop; i++) legal &= (low <= values[i]) & (values[i] <= high);
+        /* By the signs of the differences, for which every processor has vector instructions. */
+        const uint64_t *values = DATA(uint64_t, array), low = check->bounds[0],
+                       high = check->bounds[1];
+        uint64_t signs = 0;
+        for (npy_intp i = start; i < stop; i++) signs |= (values[i] - low) | (high - values[i]);
+        legal = !(signs >> 63) && check->bounds[0] <= check->bounds[1];
     } else if (check->bounds) {
         for (npy_intp i = start; i < stop; i++) {
             const int64_t *pair = check->bounds + 2 * (i % size), value = DATA(int64_t, array)[i];
