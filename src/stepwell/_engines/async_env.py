@@ -8,7 +8,7 @@ of their own, which sleeps while the env's coroutine runs in the worker's event 
 import inspect
 import threading
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,8 +16,10 @@ from stepwell._engines.attributes import own_attribute
 from stepwell._errors import UsageError
 
 if TYPE_CHECKING:  # Few envs need these, and every worker would pay for the import.
+    import asyncio
     from asyncio import AbstractEventLoop
     from concurrent.futures import Future
+    from queue import SimpleQueue
 
 Work: TypeAlias = Coroutine[Any, Any, Any]
 
@@ -97,7 +99,7 @@ class AsyncEnv:
     def __init__(
         self, env: Any, names: set[str], loop: "AbstractEventLoop", watch: Callable[[Work], Work]
     ) -> None:
-        from concurrent.futures import ThreadPoolExecutor
+        from queue import SimpleQueue
 
         self._env, self._loop, self._watch = env, loop, watch
         self._in_thread = {
@@ -106,17 +108,21 @@ class AsyncEnv:
             if (name in names or names.difference(_MAIN_METHODS))
             and not inspect.iscoroutinefunction(getattr(env, name))
         }
-        self._thread = ThreadPoolExecutor(1, "stepwell-wrappers")  # Starts when it is first used.
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        if self._in_thread:  # A daemon. An executor's thread would hold up the exit if it hung.
+            name = "stepwell-wrappers"
+            threading.Thread(target=_serve, args=[self._jobs], name=name, daemon=True).start()
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         method = partial(getattr(self._env, name), *args, **kwargs)
         if name in self._in_thread:
-            in_thread = waiting_by(self._wait)(method)
-            return await self._loop.run_in_executor(self._thread, in_thread)
+            over = self._loop.create_future()
+            self._jobs.put(partial(run_for, over, waiting_by(self._wait)(method)))
+            return (await over).result()
         return await self._watch(_result_of(method))
 
     def release(self) -> None:
-        self._thread.shutdown(wait=False)
+        self._jobs.put(None)
 
     def _wait(self, work: Work) -> Any:
         from asyncio import run_coroutine_threadsafe
@@ -125,6 +131,27 @@ class AsyncEnv:
         outcome: Future[Any] = Future()
         run_coroutine_threadsafe(_deliver(self._watch(work), outcome), self._loop)
         return outcome.result()
+
+
+def run_for(over: "asyncio.Future[Future[Any]]", work: Callable[[], Any]) -> None:
+    """Work in this thread for another's event loop. `over` gets the outcome, as a finished future.
+
+    Passed on bare, a `StopIteration` would never arrive, and a `TimeoutError` lose its traceback.
+    """
+    from concurrent.futures import Future
+
+    outcome: Future[Any] = Future()
+    try:
+        outcome.set_result(work())
+    except BaseException as error:
+        outcome.set_exception(error)
+    with suppress(RuntimeError):  # The loop is closed.
+        over.get_loop().call_soon_threadsafe(over.set_result, outcome)
+
+
+def _serve(jobs: "SimpleQueue[Callable[[], None] | None]") -> None:
+    while job := jobs.get():
+        job()
 
 
 async def _result_of(method: Callable[[], Any]) -> Any:

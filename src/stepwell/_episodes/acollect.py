@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Literal, TypeVar, cast, overload
 
 from stepwell._agents.seat import Seat
+from stepwell._engines.async_env import run_for
 from stepwell._episodes.arguments import check_players, check_rules, check_wanted
 from stepwell._episodes.async_player import AsyncPlayer, AsyncPolicy, PolicyOnLoop
 from stepwell._episodes.collect import play_and_keep
@@ -88,31 +89,23 @@ async def acollect(
     async with holding_all(core) if core is envs else nullcontext():
         playing = _in_thread(play)
         try:
-            return await asyncio.shield(playing)
+            return (await asyncio.shield(playing)).result()
         finally:
             on_loop.cancel()
             await _outlast(playing, _in_thread(on_loop.stop_player))
             await asyncio.gather(*on_loop.tasks, return_exceptions=True)
 
 
-def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+def _in_thread(work: Callable[[], T]) -> asyncio.Future[Future[T]]:
     """Unlike the loop's own executor, this is never full and never holds up the program's exit."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=[run], name="acollect", daemon=True).start()
-    return asyncio.wrap_future(future)
+    over, run = asyncio.get_running_loop().create_future(), contextvars.copy_context().run
+    threading.Thread(target=run, args=[run_for, over, work], name="acollect", daemon=True).start()
+    return over
 
 
 async def _outlast(*futures: asyncio.Future[Any]) -> None:
     """The envs and the store are the threads' until they end, so a cancellation has to wait."""
-    ended = asyncio.gather(*futures, return_exceptions=True)
+    ended = asyncio.gather(*futures)
     try:
         await asyncio.shield(ended)
     except asyncio.CancelledError:

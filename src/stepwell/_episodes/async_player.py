@@ -42,8 +42,14 @@ class PolicyOnLoop:
 
     def attach(self, envs: Envs) -> None:
         self._envs = envs
-        if self._is_cancelled:
+        self.check_is_awaited()
+
+    def check_is_awaited(self) -> None:
+        if self._is_cancelled or self._loop.is_closed():
             raise CancelledError
+
+    def has_news(self) -> bool:
+        return bool(self.answers) or self._loop.is_closed()
 
     def ask(self, questions: list[Question]) -> None:
         self._loop.call_soon_threadsafe(self._start, questions)
@@ -94,6 +100,7 @@ class AsyncPlayer(Player[T]):
         on_loop.attach(worlds.envs)
 
     def receive(self) -> list[Ending]:
+        self._on_loop.check_is_awaited()
         self._act_on_answers()
         endings = super().receive()
         for ending in endings:
@@ -118,7 +125,7 @@ class AsyncPlayer(Player[T]):
     def _next_batch(self) -> Batch:
         if not self._asked:
             return super()._next_batch()
-        batch = self._worlds.receive_unless(lambda: bool(self._on_loop.answers))
+        batch = self._worlds.receive_unless(self._on_loop.has_news)
         for row in batch.ids.tolist():  # Another seat may end an episode while this one thinks.
             self._asked.pop(row, None)
         return batch

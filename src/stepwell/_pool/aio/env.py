@@ -50,13 +50,13 @@ class Holding:
             raise UsageError("this acquire() is in use already. Call it anew for each block.")
         _check_open(self._view)
         self._request = Acquire(Lease(self._view._scope), get_running_loop().create_future())
-        self._relay.post(self._request)
+        self._relay.post(self._request, get_running_loop())
         return self._request
 
     def _give_back(self) -> None:
         if (request := self._request) is not None:
             self._request, request.lease.is_over = None, True
-            self._relay.post(Release(request.lease, request.future))
+            self._relay.post(Release(request.lease), request.future.get_loop())
 
     async def __aenter__(self) -> "AcquiredEnv":
         request = self._post()
@@ -168,7 +168,7 @@ class AcquiredEnv:
                 "Use it within the block, or acquire another."
             )
         _check_open(self._view)
-        self._relay.post(request)
+        self._relay.post(request, request.future.get_loop())
         return request.future
 
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from stepwell._pool.aio.requests import Request
+from stepwell._pool.aio.requests import Release, Request
 from stepwell._pool.aio.traffic import Reply, Traffic
 from stepwell._pool.driver import Driver
 
@@ -25,18 +25,16 @@ class Relay:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._turns: dict[AbstractEventLoop, list[Request]] = {}
-        self._inbox: SimpleQueue[list[Request]] = SimpleQueue()
+        self._turns: dict[AbstractEventLoop, list[Request | Release]] = {}
+        self._inbox: SimpleQueue[list[Request | Release]] = SimpleQueue()
         self._is_running = self._is_in_driver = False
-        self._lock = threading.RLock()  # For `_is_running`. The garbage collector may post too.
+        self._lock = threading.Lock()  # For `_is_running`.
 
     # In an event loop
 
-    def post(self, request: Request) -> None:
-        loop = request.future.get_loop()
-        if loop.is_closed():  # A coroutine that was left behind gives its env back.
-            self._turns.setdefault(loop, []).append(request)
-            self._hand_over(loop)
+    def post(self, request: Request | Release, loop: AbstractEventLoop) -> None:
+        if loop.is_closed():  # The traffic takes that loop's envs back by itself.
+            self._turns.pop(loop, None)
         elif loop in self._turns:
             self._turns[loop].append(request)
         else:

@@ -24,8 +24,10 @@ class Acquire(Request):
 
 
 @dataclass(slots=True, eq=False)
-class Release(Request):
-    """Takes effect after the lease's other requests, and is not answered."""
+class Release:
+    """Takes effect after the lease's requests, and is not answered."""
+
+    lease: Lease
 
 
 @dataclass(slots=True, eq=False)

@@ -6,7 +6,8 @@ cancelled after it was sent keeps its place until it is answered, so no reply ca
 
 import copy
 import traceback
-from asyncio import Future
+import weakref
+from asyncio import AbstractEventLoop, Future
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Sequence
 from functools import partial
@@ -15,9 +16,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stepwell._errors import Closed, Replaced
+from stepwell._errors import Closed, Replaced, StallWarning, warn
 from stepwell._pool.aio.leases import NO_ROW, Lease, Leases
 from stepwell._pool.aio.requests import Acquire, Apply, Rebuild, Release, Request, Row
+from stepwell._pool.aio.standstills import Standstills
 from stepwell._pool.driver import Driver
 from stepwell._pool.faults import JUST_RESET, Fault, compose_error
 from stepwell._pool.rows import Rows, Scope
@@ -25,6 +27,8 @@ from stepwell._pool.waiting import NO_NEWS_SEEN, Awaited, Wait
 from stepwell._transport.messages import Op
 
 Reply: TypeAlias = tuple[Future[Any], Any]  # A result or an exception.
+
+_PATROL_INTERVAL = 0.2  # For holders that will never give their envs back.
 
 
 class Traffic:
@@ -34,7 +38,9 @@ class Traffic:
         # The workers take turns, so that a few coroutines do not all share the first.
         self._leases = Leases(sorted(range(blocks.num_envs), key=lambda row: blocks.locate(row)[1]))
         self._acquiring: dict[Lease, Request] = {}
-        self._unsent: list[Request] = []
+        self._loops: dict[Lease, weakref.ref[AbstractEventLoop]] = {}  # Until it is released.
+        self._standstills, self._next_patrol = Standstills(driver), monotonic() + _PATROL_INTERVAL
+        self._unsent: list[Request | Release] = []
         self._in_flight: dict[int, Request] = {}  # By row, the oldest first.
         self._calls: dict[int, Apply] = {}  # Some of those.
         self._scopes: Counter[Scope] = Counter()  # Of the leases, to notice when a view is closed.
@@ -50,22 +56,29 @@ class Traffic:
 
     # To the envs
 
-    def accept(self, requests: list[Request]) -> None:
+    def accept(self, requests: list[Request | Release]) -> None:
         for request in requests:
             lease = request.lease
             if type(request) is Acquire:
                 self._scopes[lease.scope] += 1
-                self._acquiring[lease] = request
+                self._acquiring[lease], request.sent_at = request, monotonic()
+                self._loops[lease] = weakref.ref(request.future.get_loop())
                 if self._leases.ask(lease):
                     self._grant(lease)
-            elif type(request) is Release:
-                if (left := self._scopes.pop(lease.scope, 1) - 1) > 0:
-                    self._scopes[lease.scope] = left
-                self._acquiring.pop(lease, None)
-                if lease.row != NO_ROW:
-                    self._unsent.append(request)
-            else:
+            elif isinstance(request, Release):
+                self._release(lease)
+            elif not request.future.get_loop().is_closed():  # Its env may be another's by now.
                 self._unsent.append(request)
+
+    def _release(self, lease: Lease) -> None:
+        if self._loops.pop(lease, None) is None:
+            return
+        lease.is_over = True
+        if (left := self._scopes.pop(lease.scope, 1) - 1) > 0:
+            self._scopes[lease.scope] = left
+        self._acquiring.pop(lease, None)
+        if lease.row != NO_ROW:
+            self._unsent.append(Release(lease))
 
     def send(self) -> list[Reply]:
         """Send what can be, in one request to the driver for each op."""
@@ -75,7 +88,7 @@ class Traffic:
             row = request.lease.row
             if row in self._in_flight:
                 self._unsent.append(request)
-            elif type(request) is Release:
+            elif isinstance(request, Release):
                 if lease := self._leases.give_back(row):
                     self._grant(lease)
             elif not request.future.cancelled():
@@ -90,6 +103,7 @@ class Traffic:
 
     def _grant(self, lease: Lease) -> None:
         future = self._acquiring.pop(lease).future
+        self._standstills.note_use(lease.row)
         if self._driver.ledger.is_broken(lease.row):
             self._call(Rebuild(lease, future, partial(self._driver.post_rebuild, lease.row)))
         else:
@@ -100,6 +114,7 @@ class Traffic:
 
     def _call(self, request: Apply) -> None:
         self._begin(request)
+        self._standstills.note_use(request.lease.row)
         try:
             request.pending = request.post()
         except Exception as error:
@@ -134,7 +149,10 @@ class Traffic:
         """Wait for a reply, if any is expected, or for `until`, which is asked at each nudge."""
         try:
             self._driver.check_open()
-            if self._in_flight:
+            if monotonic() >= self._next_patrol:
+                self._patrol()
+            # One that is unsent need not wait if the request ahead of it was refused.
+            if self._in_flight and all(each.lease.row in self._in_flight for each in self._unsent):
                 self._take(self._wait(until))
         except Exception as error:
             self._is_closed = isinstance(error, Closed)
@@ -146,6 +164,18 @@ class Traffic:
             except Closed as error:
                 self._refuse({scope}, error)
         return self._take_replies()
+
+    def _patrol(self) -> None:
+        self._next_patrol = monotonic() + _PATROL_INTERVAL
+        for lease, reference in list(self._loops.items()):
+            if (loop := reference()) is None or loop.is_closed():
+                self._release(lease)
+        if stall := self._standstills.find(self._acquiring.values(), self._in_flight):
+            waiter, message = stall
+            try:
+                warn(message, StallWarning)
+            except Warning as error:
+                self._replies.append((waiter.future, error))
 
     def _wait(self, until: Callable[[], bool]) -> Wait:
         numbers = np.array(sorted(self._in_flight))
@@ -175,6 +205,7 @@ class Traffic:
             or any(scope.closed for scope in self._scopes)
             or bool(self._replaced(rows))
             or bool(self._replies)
+            or monotonic() >= self._next_patrol
         )
 
     def _replaced(self, rows: Rows) -> list[int]:
@@ -215,7 +246,7 @@ class Traffic:
 
     def _refuse(self, scopes: Container[Scope], error: Exception) -> None:
         for request in (*self._acquiring.values(), *self._unsent, *self._in_flight.values()):
-            if request.lease.scope in scopes and type(request) is not Release:
+            if request.lease.scope in scopes and not isinstance(request, Release):
                 self._replies.append((request.future, copy.copy(error)))
 
     def _raise_in_call(self, rows: Sequence[int], error: Exception) -> None:
