@@ -122,11 +122,10 @@ class Machine(RuleBasedStateMachine):
 
     @rule(i=st.integers(0, COUNT - 1))
     def call(self, i):
-        if self.ledger.states[i] != State.BUSY:
-            self.envs[i].blow(0.25)
-            self.calls.append(PendingCall())
-            function = Sealed(partial(call_method, "blow", (0.25,), {}), remote=False)
-            self.recovery.post_call(self.calls[-1], [i], [function], None)
+        self.envs[i].blow(0.25)
+        self.calls.append(PendingCall())
+        function = Sealed(partial(call_method, "blow", (0.25,), {}), remote=False)
+        self.recovery.post_call(self.calls[-1], [i], [function], None)
 
     @rule()
     def checkpoint(self):

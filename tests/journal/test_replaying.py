@@ -71,6 +71,29 @@ def test_a_step_that_fails_twice_interrupts_its_env_alone(tmp_path, script, opti
     assert len(list(folder.iterdir())) == 1
 
 
+@pytest.mark.parametrize("env", [Drift, BehindHandle])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda pool: pool.call("blow", 2.0),
+        lambda pool: pool.set_attr("wind", [2.0], [0]),
+        lambda pool: pool.get_attr("x"),
+    ],
+    ids=["call", "set_attr", "get_attr"],
+)
+def test_a_call_behind_a_step_that_fails_follows_its_second_try(tmp_path, env, call):
+    def program(pool):
+        pool.reset(), pool.step([0, 0])
+        pool.send([1, 1])
+        return [call(pool), rows(pool.recv()), play(pool, 4), rows(pool.restore(pool.snapshot()))]
+
+    failing = partial(env, throw, 2, marks(tmp_path, 1))
+    with replaying([failing, env], backend="inline") as pool, pytest.warns(match="Replaying"):
+        seen = program(pool)
+    with plain(env, 2, journal=True) as pool:
+        assert seen == program(pool)
+
+
 def test_a_replay_that_differs_interrupts_its_env_alone():
     with replaying([Clock, Drift], seed=None) as pool:
         pool.reset()

@@ -130,6 +130,17 @@ def test_a_recipe_starts_at_a_recent_reset(eager_checkpoints):
         assert sizes[1] < sizes[0] + 300  # An entry takes 30 bytes.
 
 
+def test_a_search_over_recipes_leaves_none_of_them_in_the_journal(eager_checkpoints):
+    with inline(BehindHandle, 1, journal=True) as pool:
+        pool.reset()
+        root, expected = pool.snapshot(), play(pool, 2)
+        for _ in range(20):
+            pool.restore(root)
+            assert play(pool, 2) == expected
+        assert len(pool._driver._dispatch.journal.requests(0, 0)) <= 6
+        assert [rows(pool.restore(pool.snapshot()))] == expected[1:]
+
+
 @pytest.mark.parametrize("on_error", ["raise", "replay"])
 def test_a_recipe_that_plays_differently_is_an_error(on_error):
     with inline(Clock, 1, journal=True, on_error=on_error) as pool:

@@ -196,7 +196,10 @@ class Dispatch:
             call.results[self._blocks.ranges[worker][row]] = result
             if request.sets is not None and not isinstance(result, Failure):
                 self._supervisor.remember(worker, row, request.sets, request.functions[row])
-        self._strike_off(reply.ticket, worker)
+        if left := {row: f for row, f in request.functions.items() if row not in reply.results}:
+            call.requests[worker] = request._replace(functions=left)
+        else:
+            self._strike_off(reply.ticket, worker)
 
     def _strike_off(self, ticket: int, worker: int) -> None:
         requests = self._calls[ticket].requests

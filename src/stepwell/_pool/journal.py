@@ -120,6 +120,15 @@ class Journal:
         elif kinds == [Kind.STEP_WITH_AUTORESET]:  # The step is done, and its reset is left.
             self._rebase(row, base.then(self.new_entries(1, ticket, Kind.RESET), {}), ticket + 1)
 
+    def trim(self, row: int, ticket: int) -> None:
+        """The requests before this ticket have run. A restore among them needs no earlier one."""
+        entries = self._entries(row)
+        restores = entries["ticket"][
+            (entries["kind"] == Kind.RESTORE) & (entries["ticket"] < ticket)
+        ]
+        if len(restores) and self.knows(row):
+            self._rebase(row, self._new_env, int(restores[-1]))
+
     def distrust(self, row: int, ticket: int) -> None:
         """The env has failed, and the checkpoints that were asked for before now may show that."""
         self._distrusted[row] = ticket

@@ -129,10 +129,12 @@ class Journaling(Dispatch):
             for row, (checkpoint, _) in saved.items():
                 if checkpoint is not None:
                     self.journal.on_checkpoint(row, checkpoint)
+                else:
+                    self.journal.trim(row, reply.ticket)
             self._schedule.on_saved(worker, saved, sum(seconds for _, seconds in saved.values()))
-        elif not (request.only_reads or request.on_worker):
-            rows = np.add(list(request.functions), block.start)
-            extras = {block[row]: Extra(function) for row, function in request.functions.items()}
+        elif reply.results and not (request.only_reads or request.on_worker):
+            rows = np.add(list(reply.results), block.start)
+            extras = {block[row]: Extra(request.functions[row]) for row in reply.results}
             self.journal.add(
                 rows, self.journal.new_entries(len(rows), reply.ticket, Kind.CALL), extras
             )

@@ -28,6 +28,7 @@ from stepwell._transport.history import (
 )
 from stepwell._transport.messages import (
     Call,
+    Called,
     Description,
     Failure,
     Op,
@@ -90,6 +91,16 @@ class Recovery(Journaling):
         for ticket, request in self._calls_to(worker):
             if ticket < before and (ticket, worker) in self._held:
                 self._post_call(worker, request)
+
+    def _on_called(self, worker: int, reply: Called) -> None:
+        """A call that was queued behind a failure has met the failed env, and so is made again."""
+        start = self._blocks.ranges[worker].start
+        results = {row: got for row, got in reply.results.items() if start + row not in self.aside}
+        request = self._calls[reply.ticket].requests[worker]
+        if len(results) < len(reply.results) and not is_checkpoint(request):
+            self._held.add((reply.ticket, worker))
+            reply = reply._replace(results=results)
+        super()._on_called(worker, reply)
 
     def _fail_call(self, worker: int, ticket: int, fault: Fault) -> None:
         self._held.discard((ticket, worker))
