@@ -16,13 +16,6 @@ from tests.support.envs import Counter, throw
 inline = partial(stepwell.Pool, backend="inline")
 
 
-@pytest.fixture
-def eager_checkpoints(monkeypatch):
-    monkeypatch.setattr("stepwell._pool.supervisor._PATROL_INTERVAL", 0.0)
-    monkeypatch.setattr("stepwell._pool.journaling._LOOK_INTERVAL", 0.0)
-    monkeypatch.setattr("stepwell._pool.replay_rules.LONGEST_REPLAY", 0.0)
-
-
 @pytest.mark.parametrize("where", ["process", "thread", "inline"])
 def test_another_pool_goes_on_from_any_row(where):
     with inline(Drift, 3, seed=0) as pool, stepwell.Pool(Drift, 3, backend=where, workers=1) as new:

@@ -3,10 +3,15 @@
 import asyncio
 import ctypes
 import ctypes.util
+import itertools
 import os
+import queue
 import random
 import threading
 import time
+import weakref
+from functools import cached_property
+from types import MappingProxyType
 
 import gymnasium
 import numpy as np
@@ -50,6 +55,40 @@ class Views(Pushed):
         with self.lock:
             self.corner += self.t
         return self.grid.sum()
+
+
+class LiveViews(Pushed):
+    def __init__(self):
+        super().__init__()
+        self.grid, self.seen = np.zeros(9), {}
+        self.windows = np.lib.stride_tricks.sliding_window_view(self.grid, 3)
+        self.views = self.seen.keys(), self.seen.items(), MappingProxyType(self.seen)
+
+    def push(self):
+        self.grid += 1
+        self.seen[len(self.seen)] = self.t
+        return self.windows.sum() + sum(map(len, self.views))
+
+
+class LeavesOutItsCaches(Pushed):
+    @cached_property
+    def goal(self):
+        return self.start
+
+    def reset(self, *, seed=None, options=None):
+        x, info = super().reset(seed=seed)
+        self.start = x[0]
+        for name in ("goal", "half"):
+            vars(self).pop(name, None)
+        return x, info
+
+    def push(self):
+        if not hasattr(self, "half"):
+            self.half = self.start / 2
+        return self.goal + self.half
+
+    def __getstate__(self):
+        return {name: each for name, each in vars(self).items() if name not in ("goal", "half")}
 
 
 class Closure(Pushed):
@@ -186,6 +225,67 @@ class InC(Pushed):
 
     def close(self):
         LIBC.free(self.handle)
+
+
+class Levels(Pushed):
+    def __init__(self):
+        super().__init__()
+        self.levels = (level % 7 for level in itertools.count())
+
+    def reset(self, *, seed=None, options=None):
+        self.level = next(self.levels)
+        return super().reset(seed=seed)
+
+    def push(self):
+        return self.level
+
+
+class Simulated(Pushed):
+    """The part that cannot be copied has a generator of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.simulator = {"owner": weakref.proxy(self), "noise": random.Random(0)}
+
+    def push(self):
+        return self.simulator["owner"].t + self.simulator["noise"].random()
+
+
+class Served(Pushed):
+    def __init__(self):
+        super().__init__()
+        self.questions, self.answers = questions, answers = queue.Queue(), queue.Queue()
+        self.server = threading.Thread(
+            target=lambda: [*map(answers.put, iter(questions.get, None))], daemon=True
+        )
+        self.server.start()
+
+    def push(self):
+        self.questions.put(self.t)
+        return self.answers.get(timeout=10)
+
+    def close(self):
+        self.questions.put(None)
+        self.server.join(10)
+
+
+class OpensItsLogLate(Pushed):
+    def reset(self, *, seed=None, options=None):
+        if not hasattr(self, "log"):
+            self.log = open(os.devnull, "w")  # noqa: SIM115
+        return super().reset(seed=seed)
+
+    def push(self):
+        return self.log.write("step")
+
+    def close(self):
+        if hasattr(self, "log"):
+            self.log.close()
+
+
+class Unwilling(Walk):
+    def __getstate__(self):
+        raise TypeError("not for pickles")
 
 
 class ReadsTheClock(Pushed):

@@ -31,6 +31,8 @@ LIMIT = partial(wrappers.TimeLimit, max_episode_steps=6)
         envs.Easy,
         envs.HoldsAnEasyOne,
         envs.Views,
+        envs.LiveViews,
+        envs.LeavesOutItsCaches,
         envs.Closure,
         envs.ManyGenerators,
         envs.Global,
@@ -117,9 +119,13 @@ def test_the_classes_of_a_script_keep_their_identity_in_a_new_run(tmp_path):
         class Phase(enum.Enum):
             DAY, NIGHT = range(2)
 
+        def wake():
+            pass
+
         class Days(Walk):
             def step(self, action):
-                was_day = getattr(self, "phase", None) is Phase.DAY
+                was_day = getattr(self, "phase", None) is Phase.DAY and self.plan is wake
+                self.plan = wake
                 self.phase = Phase.NIGHT if was_day else Phase.DAY
                 return super().step(100 * was_day)
 
@@ -135,6 +141,21 @@ def test_the_classes_of_a_script_keep_their_identity_in_a_new_run(tmp_path):
     """
     first, second = (run_script(tmp_path, script, backend) for backend in ("inline", "process"))
     assert float(first.stdout) == float(second.stdout) > 50
+
+
+def test_the_functions_of_a_class_that_cannot_be_imported_keep_their_identity():
+    class Guard(envs.Pushed):
+        def reset(self, *, seed=None, options=None):
+            self.mode = self.patrol
+            return super().reset(seed=seed)
+
+        def patrol(self):
+            return 1
+
+        def push(self):
+            return self.mode == self.patrol
+
+    assert_same_future(Guard, there=INLINE)
 
 
 class Owner:
@@ -156,6 +177,9 @@ def holding(make):
         (partial(holding, lambda: envs.LIBC), r"Walk\.parts\[1\] .* a C library"),
         (partial(holding, lambda: (n for n in range(3))), r"Walk\.parts\[1\] .*generator"),
         (partial(holding, object), r"Walk\.parts\[1\] .* only ever equal to itself"),
+        (envs.Simulated, r"Simulated\.simulator\['owner'\] .* a weak reference"),
+        (envs.Served, r"Served\.(questions|server) .*a thread"),
+        (envs.Unwilling, r"Unwilling cannot be copied \(not for pickles\)"),
         (partial(holding, Owner), r"Walk\.parts\[1\] .* has __del__"),
     ],
 )
@@ -171,6 +195,22 @@ def test_what_cannot_be_copied_is_named(env, words):
 def test_with_a_journal_it_is_played_again(env):
     saved = assert_same_future(env, journal=True, wrappers=[wrappers.NormalizeObservation])
     assert Snapshot.from_bytes(saved[0]).kind == "recipe"
+
+
+@pytest.mark.parametrize(
+    ("env", "is_from_its_first_reset"),
+    [
+        (envs.Levels, True),
+        (envs.Simulated, True),
+        (envs.Served, True),
+        (envs.Unwilling, True),
+        (envs.OpensItsLogLate, False),
+    ],
+)
+@pytest.mark.usefixtures("eager_checkpoints")
+def test_a_recipe_leaves_out_nothing_that_outlasts_a_reset(env, is_from_its_first_reset):
+    saved = assert_same_future(env, 17, there=INLINE, journal=True)
+    assert ("state" not in Snapshot.from_bytes(saved[0]).parts) == is_from_its_first_reset
 
 
 def test_a_recipe_that_reads_the_clock_is_caught():

@@ -55,6 +55,13 @@ def no_patrol(monkeypatch):
     monkeypatch.setattr("stepwell._pool.supervisor._PATROL_INTERVAL", 3600.0)
 
 
+@pytest.fixture
+def eager_checkpoints(monkeypatch):
+    monkeypatch.setattr("stepwell._pool.supervisor._PATROL_INTERVAL", 0.0)
+    monkeypatch.setattr("stepwell._pool.journaling._LOOK_INTERVAL", 0.0)
+    monkeypatch.setattr("stepwell._pool.replay_rules.LONGEST_REPLAY", 0.0)
+
+
 @pytest.fixture(params=["process", "thread", "inline"])
 def backend(request):
     return request.param

@@ -321,8 +321,8 @@ class Engine(ABC):
     def rebuild(self, row: int) -> None:  # noqa: B027
         """Build the env now, if its next reset would."""
 
-    def before_next_reset(self, row: int, callback: Callable[[], None]) -> None:  # noqa: B027
-        """Once, also for an autoreset. Never, if a state saved `partly` then would not do."""
+    def save_before_next_reset(self, row: int, keep: Callable[[bytes], None]) -> None:  # noqa: B027
+        """`partly`, once, and also for an autoreset. `keep` gets the state only if it will do."""
 
     def is_awaiting(self, row: int) -> bool:
         return False

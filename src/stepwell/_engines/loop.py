@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stepwell._engines.base import Engine, RowWriter
+from stepwell._engines.copying.copier import holds
 from stepwell._engines.copying.reseeding import reseed
 from stepwell._engines.roster import Env, Member, Roster
 from stepwell._engines.stepper import Stepper
+from stepwell._signals import pass_on_if_from_handler
 from stepwell._snapshots import pack, unpack
 from stepwell._transport.inbox import Inbox, TakeUp
 from stepwell._transport.messages import Description, Failure, Setter, Spaces, Work
@@ -82,18 +84,25 @@ class EnvLoop(Engine):
     def rebuild(self, row: int) -> None:
         self._roster.sound_member(row)
 
-    def before_next_reset(self, row: int, callback: Callable[[], None]) -> None:
+    def save_before_next_reset(self, row: int, keep: Callable[[bytes], None]) -> None:
         member = self._roster.member(row)
-        if member.calls_back or member.copier.outlasts_resets():
+        if member.calls_back:
             return
         reset, member.calls_back = member.reset, True
 
-        def call_back_and_reset(**arguments: Any) -> Any:
+        def save_and_reset(**arguments: Any) -> Any:
             member.reset, member.calls_back = reset, False
-            callback()
-            return reset(**arguments)
+            try:
+                memories, state = member.copier.memories(member.env), self.save(row, partly=True)
+            except Exception as error:  # The reset is the caller's, and must not fail of this.
+                pass_on_if_from_handler(error)
+                memories, state = [], None
+            result = reset(**arguments)
+            if state and not any(holds(member.env, each) for each in memories):
+                keep(state)
+            return result
 
-        member.reset = call_back_and_reset
+        member.reset = save_and_reset
 
     def close(self) -> dict[int, Failure]:
         return self._roster.close()

@@ -3,7 +3,7 @@
 import io
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from time import monotonic
 from typing import Any, cast
@@ -50,13 +50,11 @@ class Rewinder:
         try:
             return Checkpoint(ticket, self.save(row, ticket), False), monotonic() - started
         except Uncopyable:
-            self._engine.before_next_reset(row, partial(self._save_partly, row))
+            self._engine.save_before_next_reset(row, partial(self._keep, row))
             return self._before_resets.pop(row, None), monotonic() - started
 
-    def _save_partly(self, row: int) -> None:
-        with suppress(Exception):  # The reset is the caller's, and must not fail of this.
-            state = self._engine.save(row, partly=True)
-            self._before_resets[row] = Checkpoint(self._writer.ticket, state, True)
+    def _keep(self, row: int, state: bytes) -> None:
+        self._before_resets[row] = Checkpoint(self._writer.ticket, state, True)
 
     def rebuild(self, row: int, ticket: int) -> None:
         self._writer.status[TICKET] = ticket

@@ -12,8 +12,8 @@ _LARGE = 1024  # Items.
 
 def reduce(array: Array) -> Any:
     whole = array
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
+    while isinstance(base := _base_of(whole), np.ndarray):
+        whole = base
     if array.dtype.hasobject or not array.size or not whole.flags.forc:
         return NotImplemented
     if whole is not array:
@@ -24,6 +24,11 @@ def reduce(array: Array) -> Any:
     if array.size > _LARGE and array.flags.c_contiguous and _is_uniform(array):
         return np.full, (array.shape, array.flat[0], array.dtype)  # As most bounds of images are.
     return NotImplemented
+
+
+def _base_of(array: Array) -> Any:
+    base: Any = array.base  # `sliding_window_view` and its kin put an object in between.
+    return base.base if type(base).__name__ == "DummyArray" else base
 
 
 def as_view_of(whole: Array, view: Array) -> Any:

@@ -5,6 +5,7 @@ pickled and replaced. So they keep their windows, and their code is that of the 
 """
 
 import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -14,7 +15,8 @@ from gymnasium.utils import EzPickle
 
 from stepwell._engines.attributes import own_attribute, restore_speed
 from stepwell._engines.copying import emulators, renderers
-from stepwell._engines.copying.own_code import classes_behind, is_ours, library_of
+from stepwell._engines.copying.contents import contents, remembers
+from stepwell._engines.copying.own_code import Code, code_behind, is_ours, library_of
 from stepwell._engines.copying.pickles import StatePickler, StateUnpickler
 from stepwell._errors import UsageError
 from stepwell._signals import pass_on_if_from_handler
@@ -48,12 +50,27 @@ class Copier:
 
     def __init__(self, env: Any) -> None:
         self._layers = list(layers(env))
-        self._first_world = _box2d_world(self._layers[-1])
+        self._built_with = {
+            place: set(vars(layer))
+            for place, layer in enumerate(self._layers)
+            if _own_method(layer, "__getstate__") and _can_be_refilled(layer)
+        }
 
-    def outlasts_resets(self) -> bool:
-        """A Box2D world that is used again orders its contacts by all that it has ever held."""
-        world = self._first_world
-        return world is not None and world is _box2d_world(self._layers[-1])
+    def memories(self, env: Any) -> list[Any]:
+        """The attributes that a state saved `partly` lacks, and that new ones cannot stand in for.
+
+        Such a state serves only if the reset after it replaces them all.
+        """
+        kept = self._kept(env)
+        pickler = partial(StatePickler, kept, self._code)
+        inner = set(map(id, layers(env)))
+        values = (value for layer in kept.values() for value in attributes_of(layer).values())
+        return [
+            value
+            for value in values
+            if _complaint(value, pickler)
+            and (id(value) in inner or any(map(remembers, contents([value], kept.values()))))
+        ]
 
     def identity(self) -> str:
         """Without the names of modules, which differ between a script and its import."""
@@ -62,23 +79,26 @@ class Copier:
         return ", ".join([*marks, *[" around ".join(names)] * bool(names)])
 
     @cached_property
-    def _classes(self) -> dict[tuple[str, str], type]:
-        return classes_behind(self._layers)
+    def _code(self) -> Code:
+        return code_behind(self._layers)
 
-    def save(self, env: Any, *, partly: bool) -> dict[str, Any]:
-        if isinstance(env, gymnasium.Env):
-            env.unwrapped.np_random  # noqa: B018  Or each copy would draw a seed of its own.
+    def _kept(self, env: Any) -> dict[int, Any]:
+        """The layers that a load fills anew, by their places."""
         in_use = set(map(id, layers(env)))
-        kept = {
+        return {
             place: layer
             for place, layer in enumerate(self._layers)
             if id(layer) in in_use and _can_be_refilled(layer)
         }
+
+    def save(self, env: Any, *, partly: bool) -> dict[str, Any]:
+        if isinstance(env, gymnasium.Env):
+            env.unwrapped.np_random  # noqa: B018  Or each copy would draw a seed of its own.
+        kept = self._kept(env)
         states = {place: _state_of(layer) for place, layer in kept.items()}
-        pickler = partial(StatePickler, kept, self._classes)
+        pickler = partial(StatePickler, kept, self._code)
         if partly:
             states = {place: _copyable_part(state, pickler) for place, state in states.items()}
-            env = None if _complaint(env, pickler) else env
         names = {place: list(vars(layer)) for place, layer in kept.items()}
         writer = pickler()
         try:
@@ -96,10 +116,12 @@ class Copier:
                 f"the snapshot holds a lambda or other code that only Python {saved['python']} "
                 f"can run, and this is {_PYTHON}."
             )
-        reader = StateUnpickler(saved["pickle"], self._layers, self._classes)
+        reader = StateUnpickler(saved["pickle"], self._layers, self._code)
         env, states, names = reader.load()
         for place, state in states.items():
-            _refill(self._layers[place], state, names[place])
+            layer = self._layers[place]
+            _clear(layer, names[place], self._built_with.get(place), partly=saved["partly"])
+            _refill(layer, state, names[place])
         for emulator in reader.emulators:
             emulators.load(*emulator)
         return self._layers[0] if env is None else env
@@ -110,9 +132,9 @@ class Copier:
             restore_speed(layer)
 
 
-def _box2d_world(env: Any) -> Any:
-    world = own_attribute(env, "world")
-    return world if type(world).__name__ == "b2World" else None
+def holds(env: Any, value: Any) -> bool:
+    fields = (getattr(layer, "__dict__", {}) for layer in layers(env))
+    return any(value is each for own in fields for each in own.values())
 
 
 def _mark_of(layer: Any) -> str | None:
@@ -142,7 +164,11 @@ def _own_method(layer: Any, name: str) -> Any:
 
 def _state_of(layer: Any) -> Any:
     getstate = _own_method(layer, "__getstate__")
-    return getstate(layer) if getstate else attributes_of(layer)
+    try:
+        return getstate(layer) if getstate else attributes_of(layer)
+    except Exception as error:
+        pass_on_if_from_handler(error)
+        raise Uncopyable(f"{_name_of(layer)} cannot be copied ({error})") from error
 
 
 def attributes_of(layer: Any) -> dict[str, Any]:
@@ -160,6 +186,29 @@ def _stays(name: str, value: Any) -> bool:
     return name in _NOT_STATE or is_awaited or renderers.is_renderer(value)
 
 
+def _clear(layer: Any, names: list[str], built_with: set[str] | None, *, partly: bool) -> None:
+    """Drop the attributes that a state does not replace, and that are of this env's own past.
+
+    `built_with` are those that the layer had at first, if it has its own `__getstate__`.
+    """
+    if is_ours(type(layer)):
+        return
+    fields, lasting = vars(layer), set(names)
+    if built_with is not None:  # What that leaves out may be a cache.
+        lasting = {
+            name
+            for name in lasting & built_with
+            if not isinstance(getattr(type(layer), name, None), cached_property)
+        }
+    elif not partly:
+        for name in lasting - fields.keys():  # A window, say, that this env has yet to open.
+            if not hasattr(type(layer), name):
+                fields[name] = None
+    for name in fields.keys() - lasting:
+        if not _stays(name, fields[name]):
+            del fields[name]
+
+
 def _refill(layer: Any, state: Any, names: list[str]) -> None:
     if is_ours(type(layer)):
         for name, value in state.items():
@@ -167,11 +216,6 @@ def _refill(layer: Any, state: Any, names: list[str]) -> None:
         return
     fields = vars(layer)
     staying = {name: value for name, value in fields.items() if _stays(name, value)}
-    for name in fields.keys() - names - staying.keys():
-        del fields[name]
-    for name in set(names) - fields.keys():  # A window, say, that this env has yet to open.
-        if not hasattr(type(layer), name):
-            fields[name] = None
     if setstate := _own_method(layer, "__setstate__"):
         setstate(layer, state)
     else:
@@ -195,7 +239,7 @@ def _complaint(value: Any, pickler: Any) -> Exception | None:
 
 def _copyable_part(state: Any, pickler: Any) -> Any:
     if not isinstance(state, dict):
-        return {} if _complaint(state, pickler) else state
+        return state
     return {name: value for name, value in state.items() if not _complaint(value, pickler)}
 
 
@@ -219,6 +263,8 @@ def _members(value: Any, *, are_attributes: bool) -> list[tuple[str, Any]]:
         return [(f".{k}" if are_attributes else f"[{k!r}]", v) for k, v in value.items()]
     if isinstance(value, list | tuple):
         return [(f"[{index}]", each) for index, each in enumerate(value)]
+    if type(value) in weakref.ProxyTypes:
+        return []
     fields = getattr(value, "__dict__", {})
-    is_handle = "this" in fields or library_of(value) in ("ctypes", "_io")
+    is_handle = "this" in fields or library_of(value) in ("ctypes", "_io", "queue", "threading")
     return [] if is_handle else [(f".{name}", each) for name, each in fields.items()]

@@ -1,15 +1,17 @@
-"""Finds the classes that an env's code uses and that cannot be imported, such as a script's.
+"""Finds the classes and functions that an env uses and that cannot be imported, as a script's.
 
-A pickle would bring a copy of such a class, whose instances the env would not know as its own:
-`self.phase is Phase.DAY` would be false. So a snapshot only names them.
+A pickle would bring copies, which the env would not know as its own: `self.phase is Phase.DAY` and
+`self.act == self.patrol` would be false. So a snapshot only names them.
 """
 
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
+
+Code: TypeAlias = Mapping[tuple[str, str], type | FunctionType]
 
 
 def library_of(value: Any) -> str:
@@ -29,9 +31,9 @@ def is_importable(value: type | FunctionType) -> bool:
         return False
 
 
-def classes_behind(objects: Iterable[Any]) -> dict[tuple[str, str], type]:
+def code_behind(objects: Iterable[Any]) -> Code:
     """By module and name. Only code is followed, so every build of an env has the same ones."""
-    found: dict[tuple[str, str], type] = {}
+    found: dict[tuple[str, str], type | FunctionType] = {}
     pending: list[Any] = [type(each) for each in objects]
     seen = {}
     while pending:
@@ -40,10 +42,15 @@ def classes_behind(objects: Iterable[Any]) -> dict[tuple[str, str], type]:
         if id(value) in seen or not gc.is_tracked(value) or (is_code and is_importable(value)):
             continue
         seen[id(value)] = value  # Which keeps its id from being given out again.
-        if isinstance(value, type):
+        if isinstance(value, type) or (is_code and _is_one_of_its_name(value)):
             found.setdefault((value.__module__, value.__qualname__), value)
         pending += _used_by(value)
     return found
+
+
+def _is_one_of_its_name(function: FunctionType) -> bool:
+    """Not so a lambda or a closure, which may also have a state."""
+    return "<" not in "".join(function.__qualname__.split(".")[-2:])
 
 
 def _used_by(value: Any) -> list[Any]:

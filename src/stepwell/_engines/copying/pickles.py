@@ -2,23 +2,27 @@
 
 import copyreg
 import ctypes
+import gc
 import io
 import pickle
 import pkgutil
 import random
 import sys
 import threading
+import weakref
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from operator import methodcaller
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MappingProxyType
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.utils import EzPickle
 
-from stepwell._engines.copying import arrays, emulators, physics, renderers
-from stepwell._engines.copying.own_code import is_importable, is_ours
+from stepwell._engines.copying import arrays, emulators, physics, renderers, tensors
+from stepwell._engines.copying.own_code import Code, is_importable, is_ours
 from stepwell._transport.pickling import ValuePickler
 
 # All of stepwell that a pickle can name. The keys are stored for good; the code may move.
@@ -39,6 +43,14 @@ NAMED = {
 _KEYS = {place: key for key, place in NAMED.items()}
 
 _LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
+_DICT_VIEWS: dict[type, Any] = {
+    MappingProxyType: MappingProxyType,
+    **{
+        type(getattr(mapping, name)()): methodcaller(name)
+        for mapping in (dict[str, Any](), OrderedDict[str, Any]())
+        for name in ("keys", "values", "items")
+    },
+}
 _PLAIN = frozenset({int, float, str, bool, type(None), bytes, list, tuple, dict})
 
 
@@ -53,13 +65,13 @@ def shared() -> dict[str, Any]:
 
 
 class StatePickler(ValuePickler):
-    def __init__(self, layers: Mapping[int, Any], classes: Mapping[tuple[str, str], type]) -> None:
+    def __init__(self, layers: Mapping[int, Any], code: Code) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=5)
         self.has_code = False
         self._references: dict[int, tuple[Any, ...]] = {
             **{id(value): ("shared", name) for name, value in shared().items()},
-            **{id(kind): ("class", *name) for name, kind in classes.items()},
+            **{id(value): ("class", *name) for name, value in code.items()},
             **{id(layer): ("layer", place) for place, layer in layers.items()},
         }
         attributes = [
@@ -73,6 +85,7 @@ class StatePickler(ValuePickler):
             if emulators.is_emulator(value)
         }
         self._physics = physics.Physics(value for _, _, value in attributes)
+        self._tensors = tensors.Tensors()
 
     def dumps(self, value: Any) -> bytes:
         self.dump(value)
@@ -81,6 +94,8 @@ class StatePickler(ValuePickler):
     def persistent_id(self, value: Any) -> Any:
         if type(value) in _PLAIN:
             return None
+        if type(value) in weakref.ProxyTypes:  # It would pass for what it refers to.
+            raise TypeError("it is a weak reference")
         if reference := self._references.get(id(value)):
             return reference
         if id(value) in self._emulators:
@@ -96,14 +111,19 @@ class StatePickler(ValuePickler):
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
         if kind is np.ndarray or kind is np.memmap:
-            return self._physics.reduce_view(value) or arrays.reduce(value)
+            view = tensors.reduce_view(value) or self._physics.reduce_view(value)
+            return view or arrays.reduce(value)
         if reduced := self._physics.reduce(value) or renderers.reduce(value):
             return reduced
+        if reduced := self._tensors.reduce(value):
+            return reduced
+        if kind in _DICT_VIEWS:
+            return _DICT_VIEWS[kind], tuple(gc.get_referents(value))
         if isinstance(value, np.random.Generator) and not getattr(value, "__dict__", None):
             return kind, (value.bit_generator,)  # Old Gym's subclass cannot be unpickled.
+        _refuse_if_lost_by_copying(value)
         if kind in _LOCKS:
             return methodcaller(_LOCKS[kind]), (threading,)
-        _refuse_if_lost_by_copying(value)
         if isinstance(value, Space):
             value.np_random  # noqa: B018  Or each copy would draw a seed of its own.
         elif kind.__getstate__ is EzPickle.__getstate__:
@@ -124,6 +144,10 @@ def _refuse_if_lost_by_copying(value: Any) -> None:
             raise TypeError("it is an open file" if not value.closed else "it is a file")
     elif isinstance(value, ctypes.CDLL | ctypes.c_void_p):
         raise TypeError("it is a handle to a C library")
+    elif isinstance(value, threading.Thread):
+        raise TypeError("it is a thread")
+    elif isinstance(value, threading.Condition) and vars(value)["_waiters"]:
+        raise TypeError("a thread is waiting on it")
     elif kind is object:
         raise TypeError("a bare object() is only ever equal to itself")
     elif hasattr(kind, "__del__") and not _pickles_itself(kind):
@@ -138,22 +162,26 @@ def _pickles_itself(kind: type) -> bool:
 class StateUnpickler(pickle.Unpickler):
     """Changes no env. `emulators` lists the arguments of `emulators.load`, which is left to do."""
 
-    def __init__(
-        self, blob: bytes, layers: Sequence[Any], classes: Mapping[tuple[str, str], type]
-    ) -> None:
+    def __init__(self, blob: bytes, layers: Sequence[Any], code: Code) -> None:
         super().__init__(io.BytesIO(blob))
         self.emulators: list[tuple[Any, bytes, int]] = []
-        self._layers, self._classes = layers, classes
+        self._layers, self._code = layers, code
 
     def find_class(self, module: str, name: str) -> Any:
-        return self._classes.get((module, name)) or super().find_class(module, name)
+        if isinstance(own := self._code.get((module, name)), type):
+            return own
+        # The script that saved the env may be an imported module here.
+        for layer in reversed(self._layers) if module == "__main__" else ():
+            with suppress(AttributeError, ImportError):
+                return super().find_class(type(layer).__module__, name)
+        return super().find_class(module, name)
 
     def persistent_load(self, reference: Any) -> Any:
         match reference:
             case "layer", place:
                 return self._layers[place]
             case "class", module, name:
-                return self.find_class(module, name)
+                return self._code.get((module, name)) or self.find_class(module, name)
             case "shared", name:
                 return shared()[name]
             case "stepwell", key:

@@ -6,7 +6,8 @@ from typing import Any
 
 from stepwell._engines.copying.own_code import library_of
 
-_LIBRARIES = frozenset({"glfw", "matplotlib", "OpenGL", "pyglet", "tkinter"})
+_LIBRARIES = frozenset({"glfw", "OpenGL", "pyglet", "tkinter"})
+_MATHEMATICS = ("matplotlib.colors", "matplotlib.path", "matplotlib.transforms", "matplotlib.tri")
 _CLASSES = {
     "pygame": ("Clock", "Font", "Window"),
     "gym": ("MujocoRenderer", "SimpleImageViewer", "Viewer"),
@@ -24,6 +25,9 @@ def is_renderer(value: Any) -> bool:
     if _is_surface(value):
         return value is importlib.import_module("pygame.display").get_surface()
     library = library_of(value)
+    if library == "matplotlib":  # Envs also use its shapes, on no figure, to tell what is inside.
+        is_mathematics = type(value).__module__.startswith(_MATHEMATICS)
+        return not is_mathematics and getattr(value, "figure", True) is not None
     return library in _LIBRARIES or type(value).__name__ in _CLASSES.get(library, ())
 
 
