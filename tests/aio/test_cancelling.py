@@ -172,8 +172,26 @@ def test_a_fault_that_nobody_awaits_is_a_warning(tmp_path):
         async with pool.acquire() as env:
             assert await env.call(where) != worker
 
-    with stepwell.Pool(Obedient, 1) as pool, pytest.warns(RuntimeWarning, match="SIGKILL"):
+    told = pytest.warns(RuntimeWarning, match="SIGKILL.*\nNo coroutine awaited")
+    with stepwell.Pool(Obedient, 1) as pool, told:
         asyncio.run(main(pool))
+
+
+def test_such_a_warning_as_an_error_is_not_the_next_holders(tmp_path, capsys):
+    gate = Gate(tmp_path)
+
+    async def main(pool):
+        async with pool.acquire() as env:
+            await env.reset()
+            step = asyncio.create_task(env.step(partial(gate_then, gate, fail)))
+            await reached(gate)
+            step.cancel()
+        gate.open()
+        await assert_all_are_free(pool)
+
+    with stepwell.Pool(Obedient, 1, backend="thread") as pool:
+        asyncio.run(main(pool))
+    assert "RuntimeWarning: env 0 failed in step()" in capsys.readouterr().err
 
 
 def test_a_warning_that_is_an_error_is_raised_by_its_own_env(tmp_path):

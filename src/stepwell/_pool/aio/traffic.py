@@ -29,6 +29,7 @@ from stepwell._transport.messages import Op
 Reply: TypeAlias = tuple[Future[Any], Any]  # A result or an exception.
 
 _PATROL_INTERVAL = 0.2  # For holders that will never give their envs back.
+_UNHEARD = "No coroutine awaited that request. The env is built again by its next reset or holder."
 
 
 class Traffic:
@@ -231,12 +232,17 @@ class Traffic:
 
     def _fail(self, row: int, fault: Fault) -> None:
         request = self._in_flight[row]
-        if type(request) is Rebuild or request.future.cancelled():
-            self._driver.warn_of_replaced(fault, row)
-            self._end(row, None)
-        else:
-            scope = request.lease.scope
-            self._end(row, compose_error({row: fault}, scope.ids_of, scope.name, JUST_RESET))
+        scope = request.lease.scope
+        compose = partial(compose_error, {row: fault}, scope.ids_of, scope.name)
+        if type(request) is not Rebuild and not request.future.cancelled():
+            self._end(row, compose(JUST_RESET))
+            return
+        self._end(row, None)
+        if not fault.reported:
+            try:
+                warn(str(compose(_UNHEARD)))
+            except Warning as error:  # The env's next holder is not the one to get it.
+                traceback.print_exception(error)
 
     def _end(self, row: int, reply: Any) -> None:
         self._calls.pop(row, None)
