@@ -26,6 +26,13 @@ def threads(env, count, **options):
     return stepwell.Pool(env, count, backend="thread", **options)
 
 
+@pytest.fixture
+def unused():
+    """In a pool that has just been used, the envs go out in the order in which they came back."""
+    with threads(Obedient, 4, workers=2) as pool:
+        yield pool
+
+
 async def episode(envs, task, steps=3):
     async with envs.acquire() as env:
         seen = [(await env.reset(options={"task": task}))[0]]
@@ -130,7 +137,7 @@ def test_nested_actions_are_copied_when_they_are_given():
         asyncio.run(main(pool))
 
 
-def test_waiters_are_served_in_order_across_views(pool):
+def test_waiters_are_served_in_order_across_views(unused):
     order = []
 
     async def wait(envs, number):
@@ -139,7 +146,7 @@ def test_waiters_are_served_in_order_across_views(pool):
             await turns()
 
     async def main():
-        one, both = pool.view([3]), pool.view([2, 3])
+        one, both = unused.view([3]), unused.view([2, 3])
         async with both.acquire():
             await asyncio.gather(*(wait([one, both][n % 3 == 1], n) for n in range(9)))
 
@@ -147,9 +154,9 @@ def test_waiters_are_served_in_order_across_views(pool):
     assert order == [(number, int(number % 3 == 1)) for number in range(9)]
 
 
-def test_a_few_coroutines_are_spread_over_the_workers(pool):
+def test_a_few_coroutines_are_spread_over_the_workers(unused):
     async def main():
-        async with pool.acquire() as first, pool.acquire() as second:
+        async with unused.acquire() as first, unused.acquire() as second:
             return first.id, second.id
 
     assert asyncio.run(main()) == (0, 2)
