@@ -5,6 +5,7 @@ sticking, and the generator tells how many those are. So it is found by trying e
 frames, and set by playing it until it has taken hold.
 """
 
+import random
 import re
 from itertools import count
 from pathlib import Path
@@ -32,15 +33,15 @@ def save(ale: Any, env: Any) -> tuple[bytes, int]:
     state = ale.cloneState(include_rng=True)
     if _stickiness(ale) and getattr(env, "continuous", False):
         raise TypeError("ALE does not tell which continuous action is sticking")
-    frames = _sticking_frames(ale, state)
-    return state.serialize(), _sticking_action(ale, state, frames) if frames else _NOOP
+    frames = _sticking_frames(ale, saved := state.serialize())
+    return saved, _sticking_action(ale, state, frames) if frames else _NOOP
 
 
 def load(ale: Any, saved: bytes, action: int) -> None:
     from ale_py import ALEState
 
     state = ALEState(saved)
-    _make_stick(ale, state, _sticking_frames(ale, state), action)
+    _make_stick(ale, state, _sticking_frames(ale, saved), action)
 
 
 def reseed(ale: Any, seed: int) -> None:
@@ -64,14 +65,13 @@ def _find_generator(saved: bytes) -> re.Match[bytes]:
     return found
 
 
-def _sticking_frames(ale: Any, state: Any) -> int:
+def _sticking_frames(ale: Any, saved: bytes) -> int:
     if not (probability := _stickiness(ale)):
         return 0
-    words, position = _find_generator(state.serialize()).groups()
-    generator = np.random.MT19937(0)
-    key = np.array(list(map(int, words.split())), np.uint32)
-    generator.state = {"bit_generator": "MT19937", "state": {"key": key, "pos": int(position)}}
-    draws = (generator.random_raw(_PLAYERS)[0] / 2**32 for _ in count())
+    words, position = _find_generator(saved).groups()
+    generator = random.Random(0)  # The same Mersenne Twister.
+    generator.setstate((random.Random.VERSION, (*map(int, words.split()), int(position)), None))
+    draws = (generator.getrandbits(32 * _PLAYERS) % 2**32 / 2**32 for _ in count())
     return next(frames for frames, draw in enumerate(draws) if draw >= probability)
 
 

@@ -1,6 +1,5 @@
 """MuJoCo's model and data. Its own pickles are exact, but large, and they part the two."""
 
-import pickle
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
@@ -13,6 +12,7 @@ from stepwell._engines.copying.arrays import as_view_of
 from stepwell._transport.spaces import Array
 
 _STRUCTS = ("opt", "stat", "vis")  # Of a model.
+_latest_model = 0, b"", b""  # Where it started in a state, its bytes, and those compressed.
 
 
 class Physics:
@@ -34,10 +34,7 @@ class Physics:
             return getattr, self._members[id(value)][:2]
         if type(value) not in self._kinds:
             return None
-        # Nearly all of it is the model's textures, which are the same from one time to the next.
-        model = getattr(value, "model", value).__getstate__()
-        before, found, after = pickle.dumps(value, 3).partition(model)
-        return load, (zlib.compress(before, 1), _squeeze(found), zlib.compress(after, 1))
+        return load, (type(value), *_take_apart(value))
 
     def reduce_view(self, array: Array) -> Any:
         """An array may be a field of the model or the data, or look into one."""
@@ -68,13 +65,31 @@ def _arrays_of(owner: Any) -> Iterator[tuple[str, Array]]:
             yield name, field
 
 
-def load(before: bytes, model: bytes, after: bytes) -> Any:
-    return pickle.loads(b"".join([zlib.decompress(before), _expand(model), zlib.decompress(after)]))
+def _take_apart(value: Any) -> tuple[bytes, bytes, bytes, bytes, int]:
+    """Most of a state is the model, which seldom changes, and most of the rest is zeros."""
+    global _latest_model
+    state = value.__getstate__()
+    start, model, squeezed = _latest_model
+    if not (model and state.startswith(model, start)):
+        model = getattr(value, "model", value).__getstate__()
+        if (start := state.find(model)) < 0:
+            start, model = 0, b""
+        squeezed = zlib.compress(model, 1)
+        _latest_model = start, model, squeezed
+    rest = np.frombuffer(state, np.uint8, offset=start + len(model))
+    words = rest[: len(rest) - len(rest) % 8].view(np.uint64)
+    is_set = words != 0
+    kept = words[is_set].tobytes() + rest[words.nbytes :].tobytes()
+    return state[:start], squeezed, np.packbits(is_set).tobytes(), kept, len(words)
 
 
-@lru_cache(maxsize=1)
-def _squeeze(model: bytes) -> bytes:
-    return zlib.compress(model, 1)
+def load(kind: Any, head: bytes, model: bytes, is_set: bytes, kept: bytes, count: int) -> Any:
+    """After the model come `count` words and some odd bytes. `kept` lacks the words that are 0."""
+    words, places = np.zeros(count, np.uint64), np.unpackbits(np.frombuffer(is_set, np.uint8))
+    words[places[:count].view(bool)] = found = np.frombuffer(kept, np.uint64, len(kept) // 8)
+    value = kind.__new__(kind)
+    value.__setstate__(b"".join([head, _expand(model), words.data, kept[found.nbytes :]]))
+    return value
 
 
 @lru_cache(maxsize=1)

@@ -52,6 +52,7 @@ _DICT_VIEWS: dict[type, Any] = {
     },
 }
 _PLAIN = frozenset({int, float, str, bool, type(None), bytes, list, tuple, dict})
+_GENERATOR_PARTS = (np.random.PCG64, np.random.SeedSequence)
 
 
 def shared() -> dict[str, Any]:
@@ -113,6 +114,8 @@ class StatePickler(ValuePickler):
         if kind is np.ndarray or kind is np.memmap:
             view = tensors.reduce_view(value) or self._physics.reduce_view(value)
             return view or arrays.reduce(value)
+        if _is_numpys_own(value):
+            return NotImplemented
         if reduced := self._physics.reduce(value) or renderers.reduce(value):
             return reduced
         if reduced := self._tensors.reduce(value):
@@ -130,6 +133,13 @@ class StatePickler(ValuePickler):
             return copyreg.__newobj__, (kind,), vars(value), None, None, _fill_object  # type: ignore[attr-defined]
         self.has_code |= kind is CodeType
         return super().reducer_override(value)
+
+
+def _is_numpys_own(value: Any) -> bool:
+    """The bulk of what arrays and generators are made of, which needs none of our care."""
+    if isinstance(value, type | FunctionType):
+        return str(value.__module__).partition(".")[0] == "numpy" and "<" not in value.__qualname__
+    return isinstance(value, np.dtype) or type(value) in _GENERATOR_PARTS
 
 
 def _fill_object(empty: Any, fields: dict[str, Any]) -> None:
