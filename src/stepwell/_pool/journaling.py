@@ -114,7 +114,8 @@ class Journaling(Dispatch):
             self._supervisor.check_open()
             self._next_look, board = now + _LOOK_INTERVAL, self._board
             is_running = self._ledger.states != int(State.NEW)
-            for worker, due in self._schedule.due(board.step_seconds + board.reset_seconds).items():
+            env_seconds = board.step_seconds + board.reset_seconds
+            for worker, due in self._schedule.due(env_seconds, self.aside).items():
                 rows = [row for row in due if is_running[row] and row not in self.aside]
                 if rows and self._supervisor.links[worker]:
                     self.post_call(PendingCall(), rows, [_CHECKPOINT] * len(rows), None, saves=True)

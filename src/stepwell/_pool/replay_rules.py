@@ -1,6 +1,6 @@
 """When to take checkpoints, and when to stop bringing an env back. No I/O or locks."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -13,7 +13,9 @@ from stepwell._transport.spaces import Array
 from stepwell._transport.status import Doing
 
 LONGEST_REPLAY = 0.5  # Seconds per worker, unless checkpoints would then take too much of its time:
-_WORK_PER_CHECKPOINT = 40
+_WORK_PER_CHECKPOINT = 30
+_NEARLY_DUE = 0.7  # Such workers save along with one that is due, since a batch waits for each.
+_TIMINGS = 3  # The quickest of so many checkpoints counts: imports or a busy machine slow some.
 # What a replay takes beside the envs' own time. The last two stand for memory more than for time.
 _PER_ROUND, _PER_ENTRY, _PER_BYTE, _PER_EXTRA = 20e-6, 4e-6, 2e-8, 1e-3
 
@@ -31,37 +33,43 @@ class Schedule:
         sizes = np.diff(blocks.edges)
         per_entry = _PER_ENTRY + _PER_BYTE * journal.pages.itemsize
         self._per_entry = np.repeat(per_entry + _PER_ROUND / sizes, sizes)
-        self._last, self._now = np.zeros((2, len(sizes)))
+        # Each worker's work until the latest checkpoint that was asked for, and that has come.
+        self._asked, self._saved = np.zeros((2, len(sizes)))
+        self._timings: list[deque[float]] = [deque([0.0], _TIMINGS) for _ in sizes]
         self._intervals = np.full(len(sizes), LONGEST_REPLAY)
         self._losses: Counter[int] = Counter()  # By the row that was being saved.
 
-    def due(self, env_seconds: Array) -> dict[int, list[int]]:
-        """The rows to save now, by worker. `env_seconds` are each env's in all."""
+    def due(self, env_seconds: Array, replaying: Collection[int] = ()) -> dict[int, list[int]]:
+        """The rows to save now, by worker. `env_seconds` are each env's in all.
+
+        Those of the rows that are `replaying` are too high meanwhile, so their workers must wait.
+        """
         journal, blocks = self._journal, self._blocks
         work = env_seconds + journal.entries_added * self._per_entry
-        self._now = np.add.reduceat(work + journal.extras_added * _PER_EXTRA, blocks.edges[:-1])
+        now = np.add.reduceat(work + journal.extras_added * _PER_EXTRA, blocks.edges[:-1])
         due: dict[int, list[int]] = {}
         for row in sorted(journal.unsaved):
             due.setdefault(blocks.worker_of[row], []).append(row)
         journal.unsaved.clear()
-        for worker in (self._now - self._last >= self._intervals).nonzero()[0].tolist():
-            self._last[worker], due[worker] = self._now[worker], list(blocks.ranges[worker])
+        shares = (now - self._asked) / np.maximum(self._intervals, 1e-9)
+        shares[[blocks.worker_of[row] for row in replaying]] = 0
+        for worker in (shares >= (_NEARLY_DUE if shares.max() >= 1 else 1)).nonzero()[0].tolist():
+            self._asked[worker], due[worker] = now[worker], list(blocks.ranges[worker])
         return {worker: [*filter(self._can_be_saved, rows)] for worker, rows in due.items()}
 
     def _can_be_saved(self, row: int) -> bool:
         return self._journal.knows(row) and self._losses[row] < _MOST_LOSSES_IN_SAVING
 
     def on_saved(self, worker: int, rows: Collection[int], seconds: float) -> None:
-        # The first checkpoint pays for imports and caches, so an interval only doubles at a time.
-        longest = 2 * self._intervals[worker]
-        if self._last[worker]:
-            self._intervals[worker] = np.clip(
-                seconds * _WORK_PER_CHECKPOINT, LONGEST_REPLAY, longest
-            )
+        if self._saved[worker] != self._asked[worker]:  # Or it was only of rows that had none.
+            self._saved[worker], timings = self._asked[worker], self._timings[worker]
+            timings.append(seconds)
+            self._intervals[worker] = max(min(timings) * _WORK_PER_CHECKPOINT, LONGEST_REPLAY)
         for row in rows if self._losses else ():
             del self._losses[row]
 
     def on_loss(self, loss: Loss) -> None:
+        self._asked[loss.worker] = self._saved[loss.worker]  # One that was under way is due again.
         if loss.activity.doing is Doing.SAVING and loss.culprit is not None:
             self._losses[loss.culprit] += 1
 

@@ -1,0 +1,54 @@
+"""When checkpoints are due. The seconds are made up, so no clock is read."""
+
+import numpy as np
+
+from stepwell._pool.faults import Loss
+from stepwell._pool.journal import Journal
+from stepwell._pool.replay_rules import Schedule
+from stepwell._pool.rows import Blocks
+from stepwell._transport.status import Activity, Doing
+
+
+def new_schedule(workers=1):
+    """With one env per worker."""
+    return Schedule(Journal(workers, np.dtype([("ticket", "i8")])), Blocks(workers, workers))
+
+
+def due(schedule, *seconds, replaying=()):
+    return list(schedule.due(np.array(seconds, float), replaying))
+
+
+def gaps(timings):
+    """The work between checkpoints that take so long each."""
+    schedule, moments, clock = new_schedule(), [], iter(np.arange(0, 1000, 1 / 16))
+    for seconds in timings:
+        moments.append(next(now for now in clock if due(schedule, now)))
+        schedule.on_saved(0, [0], seconds)
+    return np.diff(moments).tolist()
+
+
+def test_a_replay_does_not_put_off_the_next_checkpoint():
+    schedule = new_schedule()
+    assert due(schedule, 0.4) == []
+    assert due(schedule, 0.8, replaying=[0]) == []
+    assert due(schedule, 0.4) == []
+    assert due(schedule, 0.5) == [0]
+
+
+def test_a_checkpoint_that_was_lost_with_its_worker_is_due_again():
+    schedule = new_schedule()
+    assert due(schedule, 0.5) == [0]
+    assert due(schedule, 0.5) == []
+    schedule.on_loss(Loss(0, range(1), Activity(Doing.STEPPING, 0, 0.0, 1), "died", "", None))
+    assert due(schedule, 0.5) == [0]
+
+
+def test_only_lasting_slowness_spreads_checkpoints_out():
+    assert gaps([0.001, 0.001, 0.001, 1.0, 1.0, 0.001, 0.001]) == [0.5] * 6
+    assert gaps([1.0, 1.0, 1.0, 0.001, 0.001]) == [0.5, 0.5, 30.0, 0.5]
+
+
+def test_workers_that_are_nearly_due_save_together():
+    schedule = new_schedule(3)
+    assert due(schedule, 0.45, 0.4, 0.1) == []
+    assert due(schedule, 0.5, 0.45, 0.1) == [0, 1]
