@@ -5,19 +5,21 @@ import math
 import struct
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from stepwell._errors import UsageError
 
 FORMAT = 1
+BYTES = bytes | bytearray | memoryview
 
 _MAGIC = b"stepwell snapshot"
 _ENVELOPE = struct.Struct(f"<{len(_MAGIC)}sIH")  # The checksum covers all that follows it.
 _CHECKED_FROM = _ENVELOPE.size - 2
 _LENGTH = struct.Struct("<I")
+_read_json = json.JSONDecoder().raw_decode
 
 
 class Uncopyable(UsageError):
@@ -28,8 +30,7 @@ class Uncopyable(UsageError):
         self.can_replay = can_replay
 
 
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(NamedTuple):
     identity: str  # What `Engine.identity` said of the env.
     kind: Literal["copy", "recipe"]
     parts: Mapping[str, Any]  # As for `pack`.
@@ -41,7 +42,7 @@ class Snapshot:
 
     @classmethod
     def from_bytes(cls, blob: object, what: str = "the snapshot") -> "Snapshot":
-        if not isinstance(blob, bytes | bytearray | memoryview):
+        if not isinstance(blob, BYTES):
             raise UsageError(f"{what} must be bytes that snapshot() returned, not {blob!r:.60}.")
         blob = bytes(blob)
         if not blob or not _MAGIC.startswith(blob[: len(_MAGIC)]):
@@ -86,13 +87,26 @@ def pack(parts: Mapping[str, Any]) -> bytes:
 def unpack(packed: bytes | memoryview) -> dict[str, Any]:
     """The arrays are read-only views of `packed`. A scalar comes back with no axes."""
     start = _LENGTH.size + _LENGTH.unpack_from(packed)[0]
-    header = json.loads(str(packed[_LENGTH.size : start], "utf-8"))
-    parts: dict[str, Any] = header["values"]
-    for name, dtype, shape in header["blobs"]:
-        if dtype == "bytes":
-            parts[name] = bytes(packed[start : start + shape[0]])
-            start += shape[0]
+    header = str(packed[_LENGTH.size : start], "utf-8")
+    values, end = _read_json(header, header.index("{", 1))  # They come first.
+    parts: dict[str, Any] = values
+    for name, dtype, shape, size in _listing(header[end:]):
+        if dtype is None:
+            parts[name] = bytes(packed[start : start + size])
         else:
-            parts[name] = np.frombuffer(packed, dtype, math.prod(shape), start).reshape(shape)
-            start += parts[name].nbytes
+            parts[name] = np.ndarray(shape, dtype, packed, start)
+        start += size
     return parts
+
+
+@lru_cache(maxsize=64)
+def _listing(text: str) -> list[tuple[str, np.dtype[Any] | None, list[int], int]]:
+    """Each blob's name, dtype, shape and size. Those of one env seldom change."""
+    listing = []
+    for name, code, shape in _read_json(text, text.index("["))[0]:
+        dtype = None if code == "bytes" else np.dtype(code)
+        if dtype is not None and dtype.hasobject:
+            raise ValueError(f"{name} is no array of numbers")
+        size = math.prod(shape) * (1 if dtype is None else dtype.itemsize)
+        listing.append((name, dtype, shape, size))
+    return listing

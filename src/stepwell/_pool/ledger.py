@@ -341,9 +341,10 @@ class Ledger:
             self.final_lengths[renewed] = self.lengths[renewed]
             self.returns[renewed] = self.lengths[renewed] = 0
         if self.strikes or self.cut or self.options:
+            copies = [column.copy() for column in results]
             for place, row in enumerate(rows.numbers.tolist()):
                 if row in self.cut or self.ops[row] == _RESTORE:
-                    reply = Results(*(column[place].copy() for column in results))
+                    reply = Results._make([column[place] for column in copies])
                     self._odd_replies[row] = self.tickets[row], reply
                 elif was_step[place]:
                     self.strikes.pop(row, None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from stepwell._errors import UsageError
 from stepwell._pool.calls import PendingCall, open_result
 from stepwell._pool.faults import compose_error
 from stepwell._pool.rows import Rows, Scope
-from stepwell._snapshots import Snapshot, Uncopyable
+from stepwell._snapshots import BYTES, Snapshot, Uncopyable
 from stepwell._transport.board import Board, BoardRow, Shown
 from stepwell._transport.history import Extra, History, Results, Saved, action_columns, entry_dtype
 from stepwell._transport.messages import Failure
@@ -21,6 +22,7 @@ from stepwell._transport.spaces import Array
 Snapshots = bytes | Sequence[bytes]
 
 _FLAGS = ("terminated", "truncated", "first", "interrupted")
+_flags_of = itemgetter(*_FLAGS)
 
 
 class Codec:
@@ -67,8 +69,8 @@ class Codec:
 
     def decode_all(self, snapshots: Snapshots, rows: Rows) -> list[Sealed[Saved]]:
         """One for each of `rows`, or a `UsageError`."""
-        count = len(rows.ids)
-        if isinstance(snapshots, bytes | bytearray | memoryview):
+        ids, count = rows.ids.tolist(), len(rows.ids)
+        if isinstance(snapshots, BYTES):
             snapshots = [bytes(snapshots)] * count
         elif isinstance(snapshots, str) or not isinstance(snapshots, Sequence):
             raise UsageError(
@@ -81,15 +83,15 @@ class Codec:
                 "one that is not in a list."
             )
         read: dict[int, tuple[Snapshot, Sealed[Saved]]] = {}
-        for blob, env_id, row in zip(snapshots, rows.ids, rows.numbers, strict=True):
+        for blob, env_id, row in zip(snapshots, ids, rows.numbers.tolist(), strict=True):
             snapshot, saved = read.get(id(blob)) or (Snapshot.from_bytes(blob), None)
-            snapshot.check_is_of(self._identities[row], int(env_id))
+            snapshot.check_is_of(self._identities[row], env_id)
             read[id(blob)] = snapshot, saved or Sealed(self._decode(snapshot.parts), remote=False)
         return [read[id(blob)][1] for blob in snapshots]
 
     def _decode(self, parts: Mapping[str, Any]) -> Saved:
         try:
-            terminated, truncated, first, interrupted = (parts[flag] for flag in _FLAGS)
+            terminated, truncated, first, interrupted = _flags_of(parts)
             done, reward = terminated or truncated, parts["reward"]
             totals = parts["episode_return"], parts["episode_length"]
             results = Results(reward, terminated, truncated, done, first, interrupted, *totals)

@@ -42,6 +42,7 @@ class MujocoSimulator(Simulator):
         super().__init__()
         self.original, self.task = original, task
         self.varied: dict[str, Array] = {}  # The model's fields of which each env has its own.
+        self._defaults: dict[str, Array] = {}  # The model's own values of those.
         self.places: dict[str, Array] = {}  # Of `READ_BEFORE_A_STEP`, those that the task has.
         self.generators = Generators(count)
         self.lengths = np.zeros(count, np.int64)
@@ -61,6 +62,7 @@ class MujocoSimulator(Simulator):
     def vary(self, field: str) -> Array:
         """Each env's own value of one of the model's fields, to write to."""
         if field not in self.varied:
+            self._defaults[field] = np.array(attrgetter(field)(self.task.model))
             self.varied[field] = self._expand(field)
         return self.varied[field]
 
@@ -94,13 +96,13 @@ class MujocoSimulator(Simulator):
             **{
                 f"model.{field}": rows[row]
                 for field, rows in self.varied.items()
-                if (rows[row] != attrgetter(field)(self.task.model)).any()
+                if (rows[row] != self._defaults[field]).any()
             },
         }
 
     def load(self, row: int, saved: Mapping[str, Any]) -> None:
         for field, rows in self.varied.items():
-            rows[row] = attrgetter(field)(self.task.model)
+            rows[row] = self._defaults[field]
         for name, value in saved.items():
             if name.startswith("model."):
                 self.vary(name.removeprefix("model."))[row] = value
