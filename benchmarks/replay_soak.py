@@ -1,22 +1,20 @@
 """Workers are killed at random under `on_error="replay"`, and each row is checked.
 
-`python -m benchmarks.replay_soak KILLS STEPS [WORKERS [SECONDS]]` goes on until it has had both
-counts, or for so many seconds. Half of the envs never end their episode, and a quarter cannot be
-copied. A row that differs ends it with a traceback.
+`report()` takes about twelve minutes of one core, most of them to start workers.
+`python -m benchmarks.replay_soak KILLS STEPS` is a run of another length. A row that differs ends
+it with a traceback.
 """
 
 import collections
-import contextlib
-import math
-import os
 import random
-import re
-import signal
 import sys
 import threading
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -25,14 +23,17 @@ import psutil
 import stepwell
 from benchmarks.tables import table
 from stepwell._pool import replay_rules
+from stepwell._transport.status import Doing
 
 FIELDS = "obs", "step_obs", "rewards", "done", "interrupted", "episode_returns", "episode_lengths"
+# Episode lengths, and whether the env can be copied.
+KINDS = [(None, True), (50, True), (None, True), (70, False)]
+IN_STEP, IN_REPLAY = "in a step", "in a replayed step"
+IN_START = "while a successor starts and restores"
 MOMENTS = {
-    "in step": "in a step, or its replay",
-    "in reset": "in a step, or its replay",
-    "in snapshot": "in a checkpoint",
-    "in restore|constructor|start-up": "in a successor, before its replay",
-    "": "between requests",
+    **dict.fromkeys([Doing.STEPPING, Doing.AUTORESETTING, Doing.RESETTING], IN_STEP),
+    Doing.SAVING: "in a checkpoint",
+    Doing.WAITING: "between requests",
 }
 
 
@@ -40,8 +41,8 @@ class Wander(gymnasium.Env):
     observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (1,), np.float64)
     action_space = gymnasium.spaces.Discrete(2)
 
-    def __init__(self, length: int | None, can_be_copied: bool, dies_in_checkpoints: float) -> None:
-        self.length, self.can_be_copied, self.risk = length, can_be_copied, dies_in_checkpoints
+    def __init__(self, length: int | None, can_be_copied: bool) -> None:
+        self.length, self.can_be_copied = length, can_be_copied
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -53,90 +54,150 @@ class Wander(gymnasium.Env):
         self.t, self.x = self.t + 1, 0.9 * self.x + (action + self.np_random.normal())
         return self.x, self.x.item(), self.t == self.length, False, {}
 
+
+class SlowWander(Wander):
+    """Sleeps, so that a kill often finds it at work, half changed, and at no cost in CPU."""
+
+    def step(self, action):
+        result = super().step(action)
+        time.sleep(0.0005)
+        return result
+
     def __getstate__(self):
-        # A checkpoint is too brief to be hit by chance.
-        if self.can_be_copied and random.SystemRandom().random() < self.risk:
-            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(0.002)
         return vars(self)
 
-
-def factories(workers: int, risk: float) -> list:
-    kinds = [(None, True), (50, True), (None, True), (70, False)]
-    return [partial(Wander, *kind, risk) for kind in kinds] * workers
+    def __setstate__(self, state):
+        vars(self).update(state)
+        time.sleep(0.002)
 
 
 class Killer:
-    """Kills one worker at random instants, up to three times before the caller gets its rows."""
+    """Kills a pool's one worker again and again, but leaves it the tries that it is promised."""
 
-    def __init__(self, worker: int, progress: threading.Condition, pause: float) -> None:
-        self._name, self._progress, self._pause = str(worker), progress, pause
-        self.is_on = True
-        threading.Thread(target=self._run, daemon=True).start()
+    def __init__(self, pool: stepwell.Pool) -> None:
+        self.deaths: collections.Counter[str] = collections.Counter()
+        self.rows_came, self._died = threading.Event(), threading.Event()
+        self._links = pool._driver.supervisor.links
+        self._latest, self._in_a_row = "", 0
+        # A warning does not tell a replayed step from a new one, so this listens further in.
+        dispatch = pool._driver._dispatch
+        dispatch.on_loss = partial(self._on_loss, dispatch.on_loss)
 
-    def _run(self) -> None:
-        while self.is_on:
-            time.sleep(random.uniform(0, self._pause))
-            for again in range(random.choice([1, 1, 2, 3])):
-                time.sleep(random.uniform(0, 3) * bool(again))
-                self._kill()
+    def _on_loss(self, pass_on, loss) -> None:
+        moment = MOMENTS.get(loss.activity.doing, IN_START)
+        self._latest = IN_REPLAY if moment == IN_STEP and not loss.activity.ticket else moment
+        self.deaths[self._latest] += 1
+        pass_on(loss)
+        self._died.set()
+
+    def run(self, kills: int) -> None:
+        while self.deaths.total() < kills:
+            self._bide()
+            self._died.clear()
+            while not (workers := worker_processes()):
+                time.sleep(0.01)
+            workers[0].kill()
+            self._died.wait()
+
+    def _bide(self) -> None:
+        self._in_a_row += 1
+        if self._latest in ("", IN_STEP) or self._in_a_row > 3 or random.random() < 0.2:
             for _ in range(2):
-                with self._progress:
-                    self._progress.wait()
+                self.rows_came.clear()
+                self.rows_came.wait()
+            self._in_a_row = 0
+            time.sleep(random.uniform(0, 0.05))
+        elif random.random() < 0.35:
+            time.sleep(random.uniform(0, 0.3))
+        else:
+            while (link := self._links[0]) is None or link.status.read().doing is Doing.STARTING:
+                time.sleep(0.005)
+            time.sleep(random.uniform(0, 0.04))
 
-    def _kill(self) -> None:
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                is_ours = process.environ().get("SOAK_WORKER") == self._name
-                if self.is_on and is_ours and process.ppid() != os.getpid():  # Not its warden.
-                    process.kill()
+
+def worker_processes() -> list[psutil.Process]:
+    """Each is the child of a warden."""
+    caller = psutil.Process()
+    wardens = caller.children()
+    return [process for process in caller.children(recursive=True) if process not in wardens]
 
 
-def soak(kills: int, steps: int, workers: int = 2, seconds: float = math.inf) -> str:
-    counts, progress, sizes = collections.Counter(), threading.Condition(), []
-
-    def count(message, *_):
-        headline = str(message).partition("\n")[0]
-        counts[next(name for words, name in MOMENTS.items() if re.search(words, headline))] += 1
-
-    replay_rules.LONGEST_REPLAY = 0.005  # So that many kills meet a checkpoint.
-    warnings.simplefilter("always")
-    warnings.showwarning = count
-    options = {"on_error": "replay", "worker_env": lambda worker: {"SOAK_WORKER": str(worker)}}
+@contextmanager
+def replaying(envs: list) -> Iterator[stepwell.Pool]:
     with (
+        stepwell.Pool(envs, seed=0, workers=1, on_error="replay", stall_after=None) as pool,
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield pool
+
+
+def megabytes(sizes: list[int]) -> str:
+    return ", ".join(f"{sizes[i] / 1e6:.1f}" for i in (len(sizes) // 10, len(sizes) // 2, -1))
+
+
+def many_kills(kills: int) -> list[list[str]]:
+    often = {"LONGEST_REPLAY": 0.005, "_WORK_PER_CHECKPOINT": 3}  # So that kills meet checkpoints.
+    sizes, caller, choices = [], psutil.Process(), np.random.default_rng(0)
+    with (
+        mock.patch.multiple(replay_rules, **often),
+        replaying([partial(SlowWander, *kind) for kind in KINDS]) as pool,
         stepwell.Pool(
-            factories(workers, 0.05), seed=0, workers=workers, stall_after=None, **options
-        ) as pool,
-        stepwell.Pool(factories(workers, 0.0), seed=0, backend="inline") as plain,
+            [partial(Wander, *kind) for kind in KINDS], seed=0, backend="inline"
+        ) as plain,
     ):
         pool.reset(), plain.reset()
-        pause = max(0.5, steps / kills * workers * 2e-4)
-        killers = [Killer(worker, progress, pause) for worker in range(workers)]
-        choices, started, step = np.random.default_rng(0), time.monotonic(), 0
-        while (counts.total() < kills or step < steps) and time.monotonic() < started + seconds:
-            actions, step = choices.integers(2, size=pool.num_envs), step + 1
+        killer, steps = Killer(pool), 0
+        killing = threading.Thread(target=killer.run, args=[kills], daemon=True)
+        killing.start()
+        while killing.is_alive():
+            actions = choices.integers(2, size=len(KINDS))
             seen, expected = pool.step(actions), plain.step(actions)
             for field in FIELDS:
                 assert getattr(seen, field).tobytes() == getattr(expected, field).tobytes(), field
-            with progress:
-                progress.notify_all()
-            if step % 2000 == 0:
-                sizes.append(psutil.Process().memory_info().rss / 1e6)
-        for killer in killers:
-            killer.is_on = False
-        sizes.append(psutil.Process().memory_info().rss / 1e6)
-    rows = [
-        ["seconds", f"{time.monotonic() - started:.0f}"],
-        ["steps of the longest episode", f"{step:,}"],
-        ["rows, all equal", f"{step * pool.num_envs:,}"],
-        ["kills", f"{counts.total():,}"],
-        *([name, f"{number:,}"] for name, number in sorted(counts.items())),
-        [
-            "caller's MB: first, middle, last",
-            ", ".join(f"{sizes[i]:.0f}" for i in (0, len(sizes) // 2, -1)),
-        ],
+            killer.rows_came.set()
+            steps += 1
+            sizes += [caller.memory_info().rss] * (killer.deaths.total() - len(sizes))
+    assert killer.deaths.total() == kills
+    return [
+        ["Kills", f"{kills:,}"],
+        *([f"... {moment}", f"{count:,}"] for moment, count in killer.deaths.most_common()),
+        ["Rows, all equal to those of a run with no fault", f"{steps * len(KINDS):,}"],
+        ["Caller's MB after a tenth, half and all of the kills", megabytes(sizes)],
     ]
-    return table(["Soak", "Count"], rows)
+
+
+def long_episode(steps: int) -> list[list[str]]:
+    """The worker is killed only at the end, so that its own growth would show."""
+    plain, actions = Wander(None, True), np.array([[0], [1]])
+    with replaying([partial(Wander, None, True)]) as pool:
+
+        def step() -> None:
+            action = random.getrandbits(1)
+            seen, (obs, reward, *_) = pool.step(actions[action]), plain.step(action)
+            assert (seen.obs.item(), seen.rewards.item()) == (obs.item(), reward)
+            assert seen.episode_lengths.item() == plain.t
+
+        pool.reset(seed=[0]), plain.reset(seed=0)
+        sizes = {process: [] for process in (psutil.Process(), *worker_processes())}
+        for _ in range(100):
+            for _ in range(steps // 100):
+                step()
+            for process, samples in sizes.items():
+                samples.append(process.memory_info().rss)
+        process.kill()
+        step()
+    caller, worker = map(megabytes, sizes.values())
+    return [
+        ["Steps of one episode, then a kill, all rows equal", f"{steps:,}"],
+        ["Caller's MB after a tenth, half and all of them", caller],
+        ["Worker's MB", worker],
+    ]
+
+
+def report(kills: int = 1000, steps: int = 1_000_000) -> str:
+    return table(['`on_error="replay"`', "Measured"], [*many_kills(kills), *long_episode(steps)])
 
 
 if __name__ == "__main__":
-    print(soak(*map(int, sys.argv[1:])))
+    print(report(*map(int, sys.argv[1:])))
