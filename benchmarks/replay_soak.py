@@ -1,6 +1,6 @@
 """Workers are killed at random under `on_error="replay"`, and each row is checked.
 
-`report()` takes about twelve minutes of one core, most of them to start workers.
+`report()` takes a few minutes of one core.
 `python -m benchmarks.replay_soak KILLS STEPS` is a run of another length. A row that differs ends
 it with a traceback.
 """
@@ -12,7 +12,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from unittest import mock
 
@@ -21,6 +21,7 @@ import numpy as np
 import psutil
 
 import stepwell
+from benchmarks.preloaded import preloaded_workers
 from benchmarks.tables import table
 from stepwell._pool import replay_rules
 from stepwell._transport.status import Doing
@@ -93,10 +94,10 @@ class Killer:
 
     def run(self, kills: int) -> None:
         while self.deaths.total() < kills:
-            self._bide()
             self._died.clear()
             while not (workers := worker_processes()):
                 time.sleep(0.01)
+            self._bide()
             workers[0].kill()
             self._died.wait()
 
@@ -108,19 +109,20 @@ class Killer:
                 self.rows_came.wait()
             self._in_a_row = 0
             time.sleep(random.uniform(0, 0.05))
-        elif random.random() < 0.35:
-            time.sleep(random.uniform(0, 0.3))
-        else:
-            while (link := self._links[0]) is None or link.status.read().doing is Doing.STARTING:
-                time.sleep(0.005)
-            time.sleep(random.uniform(0, 0.04))
+        elif random.random() < 0.85:  # Or else while the successor starts.
+            until = random.choice([{Doing.RESTORING, Doing.STEPPING}, {Doing.STEPPING}])
+            while (link := self._links[0]) is None or link.status.read().doing not in until:
+                time.sleep(0.003)
+            time.sleep(random.uniform(0, 0.01))
 
 
 def worker_processes() -> list[psutil.Process]:
-    """Each is the child of a warden."""
-    caller = psutil.Process()
-    wardens = caller.children()
-    return [process for process in caller.children(recursive=True) if process not in wardens]
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.name() == "stepwell-warden":
+                found += process.children()
+    return found
 
 
 @contextmanager
@@ -141,6 +143,7 @@ def many_kills(kills: int) -> list[list[str]]:
     sizes, caller, choices = [], psutil.Process(), np.random.default_rng(0)
     with (
         mock.patch.multiple(replay_rules, **often),
+        preloaded_workers(),
         replaying([partial(SlowWander, *kind) for kind in KINDS]) as pool,
         stepwell.Pool(
             [partial(Wander, *kind) for kind in KINDS], seed=0, backend="inline"
