@@ -173,7 +173,8 @@ static bool are_legal(const Request *request, Py_ssize_t leaf, Py_ssize_t place,
                        high = check->bounds[1];
         uint64_t signs = 0;
         for (npy_intp i = start; i < stop; i++) signs |= (values[i] - low) | (high - values[i]);
-        legal = !(signs >> 63) && check->bounds[0] <= check->bounds[1];
+        bool is_unbounded = check->bounds[0] == INT64_MIN && check->bounds[1] == INT64_MAX;
+        legal = is_unbounded || (!(signs >> 63) && check->bounds[0] <= check->bounds[1]);
     } else if (check->bounds) {
         for (npy_intp i = start; i < stop; i++) {
             const int64_t *pair = check->bounds + 2 * (i % size), value = DATA(int64_t, array)[i];
