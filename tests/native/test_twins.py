@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 import stepwell
 from stepwell._native import is_built
 from stepwell._transport.messages import Op
+from tests.support.processes import run_script
 
 pytestmark = pytest.mark.skipif(not is_built("stepwell._pool._hot_path"), reason="no extension")
 
@@ -269,7 +270,13 @@ class Steady(gymnasium.Env):
         return self.obs, self.infos[0]["x"], self.t == 3, False, self.infos[self.t % 2]
 
 
-def test_reference_counts_and_memory_stay_flat():
+def test_reference_counts_and_memory_stay_flat(tmp_path):
+    """In a process of its own: what other tests have left behind refers to NumPy's dtypes too."""
+    result = run_script(tmp_path, "from tests.native.test_twins import watch; watch()")
+    assert result.returncode == 0, result.stderr
+
+
+def watch():
     with stepwell.Pool(Steady, COUNT, backend="inline", on_error="restart") as pool:
         actions = gymnasium.vector.utils.batch_space(pool.action_space, COUNT).sample()
         refused, ids, seed = {**actions, "a": actions["a"] + 9}, np.arange(COUNT)[::-1], 10**6
@@ -296,6 +303,6 @@ def test_reference_counts_and_memory_stay_flat():
             counts, sizes = zip(*(measure(60) for _ in range(6)), strict=True)
         finally:
             tracemalloc.stop()
-    assert counts[-1] == counts[0]
+    assert counts[-1] == counts[0], counts
     # Caches grow now and then. A leak would add at least one small object in every round.
-    assert np.diff(sizes).min() < 60 * 16
+    assert np.diff(sizes).min() < 60 * 16, sizes
