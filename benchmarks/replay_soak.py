@@ -6,13 +6,15 @@ it with a traceback.
 """
 
 import collections
+import os
 import random
+import signal
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
@@ -28,7 +30,7 @@ from stepwell._transport.status import Doing
 
 FIELDS = "obs", "step_obs", "rewards", "done", "interrupted", "episode_returns", "episode_lengths"
 # Episode lengths, and whether the env can be copied.
-KINDS = [(None, True), (50, True), (None, True), (70, False)]
+KINDS = [(None, True), (5, True), (7, False)]
 IN_STEP, IN_REPLAY = "in a step", "in a replayed step"
 IN_START = "while a successor starts and restores"
 MOMENTS = {
@@ -79,7 +81,8 @@ class Killer:
     def __init__(self, pool: stepwell.Pool) -> None:
         self.deaths: collections.Counter[str] = collections.Counter()
         self.rows_came, self._died = threading.Event(), threading.Event()
-        self._links = pool._driver.supervisor.links
+        supervisor = pool._driver.supervisor
+        self._links, self._critical = supervisor.links, supervisor.critical
         self._latest, self._in_a_row = "", 0
         # A warning does not tell a replayed step from a new one, so this listens further in.
         dispatch = pool._driver._dispatch
@@ -95,34 +98,26 @@ class Killer:
     def run(self, kills: int) -> None:
         while self.deaths.total() < kills:
             self._died.clear()
-            while not (workers := worker_processes()):
-                time.sleep(0.01)
             self._bide()
-            workers[0].kill()
-            self._died.wait()
+            while not self._died.is_set():  # A new warden may have yet to say who its worker is.
+                with self._critical:
+                    if not self._died.is_set() and (link := self._links[0]):
+                        link._process._process.send_signal(signal.SIGKILL)
+                self._died.wait(0.05)
 
     def _bide(self) -> None:
         self._in_a_row += 1
         if self._latest in ("", IN_STEP) or self._in_a_row > 3 or random.random() < 0.2:
-            for _ in range(2):
+            for _ in range(random.randint(2, 30)):
                 self.rows_came.clear()
                 self.rows_came.wait()
             self._in_a_row = 0
-            time.sleep(random.uniform(0, 0.05))
+            time.sleep(random.uniform(0, 0.01))
         elif random.random() < 0.85:  # Or else while the successor starts.
             until = random.choice([{Doing.RESTORING, Doing.STEPPING}, {Doing.STEPPING}])
             while (link := self._links[0]) is None or link.status.read().doing not in until:
                 time.sleep(0.003)
             time.sleep(random.uniform(0, 0.01))
-
-
-def worker_processes() -> list[psutil.Process]:
-    found = []
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            if process.name() == "stepwell-warden":
-                found += process.children()
-    return found
 
 
 @contextmanager
@@ -182,7 +177,8 @@ def long_episode(steps: int) -> list[list[str]]:
             assert seen.episode_lengths.item() == plain.t
 
         pool.reset(seed=[0]), plain.reset(seed=0)
-        sizes = {process: [] for process in (psutil.Process(), *worker_processes())}
+        (pid,) = pool.call(lambda env: os.getpid())
+        sizes = {psutil.Process(): [], psutil.Process(pid): []}
         for _ in range(100):
             for _ in range(steps // 100):
                 step()
