@@ -3,6 +3,7 @@
 import json
 import math
 import struct
+import sys
 import zlib
 from collections.abc import Mapping
 from functools import lru_cache
@@ -14,6 +15,7 @@ from stepwell._errors import UsageError
 
 FORMAT = 1
 BYTES = bytes | bytearray | memoryview
+PYTHON = "{}.{}".format(*sys.version_info)
 
 _MAGIC = b"stepwell snapshot"
 _ENVELOPE = struct.Struct(f"<{len(_MAGIC)}sIH")  # The checksum covers all that follows it.
@@ -66,6 +68,15 @@ class Snapshot(NamedTuple):
                 f"the snapshot is of another env: {self.identity}. Env {env_id} is {identity}. "
                 "Make the pool with the same env, wrappers and options."
             )
+
+
+def check_python(needed: str | None) -> None:
+    """Bytecode of another version would crash the interpreter."""
+    if needed not in (None, PYTHON):
+        raise UsageError(
+            f"the snapshot holds a lambda or other code that only Python {needed} can run, "
+            f"and this is {PYTHON}."
+        )
 
 
 def pack(parts: Mapping[str, Any]) -> bytes:

@@ -10,7 +10,7 @@ import pytest
 import stepwell
 from stepwell.compat.gymnasium import VectorEnv
 from tests.agents.games import Pair
-from tests.journal.envs import BehindHandle, Clock, Drift, marks, play, rows
+from tests.journal.envs import BehindHandle, Clock, Drift, Handle, marks, play, rows
 from tests.support.envs import Counter, throw
 
 inline = partial(stepwell.Pool, backend="inline")
@@ -158,6 +158,16 @@ def test_an_error_can_be_seen_again(tmp_path, env):
         with pytest.raises(stepwell.EnvError, match="KeyError") as again:
             new.step([error.action])
         assert (again.value.snapshot, again.value.action) == (None, None)
+
+
+def test_a_request_that_cannot_be_pickled_hides_no_error(tmp_path):
+    with inline(partial(BehindHandle, throw, 1, marks(tmp_path, 1)), 1, journal=True) as pool:
+        pool.reset(options={"handle": Handle()})
+        with pytest.raises(stepwell.UsageError, match="cannot pickle a Handle"):
+            pool.snapshot()
+        with pytest.raises(stepwell.EnvError, match="KeyError") as caught:
+            pool.step([1])
+        assert (caught.value.snapshot, caught.value.action) == (None, 1)
 
 
 @pytest.mark.parametrize("mode", list(gymnasium.vector.AutoresetMode))

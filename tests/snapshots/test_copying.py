@@ -245,10 +245,22 @@ def test_code_of_another_python_is_refused(monkeypatch):
     with inline(envs.Closure) as closure, inline(Walk) as plain:
         closure.reset(), plain.reset()
         saved = closure.snapshot(), plain.snapshot()
-        monkeypatch.setattr("stepwell._engines.copying.copier._PYTHON", "3.99")
+        monkeypatch.setattr("stepwell._snapshots.PYTHON", "3.99")
         plain.restore(saved[1])
         with pytest.raises(stepwell.Error, match=r"this is 3\.99"):
             closure.restore(saved[0])
+
+
+def test_a_recipe_with_code_of_another_python_is_refused(monkeypatch):
+    with inline(envs.WithFile, 2, journal=True) as pool:
+        pool.reset()
+        pool.set_attr("length", [3, 3])
+        pool.call(lambda env: None, ids=[1])
+        plain, with_code = pool.snapshot()
+        monkeypatch.setattr("stepwell._snapshots.PYTHON", "3.99")
+        pool.restore(plain)
+        with pytest.raises(stepwell.UsageError, match=r"this is 3\.99"):
+            pool.restore(with_code)
 
 
 def test_how_an_env_is_shown_is_up_to_its_pool():

@@ -6,6 +6,7 @@ rewards of the steps that followed.
 
 import json
 import math
+import pkgutil
 import re
 import struct
 import zlib
@@ -28,6 +29,7 @@ CASES = {
     "old_gym": (envs.OldStyle, {}, [0]),
     "kernel": (DRIFT, {"env_kwargs": {"compiled": False}}, [1]),
     "recipe": (envs.WithFile, {"journal": True}, [1]),
+    "recipe_with_calls": (envs.WithFile, {"journal": True}, [1]),
     "world": (world_of(Nim), {}, ([[0, 0]],)),
 }
 
@@ -53,6 +55,26 @@ def test_the_names_that_pickles_use_stay():
         *("kaggle football agent", "kaggle overhear", "kaggle record", "kaggle referee"),
         *("kaggle rps agent", "surface"),
     }
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_pool.calls:call_function",
+        "_pool.calls:call_method",
+        "_pool.calls:set_attribute",
+        "_pool.envs:_call_by_name",
+        "_sources.kaggle_env:_random_actions",
+        "_transport.pickling:_fill_class",
+        "_transport.pickling:_fill_function",
+        "_transport.pickling:_make_code",
+        "compat._sb3_calls:run_method",
+        "compat._sb3_calls:set_on_outermost",
+    ],
+)
+def test_the_functions_that_requests_and_infos_name_stay_where_they_are(name):
+    """Those are stored as they travelled. A function that moves must leave its old name behind."""
+    assert callable(pkgutil.resolve_name(f"stepwell.{name}"))
 
 
 def read_parts(blob):

@@ -67,7 +67,7 @@ def warn_of_near_names(name: str, guesses: list[str]) -> None:
         warn(f"set_attr has added {name!r}, which the env did not have. {guess}")
 
 
-# What the calls do to an env. These run in the worker.
+# What the calls do to an env. These run in the worker, and stored recipes name them.
 
 
 class Reading(partial[Any]):

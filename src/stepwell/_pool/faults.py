@@ -9,7 +9,7 @@ from stepwell._transport.messages import Failure
 from stepwell._transport.status import WHOLE_BLOCK, Activity, Doing
 
 OnError = Literal["raise", "restart", "replay"]
-Scene = Callable[[], tuple[bytes, Any]]  # Gives the snapshot and the action of an `EnvError`.
+Scene = Callable[[], tuple[bytes | None, Any]]  # Gives an `EnvError`'s snapshot and action.
 
 _MOST_DETAILS = 3
 _MOST_HEADLINES = 20

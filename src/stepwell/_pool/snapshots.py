@@ -11,11 +11,12 @@ from stepwell._errors import UsageError
 from stepwell._pool.calls import PendingCall, open_result
 from stepwell._pool.faults import compose_error
 from stepwell._pool.rows import Rows, Scope
-from stepwell._snapshots import BYTES, Snapshot, Uncopyable
+from stepwell._signals import pass_on_if_from_handler
+from stepwell._snapshots import BYTES, PYTHON, Snapshot, Uncopyable, check_python
 from stepwell._transport.board import Board, BoardRow, Shown
 from stepwell._transport.history import Extra, History, Results, Saved, action_columns, entry_dtype
 from stepwell._transport.messages import Failure
-from stepwell._transport.pickling import Sealed
+from stepwell._transport.pickling import Sealed, holds_code
 from stepwell._transport.records import as_pickle
 from stepwell._transport.spaces import Array
 
@@ -52,7 +53,9 @@ class Codec:
             parts |= {f"requests.{name}": history.entries[name].copy() for name in self._fields}
         for place, (attached, seed) in history.extras.items():
             if attached is not None:
-                parts[f"attached.{place}"] = attached.pickled()
+                parts[f"attached.{place}"] = pickled = _pickle_of(attached)
+                if holds_code(pickled):
+                    parts["python"] = PYTHON
             if seed is not None:
                 parts[f"seed.{place}"] = seed
         is_copy = history.state is not None and not len(history.entries)
@@ -60,12 +63,15 @@ class Codec:
 
     def scene(
         self, row: int, saved: Saved, entry: Array, objects: Sealed[Any] | None
-    ) -> tuple[bytes, Any]:
+    ) -> tuple[bytes | None, Any]:
         """The snapshot from before a step, and that step's action as the env got it."""
         fixed = (column[0].copy() for column in action_columns(entry))
         pickled, layout = iter(objects.open() if objects else ()), self._actions
         leaves = [next(pickled if leaf.pickled else fixed) for leaf in layout.leaves]
-        return self.encode(row, saved), layout.join(leaves)
+        try:
+            return self.encode(row, saved), layout.join(leaves)
+        except UsageError:  # The env's own error matters more.
+            return None, layout.join(leaves)
 
     def decode_all(self, snapshots: Snapshots, rows: Rows) -> list[Sealed[Saved]]:
         """One for each of `rows`, or a `UsageError`."""
@@ -115,6 +121,7 @@ class Codec:
     def _history(self, parts: Mapping[str, Any]) -> History:
         if "requests.kind" not in parts:
             return History(parts.get("state"), self.no_entries)
+        check_python(parts.get("python"))
         entries = np.zeros(len(parts["requests.kind"]), self.no_entries.dtype)
         for name in self._fields:
             entries[name] = parts[f"requests.{name}"].reshape(entries[name].shape)
@@ -126,6 +133,18 @@ class Codec:
                 sealed = None if attached is None else Sealed.of_pickle(attached)
                 extras[int(place)] = Extra(sealed, parts.get(f"seed.{place}"))
         return History(parts.get("state"), entries, extras)
+
+
+def _pickle_of(attached: Sealed[Any]) -> bytes:
+    """For envs in this process, a request did not have to be pickled."""
+    try:
+        return attached.pickled()
+    except Exception as error:
+        pass_on_if_from_handler(error)
+        raise UsageError(
+            "the env's snapshot is a recipe, which holds its calls and the options of its resets, "
+            f"and one of those cannot be pickled ({error}). Make such objects inside the env."
+        ) from error
 
 
 @dataclass

@@ -67,6 +67,10 @@ def _make_code(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:
     return make(*arguments).replace(co_filename=filename)
 
 
+def holds_code(pickled: bytes) -> bool:
+    return _make_code.__name__.encode() in pickled
+
+
 def dump_by_value(value: Any, pickler: type[ValuePickler] = ValuePickler) -> bytes:
     """Pickle anything that can be: lambdas, closures and the classes of the main script too."""
     file = io.BytesIO()

@@ -102,7 +102,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
 
     def has_attr(self, attr_name: str) -> bool:
         """Whether every env has the attribute. Its value stays in the worker."""
-        function = partial(_sb3_calls.has_attribute, attr_name)
+        function = Reading(_sb3_calls.has_attribute, attr_name)
         return all(self._apply(function, None, f"has_attr({attr_name!r})"))
 
     def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
@@ -124,7 +124,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
 
     def env_is_wrapped(self, wrapper_class: type, indices: _Indices = None) -> list[bool]:
         """Whether each env has a wrapper of this class or of a subclass."""
-        function = partial(_sb3_calls.is_wrapped, _sb3_calls.class_name(wrapper_class))
+        function = Reading(_sb3_calls.is_wrapped, _sb3_calls.class_name(wrapper_class))
         return self._apply(function, indices, "env_is_wrapped()")
 
     def _apply(

@@ -4,7 +4,6 @@ The env and its wrappers, its "layers", stay the objects that they are: only the
 pickled and replaced. So they keep their windows, and their code is that of the running program.
 """
 
-import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
@@ -18,16 +17,14 @@ from stepwell._engines.copying import emulators, renderers
 from stepwell._engines.copying.contents import contents, remembers
 from stepwell._engines.copying.own_code import Code, code_behind, is_ours, library_of
 from stepwell._engines.copying.pickles import StatePickler, StateUnpickler
-from stepwell._errors import UsageError
 from stepwell._signals import pass_on_if_from_handler
-from stepwell._snapshots import Uncopyable
+from stepwell._snapshots import PYTHON, Uncopyable, check_python
 
 # How the env was made and how it is shown are up to the pool that it is in.
 _NOT_STATE = frozenset(
     {"render_mode", "spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
 )
 _WRAPPED = ("env", "aec_env", "_env", "_environment", "_real")
-_PYTHON = "{}.{}".format(*sys.version_info)
 _DEEPEST = 8  # Of the attributes that an error follows.
 
 
@@ -107,15 +104,11 @@ class Copier:
             pass_on_if_from_handler(error)
             roots = [(_name_of(kept[place]), state) for place, state in reversed(states.items())]
             raise _blame([*roots, (_name_of(env), env)], error, pickler) from None
-        return {"pickle": blob, "python": _PYTHON if writer.has_code else None}
+        return {"pickle": blob, "python": PYTHON if writer.has_code else None}
 
     def load(self, saved: Mapping[str, Any]) -> Any:
         """Return the env, which is a new object only if its class pickles itself."""
-        if saved["python"] not in (None, _PYTHON):
-            raise UsageError(
-                f"the snapshot holds a lambda or other code that only Python {saved['python']} "
-                f"can run, and this is {_PYTHON}."
-            )
+        check_python(saved["python"])
         reader = StateUnpickler(saved["pickle"], self._layers, self._code)
         env, states, names = reader.load()
         for place, state in states.items():
