@@ -43,20 +43,24 @@ class Snapshot(NamedTuple):
         return _ENVELOPE.pack(_MAGIC, checksum, FORMAT) + content
 
     @classmethod
-    def from_bytes(cls, blob: object, what: str = "the snapshot") -> "Snapshot":
+    def from_bytes(cls, blob: object) -> "Snapshot":
         if not isinstance(blob, BYTES):
-            raise UsageError(f"{what} must be bytes that snapshot() returned, not {blob!r:.60}.")
+            raise UsageError(
+                f"the snapshot must be bytes that snapshot() returned, not {blob!r:.60}."
+            )
         blob = bytes(blob)
         if not blob or not _MAGIC.startswith(blob[: len(_MAGIC)]):
-            raise UsageError(f"{what} is not from snapshot(): it starts with {blob[:20]!r}.")
+            raise UsageError(f"the snapshot is not from snapshot(): it starts with {blob[:20]!r}.")
         whole = memoryview(blob)
         is_long_enough = len(blob) >= _ENVELOPE.size
         _, checksum, number = _ENVELOPE.unpack_from(blob) if is_long_enough else (None, None, 0)
         if checksum != zlib.crc32(whole[_CHECKED_FROM:]):
-            raise UsageError(f"{what} is damaged: it was cut short or altered. Use an earlier one.")
+            raise UsageError(
+                "the snapshot is damaged: it was cut short or altered. Use an earlier one."
+            )
         if number > FORMAT:
             raise UsageError(
-                f"{what} has format {number}, and this release reads up to {FORMAT}. "
+                f"the snapshot has format {number}, and this release reads up to {FORMAT}. "
                 "Upgrade stepwell."
             )
         parts = unpack(whole[_ENVELOPE.size :])

@@ -7,7 +7,7 @@
 #include "native/take.h"
 #include "native/wait.h"
 
-/* All three in one call, which spares a step of eight small envs a twelfth of its time. */
+/* All three in one call. Python between them would run with caches that a worker has emptied. */
 static PyObject *exchange(PyObject *object, PyObject *const *args, Py_ssize_t count) {
     HotPath *self = (HotPath *)object;
     int64_t news = int_at(self->waiters, names.news);

@@ -196,9 +196,6 @@ class View(Envs):
         saved = self._driver.codec.decode_all(snapshots, self._scope.select(ids))
         return self._reset_arguments(ids, seed, None)[0], saved
 
-    def _async_restore(self, snapshots: Snapshots, ids: Ids | None, seed: Seed) -> None:
-        self._submit(ids, Op.RESTORE, None, None, *self._restore_arguments(snapshots, ids, seed))
-
     def _post_snapshot(self, ids: Ids | None) -> PendingSnapshots:
         return self._driver.post_snapshots(self._scope, self._scope.select(ids))
 
