@@ -81,7 +81,10 @@ class Checkup:
         else:
             yield Finding("neighbours", "skipped", "This needs episodes that a seed reproduces.")
         yield self._check_snapshot(pool, len(episodes[0]) // 2, drawn)
-        yield from self._check_memory_and_cost(pool)
+        # In a new worker: the memory that a snapshot has freed would take up a leak unseen.
+        with self._pool(1) as fresh:
+            self._play(fresh, 1)
+            yield from self._check_memory_and_cost(fresh)
 
     def _pool(self, num_envs: int, **options: Any) -> Pool:
         limits: dict[str, Any] = {
