@@ -242,4 +242,11 @@ def newest(session: nox.Session) -> None:
 def free_threaded(session: nox.Session) -> None:
     """An interpreter with no GIL, for `python -m benchmarks threads`."""
     install(session, "-e", ".", "psutil")
-    session.run("python", "-m", "benchmarks", "threads", *session.posargs)
+    session.run(*session.posargs or ["python", "-m", "benchmarks", "threads"])
+
+
+@nox.session(venv_backend="micromamba", python="3.12", default=False)
+def engines(session: nox.Session) -> None:
+    """A Python that EnvPool's newest releases support, for `python -m benchmarks engines`."""
+    install(session, "-e", ".[fast,mujoco,atari]", "envpool")
+    session.run(*session.posargs or ["python", "-m", "benchmarks", "engines"])

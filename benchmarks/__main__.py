@@ -1,12 +1,12 @@
 """`python -m benchmarks SUITE...` prints each suite's table; `--publish` puts it in the docs too.
 
-A suite is a module here with a function `report()` that returns Markdown.
+A suite is a module here with a function `report()` that returns Markdown, or `Figure`s.
 """
 
 import argparse
 import importlib
 
-from benchmarks.tables import publish
+from benchmarks.tables import markdown, publish
 
 
 def main() -> None:
@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("--publish", action="store_true", help="also rewrite the tables in docs/")
     arguments = parser.parse_args()
     for suite in arguments.suites:
-        report = importlib.import_module(f"benchmarks.{suite}").report()
+        report = markdown(suite, importlib.import_module(f"benchmarks.{suite}").report())
         print(report, end="\n\n", flush=True)
         if arguments.publish:
             publish(suite, report)

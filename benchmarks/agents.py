@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 
 import stepwell
-from benchmarks.tables import table
+from benchmarks.tables import Figure, beside
 from stepwell._bench.contenders import ceiling_contender, random_actions
 from stepwell._bench.race import Lap, lap_of, race
 from stepwell._platform import usable_cores
@@ -32,7 +32,7 @@ class Bare(gymnasium.Env):
 
     def __init__(self, make: Callable[[], Any]) -> None:
         self.world = make()
-        game = as_game(self.world)
+        game = as_game(self.world, None)
         draws = {agent: random_actions(game.action_space(agent)) for agent in game.agents()}
         self.actions = itertools.cycle(
             [{agent: next(own) for agent, own in draws.items()} for _ in range(251)]
@@ -91,22 +91,17 @@ def supersuit_contender(worlds: int, processes: int) -> Iterator[Lap]:
         yield lap_of(advance)
 
 
-def report() -> str:
-    rows = []
-    for name, make, worlds in (
-        ("AI Economist, two seats on two threads", make_economy, 8),
-        ("MPE simple_spread, one seat", make_spread, 32),
-    ):
-        # SuperSuit forks, so it starts before there are threads or pipes to inherit.
-        counts = (usable_cores(), 0) if make is make_spread else ()
-        peers = {f"SuperSuit {count}": supersuit_contender(worlds, count) for count in counts}
-        ours = {
-            "seats": seats_contender(make, worlds),
-            "ceiling": ceiling_contender(partial(Bare, make), worlds),
-        }
-        rates = race(peers | ours, rounds=15, seconds=0.25 if peers else 0.5)
-        best = max((rates[peer] for peer in peers), key=lambda rate: rate.median, default="")
-        share = rates["seats"].ratio_to(rates["ceiling"])
-        rows.append([name, worlds, rates["seats"], best, rates["ceiling"], f"{share:.0%}"])
-    header = ["World steps/s", "Worlds", "stepwell", "SuperSuit", "Ceiling", "Of ceiling"]
-    return table(header, rows)
+def report() -> list[Figure]:
+    # SuperSuit forks, so it starts before there are threads or pipes to inherit.
+    contenders = {count: supersuit_contender(32, count) for count in (usable_cores(), 0)}
+    contenders["seats"] = seats_contender(make_spread, 32)
+    *peers, spread = race(contenders, rounds=15, seconds=0.2).values()
+    contenders = {
+        "seats": seats_contender(make_economy, 8),
+        "ceiling": ceiling_contender(partial(Bare, make_economy), 8),
+    }
+    economy, ceiling = race(contenders, rounds=15, seconds=0.5).values()
+    return [
+        beside("AI Economist x 8, two seats on two threads", economy, "The ceiling", ceiling),
+        beside("MPE's simple_spread x 32", spread, "SuperSuit", max(peers, key=lambda r: r.median)),
+    ]

@@ -16,16 +16,16 @@ PANELS = [
     ("Python Pong x 16", "pool", "Pong, wrapped x 16", GYMNASIUM),
     (
         "Compiled CartPole x 1,024",
-        "kernels",
+        "engines",
         "CartPole x 1,024",
-        {"EnvPool": "EnvPool", "Gymnasium's NumPy": "Gymnasium, NumPy"},
+        {"EnvPool": "EnvPool", "Its own vector env": "Gymnasium, NumPy"},
     ),
     ("Compiled HalfCheetah x 32", "engines", "HalfCheetah x 32", {"EnvPool": "EnvPool"}),
     (
         "Compiled Pong x 16",
         "engines",
         "Pong x 16",
-        {"EnvPool": "EnvPool", "ALE's vector env": "ALE's vector env"},
+        {"EnvPool": "EnvPool", "Its own vector env": "ALE's vector env"},
     ),
 ]
 

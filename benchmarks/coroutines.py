@@ -12,7 +12,7 @@ from time import perf_counter
 import gymnasium
 
 import stepwell
-from benchmarks.tables import table
+from benchmarks.tables import Figure, beside
 from stepwell._bench.race import abbreviate, race
 
 ENVS, COROUTINES, THINKING, SECONDS = 256, 1000, 0.05, 4.0
@@ -102,7 +102,8 @@ def beside_a_slow_policy(pool, play):
     end = perf_counter() + SECONDS
     asyncio.run(for_a_while(SECONDS, stopwatch.watch(), play(pool, policy, COROUTINES)))
     share = sum(thoughts) / (ENVS * SECONDS)
-    return abbreviate(len(thoughts) / SECONDS), f"{share:.0%}", f"{stopwatch.longest * 1e3:.0f} ms"
+    ours = f"{abbreviate(len(thoughts) / SECONDS)}; {stopwatch.longest * 1e3:.0f} ms"
+    return ours, "The most possible", abbreviate(ENVS / THINKING), f"{share:.2f}"
 
 
 @contextmanager
@@ -123,7 +124,7 @@ def at_full_speed(play):
         yield lap
 
 
-def report() -> str:
+def report() -> list[Figure]:
     # Named here, so that it is imported neither in the loop nor by the workers.
     ours = {"`acquire`": with_acquire, "`acollect`": partial(with_acollect, stepwell.acollect)}
     with stepwell.Pool(Trivial, ENVS) as pool:
@@ -132,15 +133,12 @@ def report() -> str:
         "`to_thread` over `env(i)`": with_threads,
         "The same, a thread per env": partial(with_threads, threads=QUICK_ENVS),
     }
-    rates = race({name: at_full_speed(play) for name, play in (ours | peers).items()})
+    plays = {"`acquire`": with_acquire, **peers}
+    rates = race({name: at_full_speed(play) for name, play in plays.items()})
     best = max((rates[name] for name in peers), key=lambda rate: rate.median)
-    return table(
-        [
-            "", "Slow policy: steps/s", "Of the most", "Loop held, at most",
-            "Instant policy: steps/s", "To the better peer",
-        ],
-        (
-            [name, *slow.get(name, [""] * 3), rate, f"{rate.ratio_to(best):.1f}"]
-            for name, rate in rates.items()
-        ),
-    )  # fmt: skip
+    job = f"{ENVS} envs, a policy that awaits 50 ms; the longest hold of the loop"
+    quick = f"`acquire`, {QUICK_ENVS} envs, an instant policy"
+    return [
+        *(Figure(f"{name}, {job}", *cells) for name, cells in slow.items()),
+        beside(quick, rates["`acquire`"], "`to_thread` over `env(i)`", best),
+    ]

@@ -1,47 +1,46 @@
-"""The MuJoCo and Atari engines, beside EnvPool's and ALE's vector env."""
+"""The compiled engines, beside EnvPool and the vector envs of Gymnasium and ALE."""
 
 import warnings
-from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 
+import gymnasium
 from ale_py.vector_env import AtariVectorEnv
 
-from benchmarks.peers import rates_of, ratio
+from benchmarks.peers import rates_of
 from benchmarks.tables import table
 from stepwell._bench.contenders import vector_contender
 from stepwell._engines.mujoco.tasks import TASKS
 from stepwell.compat import envpool
 
-WORKLOADS = [("HalfCheetah-v5", 8), *((task, 32) for task in TASKS), ("Pong-v5", 16)]
-HEADER = ["Workload", "stepwell", "EnvPool", "ALE's vector env", "÷ EnvPool", "Async ÷ EnvPool"]
-HEADER += ["Adapter ÷ stepwell"]
+WORKLOADS = [("CartPole-v1", count) for count in (8, 64, 1024, 8192)]
+WORKLOADS += [("HalfCheetah-v5", 8), *((task, 32) for task in TASKS), ("Pong-v5", 16)]
+HEADER = ["Workload", "stepwell", "EnvPool", "Its own vector env", "÷ EnvPool", "÷ its own"]
+HEADER += ["Async use ÷ EnvPool", "Adapter ÷ stepwell"]
 
 
 def measure(task: str, count: int) -> list[object]:
     warnings.filterwarnings("ignore", ".*seeds are fixed")
     makers = {"adapter": partial(envpool.make_gymnasium, task, num_envs=count)}
-    if task == "Pong-v5":
-        makers["ALE"] = partial(AtariVectorEnv, "pong", count, reward_clipping=False)
+    if task == "CartPole-v1":
+        makers["own"] = partial(gymnasium.make_vec, task, count, "vector_entry_point")
+    elif task == "Pong-v5":
+        makers["own"] = partial(AtariVectorEnv, "pong", count, reward_clipping=False)
+    seconds = {"CartPole-v1": 0.04, "Pong-v5": 0.2}.get(task, 0.08)
     contenders = {name: vector_contender(make) for name, make in makers.items()}
-    rates = rates_of(task, count, contenders, seconds=0.1 if task in TASKS else 0.2)
-    ours, theirs, ale = rates["lockstep"], rates["EnvPool"], rates.get("ALE")
+    rates = rates_of(task, count, contenders, seconds=seconds)
+    pairs = [("lockstep", "EnvPool"), ("lockstep", "own"), ("async", "EnvPool")]
     return [
-        f"{task.removesuffix('-v5')} x {count}",
-        ours,
-        theirs,
-        f"{ale} (stepwell ÷ it: {ratio(ours, ale)})" if ale else "",
-        ratio(ours, theirs),
-        ratio(rates["async"], theirs),
-        ratio(rates["adapter"], ours),
+        f"{task.partition('-')[0]} x {count:,}",
+        *(rates.get(name, "") for name in ("lockstep", "EnvPool", "own")),
+        *(
+            f"{rates[ours].ratio_to(rates[theirs]):.2f}" if theirs in rates else ""
+            for ours, theirs in [*pairs, ("adapter", "lockstep")]
+        ),
     ]
 
 
-def describe(rows: Sequence[Sequence[object]]) -> str:
+def report() -> str:
     libraries = ("envpool", "mujoco", "ale-py", "gymnasium", "numba")
     versions = ", ".join(f"{name} {version(name)}" for name in libraries)
-    return f"{table(HEADER, rows)}\n\nWith {versions}."
-
-
-def report() -> str:
-    return describe([measure(*workload) for workload in WORKLOADS])
+    return f"{table(HEADER, [measure(*each) for each in WORKLOADS])}\n\nWith {versions}."

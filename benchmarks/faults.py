@@ -15,7 +15,7 @@ import psutil
 
 import stepwell
 from benchmarks.tables import table
-from benchmarks.thirty_faults import ENDS_BY_SIGKILL, NEEDS_IDS, SCENARIOS, Env, kill_self
+from benchmarks.thirty_faults import ENDS_BY_SIGKILL, NEEDS_IDS, NO_ERROR, SCENARIOS, Env, kill_self
 
 WATCHDOG_SECONDS = 20
 POOLS = "Stepwell", "AsyncVectorEnv"
@@ -42,6 +42,8 @@ def play(pool: str, name: str) -> str:
         time.sleep(0.02)
     for pid in left:
         os.kill(pid, signal.SIGKILL)
+    if code == NO_ERROR:
+        return "lets it through"
     if code != (-signal.SIGKILL if name in ENDS_BY_SIGKILL else 0):
         return "fails"
     return "leaves workers" if left else "passes"

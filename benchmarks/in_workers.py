@@ -1,6 +1,6 @@
 """`evaluate` with the policy in the workers, against independent processes and against the caller.
 
-Halite and Ray need environments of their own: see `in_workers_halite` and `in_workers_ray`.
+Halite and Ray need environments of their own: see `in_workers_halite` and `ray`.
 """
 
 import multiprocessing
@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 
 import stepwell
-from benchmarks.tables import table
+from benchmarks.tables import Figure, beside
 from stepwell._bench.contenders import think
 from stepwell._bench.race import race
 from stepwell._platform import usable_cores
@@ -23,7 +23,6 @@ WEIGHTS = [
     np.random.default_rng(0).normal(size=shape) / 8 for shape in [(17, 64), (64, 64), (64, 6)]
 ]
 GENERATOR = np.random.default_rng(0)
-HEADER = ["`evaluate`", "Steps/s, `in_workers=True`", "Against", "Steps/s", "Ratio"]
 
 
 def network(obs):
@@ -90,28 +89,26 @@ def cheetahs_in_workers(steps=CHEETAH_STEPS, **options):
 
 
 def compare(job, ours, peer, theirs, rounds=5):
-    """A row of the table. The ratio is the median of those of each round."""
     mine, other = race({"ours": ours, peer: theirs}, rounds=rounds).values()
-    return [job, mine, peer, other, f"{np.median(np.divide(mine.laps, other.laps)):.2f}"]
+    return beside(job, mine, peer, other)
 
 
-def report() -> str:
+def report() -> list[Figure]:
     def cartpoles(in_workers):
         pool = stepwell.Pool("CartPole-v1", 64)
         return evaluations(pool, slow_thinker, episodes=512, seed=0, in_workers=in_workers)
 
-    rows = [
+    return [
         compare(
-            f"{CHEETAH} x {NUM_CHEETAHS}, a NumPy network of 64 x 64",
+            f"`evaluate`, HalfCheetah x {NUM_CHEETAHS}, a small NumPy network",
             cheetahs_in_workers(),
             "Independent processes",
             processes(play_bare_cheetahs),
         ),
         compare(
-            "CartPole-v1 x 64, a policy of 200 µs a row",
+            "`evaluate`, CartPole x 64, a policy of 200 µs a row",
             cartpoles(True),
             "The policy in the caller",
             cartpoles(False),
         ),
     ]
-    return table(HEADER, rows)

@@ -4,8 +4,8 @@ from functools import cache
 
 import stepwell
 from benchmarks.collector_block import make_trainer
-from benchmarks.in_workers import HEADER, compare, evaluations, processes
-from benchmarks.tables import table
+from benchmarks.in_workers import compare, evaluations, processes
+from benchmarks.tables import Figure
 from stepwell._platform import usable_cores
 
 # A step costs more with each ship, so all four players are the bot and every lap is the same game.
@@ -35,7 +35,7 @@ def play_bare():
     return steps
 
 
-def report() -> str:
+def report() -> list[Figure]:
     cores = usable_cores()
     ours = evaluations(
         stepwell.Pool(
@@ -47,5 +47,5 @@ def report() -> str:
         episodes=cores,
         in_workers=True,
     )
-    job = f"Halite x {cores}, a scripted bot"
-    return table(HEADER, [compare(job, ours, "Independent processes", processes(play_bare), 7)])
+    job = f"`evaluate`, Halite x {cores}, a scripted bot"
+    return [compare(job, ours, "Independent processes", processes(play_bare), 7)]

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 import numpy as np
 
 import stepwell
-from benchmarks.tables import table
-from stepwell._bench.race import Lap, lap_of, race
+from benchmarks.tables import Figure
+from stepwell._bench.race import Lap, abbreviate, lap_of, race
 
 
 def actions_for(pool: stepwell.Pool) -> np.ndarray:
@@ -28,34 +28,31 @@ def lockstep(env: str, num_envs: int, on_error: str) -> Iterator[Lap]:
         yield lap_of(lambda: len(pool.step(actions)))
 
 
-def cost(env: str, num_envs: int, seconds: float) -> list[str]:
+def cost(env: str, num_envs: int, seconds: float) -> Figure:
     """By the mean of all laps, since most have no checkpoint in them."""
     contenders = {name: lockstep(env, num_envs, name) for name in ("raise", "replay")}
     rates = race(contenders, rounds=round(seconds / 0.1), seconds=0.05)
-    ratio = np.mean(rates["replay"].laps) / np.mean(rates["raise"].laps)
-    return [
-        f"Steps per second with the journal, {num_envs} x {env}",
-        f"{ratio:.2f} of those without",
-    ]
+    without, ours = (np.mean(rate.laps) for rate in rates.values())
+    job = f"With the journal, {env.partition('-')[0]} x {num_envs}"
+    return Figure(job, abbreviate(ours), "Without", abbreviate(without), f"{ours / without:.2f}")
 
 
-def recovery() -> list[str]:
+def recovery() -> Figure:
     times = []
     options = {"workers": 1, "seed": 0, "on_error": "replay"}
     with stepwell.Pool("HalfCheetah-v5", 16, **options) as pool:
         actions = actions_for(pool)
         pool.reset()
-        for _ in range(5):
+        for _ in range(7):
             lap_of(lambda: len(pool.step(actions)))(random.uniform(0.5, 2.0))
             os.kill(pool.call(lambda env: os.getpid(), ids=[0])[0], signal.SIGKILL)
             started = time.perf_counter()
             with warnings.catch_warnings(action="ignore"):
                 assert not pool.step(actions).interrupted.any()
             times.append(time.perf_counter() - started)
-    name = "From a kill to the next rows, 16 x HalfCheetah-v5 in one worker"
-    return [name, f"median {np.median(times):.2f} s, slowest of 5 {max(times):.2f} s"]
+    job = "From a kill to the next rows, 16 HalfCheetahs in a worker: median; slowest of 7"
+    return Figure(job, f"{np.median(times):.1f} s; {max(times):.1f} s")
 
 
-def report() -> str:
-    costs = [cost("CartPole-v1", 8, 3), cost("CartPole-v1", 64, 3), cost("HalfCheetah-v5", 16, 8)]
-    return table(['`on_error="replay"`', "Measured"], [*costs, recovery()])
+def report() -> list[Figure]:
+    return [cost("CartPole-v1", 64, 6), cost("HalfCheetah-v5", 16, 14), recovery()]

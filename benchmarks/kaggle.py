@@ -1,15 +1,12 @@
 """Collector threads on Halite and Football, against independent processes with no stepwell."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
-from time import perf_counter
 
-import stepwell
 from benchmarks.collector_block import ACTIONS, OPPONENTS, make_trainer
-from benchmarks.tables import table
-from stepwell._bench.race import race
+from benchmarks.in_workers import compare, processes, timed
+from benchmarks.tables import Figure
 from stepwell.compat.gym import Env
 
 # Halite's step gets slower as ships are built, so every lap plays the same game.
@@ -36,31 +33,8 @@ def play_plain(game):
     return play(plain_trainer(game), game)
 
 
-def timed(count_steps):
-    """A lap of whole episodes, however long they take."""
-
-    def lap(seconds):
-        started = perf_counter()
-        return count_steps() / (perf_counter() - started)
-
-    return lap
-
-
 def settings(game):
     return {"opponents": OPPONENTS[game], "configuration": CONFIGURATIONS[game]}
-
-
-@contextmanager
-def processes(game, count):
-    spawn = multiprocessing.get_context("spawn")
-    with ExitStack() as stack:
-        children = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(count)]
-
-        def count_steps():
-            futures = [child.submit(play_plain, game) for child in children]
-            return sum(future.result() for future in futures)
-
-        yield timed(count_steps)
 
 
 @contextmanager
@@ -70,28 +44,14 @@ def collector_threads(game):
         yield timed(lambda: sum(threads.map(play, [first, second], [game] * 2)))
 
 
-@contextmanager
-def one_collect_call(game):
-    def policy(batch):
-        return [ACTIONS[game]] * len(batch)
-
-    with stepwell.Pool(f"kaggle/{game}", 2, workers=2, env_kwargs=settings(game)) as pool:
-        yield timed(lambda: sum(map(len, stepwell.collect(pool, policy, episodes=2))))
-
-
-def report() -> str:
-    rows = []
-    for game in OPPONENTS:
-        contenders = {
-            "One thread, no stepwell": processes(game, 1),
-            "Two processes, no stepwell": processes(game, 2),
-            "Two collector threads": collector_threads(game),
-            "`collect` on two envs": one_collect_call(game),
-        }
-        rates = race(contenders, rounds=3)
-        one, two = (rate.median for rate in list(rates.values())[:2])
-        for name, rate in rates.items():
-            goal = "90%" if name == "Two collector threads" else ""
-            ratios = f"{rate.median / one:.2f}", f"{rate.median / two:.0%}"
-            rows.append([game.title(), name, rate, *ratios, goal])
-    return table(["Game", "Run as", "Steps/s", "To one thread", "To two processes", "Goal"], rows)
+def report() -> list[Figure]:
+    return [
+        compare(
+            f"{game.title()}, two collector threads",
+            collector_threads(game),
+            "Independent processes",
+            processes(partial(play_plain, game)),
+            rounds=3,
+        )
+        for game in OPPONENTS
+    ]

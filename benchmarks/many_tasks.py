@@ -1,6 +1,5 @@
 """What a slow env costs the others under `min_batch`, and the memory that many tasks take."""
 
-import statistics
 import time
 
 import gymnasium
@@ -8,7 +7,8 @@ import numpy as np
 import psutil
 
 import stepwell
-from benchmarks.tables import table
+from benchmarks.tables import Figure, beside
+from stepwell._bench.race import Rate
 from stepwell._episodes.plan import Plan
 from stepwell._episodes.play import Rules, Run
 from stepwell._episodes.tape import EpisodeRecorder
@@ -52,32 +52,19 @@ def slow_env():
     firsts = {"seconds": STEP_SECONDS, "length": 150}, {"seconds": 1.0, "length": 1}
     with stepwell.Pool(Errand, NUM_ENVS, workers=NUM_ENVS) as pool:
         laps = [[rate_of_the_others(pool, first) for first in firsts] for _ in range(3)]
-    usual, beside_slow = map(statistics.median, zip(*laps, strict=True))
-    return table(
-        [
-            f"{NUM_ENVS} envs whose steps wait {STEP_SECONDS * 1000:g} ms, `min_batch={MIN_BATCH}`",
-            "Steps/s of the other 7",
-            "Ratio",
-        ],
-        [
-            ["All alike", f"{usual:.0f}", "1.00"],
-            ["One is in a step of 1 s", f"{beside_slow:.0f}", f"{beside_slow / usual:.2f}"],
-        ],
-    )
+    usual, beside_slow = map(Rate, zip(*laps, strict=True))
+    job = f"`min_batch={MIN_BATCH}`: 7 envs of 5 ms, beside one in a step of 1 s"
+    return beside(job, beside_slow, "Beside one of 5 ms", usual)
 
 
 def memory():
-    caller, marks, seen = psutil.Process(), [TASKS // 10, TASKS // 2, TASKS - 100], []
+    caller, marks, seen = psutil.Process(), [TASKS // 10, TASKS - 100], []
 
     def policy(batch):
         if marks and batch.episode_ids.max() >= marks[0]:
-            workers = sum(child.memory_info().rss for child in caller.children(recursive=True))
-            seen.append(
-                [
-                    f"{marks.pop(0):,}",
-                    *(f"{n / 1e6:.1f}" for n in (caller.memory_info().rss, workers)),
-                ]
-            )
+            del marks[0]
+            family = [caller, *caller.children(recursive=True)]
+            seen.append(f"{sum(each.memory_info().rss for each in family) / 1e6:.0f} MB")
         return np.zeros(len(batch), int)
 
     tasks = [{"length": 1, "prompt": f"Task {number}"} for number in range(TASKS)]
@@ -86,8 +73,8 @@ def memory():
         plan, rules = Plan(0, tasks=tasks), Rules(None, False, None, False)
         for _ in Run(pool, policy, EpisodeRecorder, range(TASKS), plan, rules).play():
             pass
-    return table(["Tasks played", "Caller, MB", "Workers, MB"], seen)
+    return Figure(f"Memory after {TASKS:,} tasks", seen[1], f"After {TASKS // 10:,}", seen[0])
 
 
-def report() -> str:
-    return f"{slow_env()}\n\n{memory()}"
+def report() -> list[Figure]:
+    return [slow_env(), memory()]

@@ -6,13 +6,11 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
 
 import gymnasium
-import joblib
 
 import stepwell
-from benchmarks.slow_rewards import in_a_pool, milliseconds, one_by_one, with_parallel_map
-from benchmarks.tables import table
+from benchmarks.tables import Figure, beside
 from stepwell._bench.contenders import pool_contender
-from stepwell._bench.race import lap_of, race
+from stepwell._bench.race import Rate, lap_of, race
 
 ITEMS, WORKERS = range(8), 2
 WAITING_ENVS, WAIT = 64, 0.05
@@ -39,43 +37,13 @@ def executor():
         yield calls_of(lambda: list(children.map(abs, ITEMS)))
 
 
-@contextmanager
-def joblib_parallel():
-    with joblib.Parallel(WORKERS) as parallel:
-        yield calls_of(lambda: parallel(map(joblib.delayed(abs), ITEMS)))
-
-
-def report() -> str:
-    rewards = race(
-        {"`parallel_map`": in_a_pool(with_parallel_map), "A loop": in_a_pool(one_by_one)}
-    )
-    ours = calls_of(lambda: stepwell.parallel_map(abs, ITEMS, workers=WORKERS))
-    trivial = race(
-        {
-            "`parallel_map`": nullcontext(ours),
-            "`ProcessPoolExecutor`": executor(),
-            "joblib": joblib_parallel(),
-        }
-    )
-    limited = [lambda env: gymnasium.wrappers.TimeLimit(env, 1000)]
-    waiting = race(
-        {
-            "Lockstep": pool_contender(Waiting, WAITING_ENVS, workers=WORKERS),
-            "Lockstep, wrapped": pool_contender(
-                Waiting, WAITING_ENVS, workers=WORKERS, wrappers=limited
-            ),
-            "Async, 16 at a time": pool_contender(Waiting, WAITING_ENVS, 16, workers=WORKERS),
-        },
-        seconds=1.0,
-    )
-    rows = []
-    for job, rates, goal in [
-        ("A step with four rewards of 200 ms", rewards, "under 300 ms"),
-        ("8 trivial items, warm", trivial, "under 5 ms"),
-    ]:
-        for name, rate in rates.items():
-            rows.append([job, name, milliseconds(rate), goal if "parallel_map" in name else ""])
-    for name, rate in waiting.items():
-        result = f"{rate} steps/s, {rate.median * WAIT / WAITING_ENVS:.0%} of the most possible"
-        rows.append(["64 envs that await 50 ms", name, result, "1k steps/s"])
-    return table(["Job", "Run as", "Result", "Goal"], rows)
+def report() -> list[Figure]:
+    mapping = calls_of(lambda: stepwell.parallel_map(abs, ITEMS, workers=WORKERS))
+    ours, theirs = race({"ours": nullcontext(mapping), "theirs": executor()}).values()
+    contender = pool_contender(Waiting, WAITING_ENVS, workers=WORKERS)
+    (waiting,) = race({"ours": contender}, seconds=1.0).values()
+    most = Rate([WAITING_ENVS / WAIT] * len(waiting.laps))
+    return [
+        beside("Calls of `parallel_map` on 8 trivial items", ours, "`ProcessPoolExecutor`", theirs),
+        beside("64 `async def` envs whose steps await 50 ms", waiting, "The most possible", most),
+    ]

@@ -1,7 +1,5 @@
 """Races a compiled engine against its peers."""
 
-import operator
-import statistics
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, closing, contextmanager
@@ -65,8 +63,3 @@ def rates_of(
         rates = race(contenders, rounds=ROUNDS, seconds=seconds)
     envpools = [rate for name, rate in rates.items() if name.startswith("EnvPool")]
     return rates | {"EnvPool": max(envpools, key=lambda rate: rate.median)}
-
-
-def ratio(ours: Rate, theirs: Rate) -> str:
-    """The median over the rounds, in each of which the machine was much the same for both."""
-    return f"{statistics.median(map(operator.truediv, ours.laps, theirs.laps)):.2f}"

@@ -3,18 +3,16 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
 import gymnasium
 import numpy as np
-import psutil
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
-import stepwell
 from benchmarks.tables import table
 from stepwell._bench.contenders import ceiling_contender, pool_contender, vector_contender
 from stepwell._bench.race import Lap, race
@@ -98,7 +96,7 @@ def measure(workload: Workload) -> list[str]:
             "Sync": vector_contender(partial(SyncVectorEnv, [factory] * count), **policy),
         },
         rounds=15,
-        seconds=0.2 if recv else 0.08,
+        seconds=0.15 if recv else 0.08,
     )
     lockstep = rates["lockstep"]
     return [
@@ -110,29 +108,7 @@ def measure(workload: Workload) -> list[str]:
     ]
 
 
-def start_and_memory() -> list[list[str]]:
-    """Run first, while this process holds little besides stepwell."""
-    started = time.perf_counter()
-    with stepwell.Pool("CartPole-v1", 32) as pool:
-        pool.reset()
-        seconds, megabytes = time.perf_counter() - started, 0.0
-        for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                megabytes += process.memory_info().rss / 1e6
-    return [
-        ["32 CartPoles: start and first reset", f"{seconds:.2f} s"],
-        ["32 CartPoles: resident memory of all processes, the caller too", f"{megabytes:.0f} MB"],
-    ]
-
-
-def scaling() -> list[list[str]]:
-    rates = race({str(count): pool_contender("CartPole-v1", count) for count in (256, 4096)})
-    return [[f"CartPole x {count}, lockstep", str(rate)] for count, rate in rates.items()]
-
-
 def report() -> str:
-    others = start_and_memory() + scaling()
     header = ["Workload", "Lockstep", "Async use", "Gym Sync", "Gym Async", "÷ Sync", "÷ Async"]
     header += ["Async use, of ceiling", "Twin ÷ Sync"]
-    speeds = table(header, map(measure, WORKLOADS + WITH_A_POLICY))
-    return f"{speeds}\n\n{table(['Also', 'Measured'], others)}"
+    return table(header, map(measure, WORKLOADS + WITH_A_POLICY))

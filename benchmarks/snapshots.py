@@ -4,18 +4,10 @@ from collections.abc import Callable
 from time import perf_counter
 
 import stepwell
-from benchmarks.tables import table
+from benchmarks.tables import Figure
 
-ENVS = [
-    "stepwell/CartPole-v1",
-    "stepwell/HalfCheetah-v5",
-    "stepwell/Pong-v5",
-    "CartPole-v1",
-    "HalfCheetah-v5",
-    "ALE/Pong-v5",
-]
-NUM_ENVS, SECONDS = 8, 0.7
-HEADER = ["Env", "Size, kB", "Snapshots per second", "Restores per second"]
+ENVS = ["stepwell/HalfCheetah-v5", "HalfCheetah-v5", "ALE/Pong-v5"]
+NUM_ENVS, SECONDS = 8, 1.5
 
 
 def per_second(call: Callable[[], object], between: Callable[[], object]) -> str:
@@ -28,7 +20,7 @@ def per_second(call: Callable[[], object], between: Callable[[], object]) -> str
     return f"{float(f'{count / seconds:.2g}'):,.0f}"
 
 
-def measure(env: str) -> list[object]:
+def measure(env: str) -> Figure:
     with stepwell.Pool(env, NUM_ENVS, seed=0) as pool:
         steps = stepwell.rollouts(pool, None, steps=1, seed=0)
         for _ in range(50):
@@ -37,8 +29,9 @@ def measure(env: str) -> list[object]:
         pool.restore(saved)
         saving = per_second(pool.snapshot, steps.__next__)
         restoring = per_second(lambda: pool.restore(saved), steps.__next__)
-    return [f"`{env}`", f"{len(saved[0]) / 1000:.3g}", saving, restoring]
+    job = f"`{env}`: size; snapshots and restores a second"
+    return Figure(job, f"{len(saved[0]) / 1000:.3g} kB; {saving}; {restoring}")
 
 
-def report() -> str:
-    return table(HEADER, map(measure, ENVS))
+def report() -> list[Figure]:
+    return [measure(env) for env in ENVS]

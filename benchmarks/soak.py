@@ -282,7 +282,7 @@ def soak(seconds: float, seed: int = 0, gap: float = 0.5, pause: float = 0.004) 
     return {"seconds": seconds, **dict(sorted(counts.items())), **memory.result()}
 
 
-def report(seconds: float = 1800, seed: int = 0) -> str:
+def report(seconds: float = 60, seed: int = 0) -> str:
     return table(["Soak", "Count"], [(name, f"{n:,}") for name, n in soak(seconds, seed).items()])
 
 

@@ -11,13 +11,12 @@ from time import perf_counter
 import numpy as np
 
 import stepwell
-from benchmarks.tables import table
+from benchmarks.tables import Figure, beside
 from stepwell._bench.race import Lap, abbreviate, race
 from stepwell._episodes.store.folder import episode_path
 from stepwell._platform import resident_memory
 
-PONGS = ("ALE/Pong-v5", "stepwell/Pong-v5")
-PONG_EPISODES = 4
+PONG, PONG_EPISODES = "stepwell/Pong-v5", 2
 PLAYED, OPENED = 10_000, 100_000
 
 
@@ -32,19 +31,21 @@ def collecting(pool: stepwell.Pool, *, stored: bool) -> Iterator[Lap]:
     yield lap
 
 
-def pong_row(env: str) -> list[str]:
-    with stepwell.Pool(env, PONG_EPISODES) as pool, tempfile.TemporaryDirectory() as folder:
+def pong() -> Figure:
+    with (
+        stepwell.Pool(PONG, PONG_EPISODES) as pool,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         contenders = {name: collecting(pool, stored=name == "store") for name in ("list", "store")}
-        rates = race(contenders, rounds=9)
+        rates = race(contenders, rounds=7)
         store = stepwell.collect(pool, episodes=PONG_EPISODES, seed=0, store=folder)
         raw = sum(e.obs.nbytes + e.actions.nbytes + e.rewards.nbytes for e in store)
         size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-    pairs = zip(rates["store"].laps, rates["list"].laps, strict=True)
-    cost = 1 - statistics.median(stored / kept for stored, kept in pairs)
-    return [f"`{env}`", str(rates["list"]), str(rates["store"]), f"{cost:.0%}", f"{size / raw:.2%}"]
+    job = f"Pong into a store, at {size / raw:.1%} of its raw size"
+    return beside(job, rates["store"], "Into a list", rates["list"])
 
 
-def many_episodes_rows(folder: Path) -> list[list[str]]:
+def many_episodes(folder: Path) -> Figure:
     resident: dict[int, int] = {}  # By the episodes begun, in tenths of all.
     begun = 0
 
@@ -67,19 +68,14 @@ def many_episodes_rows(folder: Path) -> list[list[str]]:
         started = perf_counter()
         count = len(stepwell.EpisodeStore(folder))
         seconds.append(perf_counter() - started)
-    growth = f"{(resident[10] - resident[1]) / 1e6:+.1f} MB"
-    opening = f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
-    return [
-        ["Episodes played and stored per second", abbreviate(rate), ""],
-        [f"Resident memory, from episode {PLAYED // 10:,} to {PLAYED:,}", growth, "flat"],
-        [f"Opening {count:,} episodes", opening, "under 1 s"],
-    ]
+    growth, opening = (resident[10] - resident[1]) / 1e6, statistics.median(seconds)
+    return Figure(
+        f"Short episodes stored; memory's growth over {PLAYED:,}; opening {count:,}",
+        f"{abbreviate(rate)}/s; {growth:+.1f} MB; {opening:.2f} s",
+    )
 
 
-def report() -> str:
+def report() -> list[Figure]:
     with tempfile.TemporaryDirectory() as folder:
-        many = many_episodes_rows(Path(folder))
-    header = ["Env", "In memory, steps/s", "Stored, steps/s"]
-    header += ["Cost (goal: 33% at most)", "Of raw size (goal: 5% at most)"]
-    pongs = table(header, map(pong_row, PONGS))
-    return f"{pongs}\n\n{table(['Short CartPole episodes', 'Measured', 'Goal'], many)}"
+        many = many_episodes(Path(folder))
+    return [pong(), many]

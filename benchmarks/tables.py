@@ -3,22 +3,47 @@
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+from stepwell._bench.race import Rate
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
+class Figure(NamedTuple):
+    """A row of the table that the smaller suites share."""
+
+    job: str
+    ours: object
+    peer: str = ""
+    theirs: object = ""
+    ratio: str = ""
+
+
+def beside(job: str, ours: Rate, peer: str, theirs: Rate) -> Figure:
+    return Figure(job, ours, peer, theirs, f"{ours.ratio_to(theirs):.2f}")
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+    return _rows([header, ["---"] * len(header), *rows])
+
+
+def _rows(rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+
+
+def markdown(suite: str, report: str | Sequence[Figure]) -> str:
+    return report if isinstance(report, str) else _rows((f"`{suite}`", *row) for row in report)
 
 
 def _find(suite: str) -> tuple[Path, re.Match[str]]:
-    """A suite's report stands between `<!-- suite -->` and `<!-- /suite -->`."""
-    place = re.compile(rf"(?<=<!-- {suite} -->\n).*?(?=<!-- /{suite} -->)", re.DOTALL)
-    for page in DOCS.rglob("*.md"):
-        if found := place.search(page.read_text()):
+    """Its report stands between `<!-- suite -->` and `<!-- /suite -->`, or in rows of its name."""
+    marked = rf"(?s)(?<=<!-- {suite} -->\n).*?(?=<!-- /{suite} -->)"
+    places = [(page, marked) for page in DOCS.rglob("*.md")]
+    for page, place in [*places, (DOCS / "performance.md", rf"(?m)(^\| `{suite}` \|.*\n)+")]:
+        if found := re.search(place, page.read_text()):
             return page, found
-    raise SystemExit(f"no page under docs/ has the marks <!-- {suite} --> and <!-- /{suite} -->")
+    raise SystemExit(f"no page under docs/ has the marks or the rows of {suite}")
 
 
 def publish(suite: str, report: str) -> None:

@@ -20,6 +20,7 @@ import psutil
 import stepwell
 
 GO = [0, 0]
+NO_ERROR = 3  # The exit code where a pool has let something wrong through.
 
 
 class Env(gymnasium.Env):
@@ -75,7 +76,7 @@ def raises(function, *args):
         function(*args)
     except (Exception, SystemExit, KeyboardInterrupt):
         return
-    raise AssertionError("no error")
+    sys.exit(NO_ERROR)
 
 
 def works(pool):
