@@ -74,7 +74,8 @@ static Outcome serve_one(Server *self, PyObject *request, Limits limits) {
 
     memcpy(self->rows, PyBytes_AS_STRING(request) + head_size, 8 * listed);
     int64_t *rows = self->rows;
-    for (int64_t row = 0; !listed && row < count; row++) rows[row] = row;
+    for (int64_t row = 0; !listed && row < count; row++)
+        if (rows[row] != row) rows[row] = row; /* A store would empty the others' caches. */
     bool is_answered;
     Py_BEGIN_ALLOW_THREADS
     is_answered = carry_out(self, &head, count);

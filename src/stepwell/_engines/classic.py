@@ -12,6 +12,7 @@ from gymnasium.spaces import Box, Discrete
 from numpy.random import Generator
 
 from stepwell import kernels
+from stepwell._engines.kernel.loops import Staged
 from stepwell._transport.spaces import Array
 
 Outcome = tuple[float, bool]
@@ -59,9 +60,13 @@ def _reset_cart_pole(state: Array, obs: Array, params: Any, rng: Generator) -> N
         obs[index] = state[index] = _draw(params, rng)
 
 
+def _prepare_cart_pole(state: Array) -> None:
+    state[4], state[5] = sin(state[2]), cos(state[2])
+
+
 def _step_cart_pole(state: Array, action: int, obs: Array, params: Any, rng: Generator) -> Outcome:
     x, speed, angle, spin = state[0], state[1], state[2], state[3]
-    sine, cosine = sin(angle), cos(angle)
+    sine, cosine = state[4], state[5]
     dt, mass = params.tau, params.masspole + params.masscart
     moment = params.masspole * params.length
     push = ((2 * action - 1) * params.force_mag + moment * (spin * spin) * sine) / mass
@@ -215,9 +220,11 @@ def _mountain_car(step: Any, state_size: int, actions: Any, limit: int) -> kerne
 
 
 TASKS = {
-    "CartPole-v1": kernels.Env(
+    "CartPole-v1": Staged(
         _reset_cart_pole,
         _step_cart_pole,
+        prepare=_prepare_cart_pole,
+        scratch=2,
         state_size=4,
         observation_space=_centred_box(2 * _TRACK_END, np.inf, 2 * _FALLEN, np.inf),
         action_space=Discrete(2),

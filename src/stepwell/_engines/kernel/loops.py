@@ -1,10 +1,12 @@
 """The loop over a block's rows, as a job for `Threads`. The same code runs as Python and compiled.
 
-`bind` gives each env its own copy, with its functions as the globals `reset` and `step`.
+`bind` gives each env its own copy, with its functions in place of the globals below.
 A closure would be plainer, but Numba cannot find one again in its disk cache.
 Indices are unsigned, which spares every access the code for negative ones.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -17,8 +19,25 @@ from stepwell._transport.spaces import Array
 
 reset: Any = None
 step: Any = None
+prepare: Any = None
 
 _RESET, _STEP_WITH_AUTORESET = int(Op.RESET), int(Op.STEP_WITH_AUTORESET)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Staged(kernels.Env):
+    """Before any row of a chunk steps, `prepare(state)` fills each one's `scratch` last entries.
+
+    That is for calls of the C library's `sin`, which waits for all arithmetic before it, and so
+    keeps the processor from overlapping one row's step with the next.
+    """
+
+    prepare: Callable[[Array], None]
+    scratch: int
+
+
+def _nothing(state: Array) -> None:
+    pass
 
 
 class Block(NamedTuple):
@@ -68,7 +87,10 @@ def run_rows(context: Any, thread: int, start: int, stop: int) -> None:
     block = block_at(context)
     op, limit = block.cells[OP], block.max_episode_steps[0]
     spread = np.uintp(block.params_differ[0])
-    for position in range(start, start if op == _RESET else stop):
+    stepping = range(start, start if op == _RESET else stop)
+    for position in stepping:
+        prepare(block.states[np.uintp(block.rows[np.uintp(position)])])
+    for position in stepping:
         row = np.uintp(block.rows[np.uintp(position)])
         rng, params = generator_of(block.generators, row), block.params[row * spread]
         arguments = block.states[row], block.actions[row], block.obs[row], params, rng
@@ -105,4 +127,5 @@ def run_rows(context: Any, thread: int, start: int, stop: int) -> None:
 
 
 def bind(env: kernels.Env) -> FunctionType:
-    return FunctionType(run_rows.__code__, {**globals(), "reset": env.reset, "step": env.step})
+    own = {"reset": env.reset, "step": env.step, "prepare": getattr(env, "prepare", _nothing)}
+    return FunctionType(run_rows.__code__, globals() | own)

@@ -54,7 +54,8 @@ class KernelSimulator(Simulator):
             Job(count, threads, chunk) if self._is_compiled else _UncompiledJob(count, 1, count)
         )
         self.definition = env
-        self.states = np.zeros((count, env.state_size))
+        self._with_scratch = np.zeros((count, env.state_size + getattr(env, "scratch", 0)))
+        self.states = self._with_scratch[:, : env.state_size]
         self.params = _records({**env.params, **env.reset_options}, count)
         self.params_differ = np.zeros(1, np.bool_)
         self._generators = Generators(count)
@@ -72,7 +73,7 @@ class KernelSimulator(Simulator):
             cells=job.cells,
             max_episode_steps=np.array([env.max_episode_steps or -1], np.int64),
             params_differ=self.params_differ,
-            states=self.states,
+            states=self._with_scratch,
             params=self.params,
             generators=generators.structs if self._is_compiled else generators.objects,
             lengths=np.zeros(count, np.int64),

@@ -190,11 +190,9 @@ static bool are_legal(const Request *request, Py_ssize_t leaf, Py_ssize_t place,
 
 static bool can_all_step(const Request *request) {
     const int8_t *states = request->path->states;
-    int8_t any_state = IDLE; /* Which is 0. */
-    for (Py_ssize_t row = 0; row < request->count; row++) any_state |= states[row];
     for (Py_ssize_t leaf = 0; leaf < request->path->actions.count; leaf++)
         if (!are_legal(request, leaf, 0, request->count)) return false;
-    return any_state == IDLE;
+    return states[0] == IDLE && !memcmp(states, states + 1, request->count - 1);
 }
 
 static Verdict check_entries(Request *request) {
