@@ -12,8 +12,8 @@ from stepwell._pool.rows import Blocks
 from stepwell._transport.spaces import Array
 from stepwell._transport.status import Doing
 
-LONGEST_REPLAY = 0.5  # Seconds per worker, unless checkpoints would then take too much of its time:
-_WORK_PER_CHECKPOINT = 30
+LONGEST_REPLAY = 0.75  # Seconds per worker, unless checkpoints would take too much of its time:
+_WORK_PER_CHECKPOINT = 24
 _NEARLY_DUE = 0.7  # Such workers save along with one that is due, since a batch waits for each.
 _TIMINGS = 3  # The quickest of so many checkpoints counts: imports or a busy machine slow some.
 # What a replay takes beside the envs' own time. The last two stand for memory more than for time.
