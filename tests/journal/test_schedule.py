@@ -29,26 +29,26 @@ def gaps(timings):
 
 def test_a_replay_does_not_put_off_the_next_checkpoint():
     schedule = new_schedule()
-    assert due(schedule, 0.4) == []
-    assert due(schedule, 0.8, replaying=[0]) == []
-    assert due(schedule, 0.4) == []
-    assert due(schedule, 0.5) == [0]
+    assert due(schedule, 0.6) == []
+    assert due(schedule, 1.2, replaying=[0]) == []
+    assert due(schedule, 0.6) == []
+    assert due(schedule, 0.75) == [0]
 
 
 def test_a_checkpoint_that_was_lost_with_its_worker_is_due_again():
     schedule = new_schedule()
-    assert due(schedule, 0.5) == [0]
-    assert due(schedule, 0.5) == []
+    assert due(schedule, 0.75) == [0]
+    assert due(schedule, 0.75) == []
     schedule.on_loss(Loss(0, range(1), Activity(Doing.STEPPING, 0, 0.0, 1), "died", "", None))
-    assert due(schedule, 0.5) == [0]
+    assert due(schedule, 0.75) == [0]
 
 
 def test_only_lasting_slowness_spreads_checkpoints_out():
-    assert gaps([0.001, 0.001, 0.001, 1.0, 1.0, 0.001, 0.001]) == [0.5] * 6
-    assert gaps([1.0, 1.0, 1.0, 0.001, 0.001]) == [0.5, 0.5, 30.0, 0.5]
+    assert gaps([0.001, 0.001, 0.001, 1.0, 1.0, 0.001, 0.001]) == [0.75] * 6
+    assert gaps([1.0, 1.0, 1.0, 0.001, 0.001]) == [0.75, 0.75, 24.0, 0.75]
 
 
 def test_workers_that_are_nearly_due_save_together():
     schedule = new_schedule(3)
-    assert due(schedule, 0.45, 0.4, 0.1) == []
-    assert due(schedule, 0.5, 0.45, 0.1) == [0, 1]
+    assert due(schedule, 0.7, 0.6, 0.1) == []
+    assert due(schedule, 0.75, 0.7, 0.1) == [0, 1]
