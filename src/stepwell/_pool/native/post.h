@@ -192,7 +192,7 @@ static bool can_all_step(const Request *request) {
     const int8_t *states = request->path->states;
     for (Py_ssize_t leaf = 0; leaf < request->path->actions.count; leaf++)
         if (!are_legal(request, leaf, 0, request->count)) return false;
-    return states[0] == IDLE && !memcmp(states, states + 1, request->count - 1);
+    return states[0] == IDLE && all_alike(states, sizeof *states, request->count);
 }
 
 static Verdict check_entries(Request *request) {

@@ -179,8 +179,12 @@ static inline void fill(int64_t *values, int64_t value, Py_ssize_t count) {
 }
 
 /* `memcmp` uses the processor's widest vectors, which a loop in a portable build cannot. */
+static inline bool all_alike(const void *values, size_t size, Py_ssize_t count) {
+    return !memcmp(values, (const char *)values + size, (count - 1) * size);
+}
+
 static inline bool all_equal(const int64_t *values, int64_t value, Py_ssize_t count) {
-    return values[0] == value && !memcmp(values, values + 1, (count - 1) * sizeof *values);
+    return values[0] == value && all_alike(values, sizeof *values, count);
 }
 
 static inline bool is_all_ready(const HotPath *self, Rows rows, int64_t owner) {

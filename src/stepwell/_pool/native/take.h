@@ -37,7 +37,7 @@ static int by_age(const void *left, const void *right) {
 
 static bool has_all_stepped(HotPath *self, int64_t owner, Rows rows) {
     return self->rewards.row_bytes == 8 && is_all_ready(self, rows, owner) &&
-           self->ops[0] <= STEP && !memcmp(self->ops, self->ops + 1, rows.count - 1) &&
+           self->ops[0] <= STEP && all_alike(self->ops, sizeof *self->ops, rows.count) &&
            all_equal(self->tickets, self->tickets[0], rows.count);
 }
 
@@ -93,7 +93,7 @@ static Verdict copy_frame(const Frame *frame, const Pick *picks, const int64_t *
                           Py_ssize_t count, Copied *copied) {
     int32_t width = 0, least = 0;
     const int32_t *sizes = frame->info_sizes;
-    bool are_alike = !picks && !memcmp(sizes, sizes + 1, (count - 1) * sizeof *sizes);
+    bool are_alike = !picks && all_alike(sizes, sizeof *sizes, count);
     for (Py_ssize_t i = 0; i < (are_alike ? 1 : count); i++) {
         int32_t size = sizes[picked(picks, i)];
         width = Py_MAX(width, size), least = Py_MIN(least, size);
