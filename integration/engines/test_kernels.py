@@ -65,6 +65,21 @@ def test_the_disk_cache_is_used_and_is_never_stale(tmp_path):
     assert run(2, 20, "process")[0] == "22.0"
 
 
+@pytest.mark.parametrize("callee", ["count", "relay"])
+def test_a_recursive_kernel_works_again_in_the_next_process(tmp_path, callee):
+    (tmp_path / "rules.py").write_text(
+        "BONUS = 0\n"
+        f"def count(n):\n    return 0 if n == 0 else 1 + {callee}(n - 1)\n"
+        "def relay(n):\n    return 0 if n == 0 else 1 + count(n - 1)\n"
+        "def pay():\n    return count(4)\n"
+    )
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    for _ in range(2):
+        result = run_script(tmp_path, SCRIPT, "thread", env=os.environ | cache)
+        assert result.returncode == 0, result.stderr
+        assert result.stdout.split()[0] == "4.0"
+
+
 def test_a_kernel_takes_up_the_values_that_its_pool_started_with():
     table = np.array([1.0, 2.0])
 

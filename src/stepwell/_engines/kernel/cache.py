@@ -9,8 +9,11 @@ from typing import Any
 
 import numba
 from numba.core import serialize
+from numba.core.codegen import RuntimeLinker
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+# Numba links a recursive call only while it compiles. Such code would crash if it were loaded.
+_RECURSIVE_CALL = RuntimeLinker.PREFIX.encode()
 
 
 def keep_on_disk(dispatcher: Any) -> None:
@@ -37,7 +40,8 @@ class _Files:
         except OSError:
             return None
         checksum, data = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-        return pickle.loads(data) if hashlib.sha256(data).digest() == checksum else None
+        is_usable = hashlib.sha256(data).digest() == checksum and _RECURSIVE_CALL not in data
+        return pickle.loads(data) if is_usable else None
 
     def save(self, key: Any, entry: Any) -> None:
         data, path = serialize.dumps(entry), self._path(key)
