@@ -6,13 +6,21 @@
 import contextlib
 import math
 import os
+import select
 import sys
 from collections.abc import Iterator
 
 LINUX = sys.platform == "linux" and os.environ.get("STEPWELL_PORTABLE") != "1"
 
-# Python notices a Ctrl-C that comes just before it sleeps only afterwards, so waits come in slices.
+# Python notices a signal that comes just before it sleeps only afterwards, so waits come in slices.
 LONGEST_SLEEP = 0.25
+
+
+def wait_for_input(descriptor: int) -> None:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    while not poll.poll(LONGEST_SLEEP * 1000):
+        pass
 
 
 def _read(path: str) -> bytes:

@@ -17,6 +17,7 @@ from tests.support.processes import (
     assert_ended,
     children,
     run_script,
+    signal_once_asleep,
     started_script,
     wait_until,
 )
@@ -40,6 +41,12 @@ def test_children_are_reused_and_one_that_died_idle_is_replaced():
     os.kill(first, signal.SIGKILL)
     wait_until(lambda: not psutil.pid_exists(first))
     assert parallel_map(lambda item: os.getpid(), [0]) != [first]
+
+
+def test_a_signal_that_does_not_interrupt_a_childs_sleep_still_ends_it(tmp_path):
+    pids = parallel_map(signal_once_asleep, [tmp_path / "go"])
+    (tmp_path / "go").touch()
+    assert_ended(pids)
 
 
 def test_children_follow_the_working_directory(tmp_path, monkeypatch):

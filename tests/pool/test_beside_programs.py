@@ -1,5 +1,6 @@
 """A worker behaves as a part of its caller's program and job."""
 
+import asyncio
 import multiprocessing
 import os
 import pickle
@@ -21,7 +22,7 @@ from stepwell._platform import LINUX
 from stepwell._sources.shared_data import SharingPickler
 from stepwell._transport.pickling import dump_by_value
 from tests.support.envs import Counter, pid
-from tests.support.processes import assert_ended, run_script
+from tests.support.processes import assert_ended, run_script, signal_once_asleep
 
 linux_only = pytest.mark.skipif(not LINUX, reason="the portable path cannot do this")
 
@@ -73,6 +74,21 @@ def test_workers_outlive_the_signals_that_the_caller_handles_and_no_others(handl
         pool.async_reset()
         signal_the_job(signal.SIGUSR1)  # The successor is still starting.
         assert pool.recv().obs.tolist() == [0]
+
+
+class Forever(Counter):
+    async def step(self, action):
+        await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("env", [Counter, Forever], ids=["idle", "awaiting"])
+def test_a_signal_that_does_not_interrupt_a_workers_sleep_still_ends_it(env, tmp_path):
+    with stepwell.Pool(env, 1) as pool:
+        pool.reset()
+        workers = pool.call(lambda env: signal_once_asleep(tmp_path / "go"))
+        pool.send([0])
+        (tmp_path / "go").touch()
+        assert_ended(workers)
 
 
 @pytest.mark.slow

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -47,6 +49,26 @@ def assert_ended(processes, seconds=5.0):
     for survivor in survivors:
         survivor.kill()
     assert not survivors, f"left behind: {commands}"
+
+
+def signal_once_asleep(go):
+    """As a signal that came just before the main thread fell asleep: noted, but waking nobody.
+
+    It comes once the file `go` exists. Returns the pid.
+    """
+    clock = time.pthread_getcpuclockid(threading.main_thread().ident)
+
+    def has_slept():
+        before = time.clock_gettime(clock)
+        time.sleep(0.05)
+        return time.clock_gettime(clock) == before
+
+    def send():
+        wait_until(lambda: go.exists() and has_slept())
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR2)
+
+    threading.Thread(target=send, daemon=True).start()
+    return os.getpid()
 
 
 @contextlib.contextmanager

@@ -40,6 +40,13 @@ static bool open_slot(const Inbox *inbox) {
     return true;
 }
 
+/* Sleeps for one slice at most, since a signal that came while we were awake will not wake us. */
+static ssize_t read_in_time(int descriptor, void *buffer) {
+    int ready = poll(&(struct pollfd){descriptor, POLLIN, 0}, 1, LONGEST_SLEEP_MS);
+    if (ready == 0) errno = EINTR;
+    return ready > 0 ? read(descriptor, buffer, READ_BYTES) : -1;
+}
+
 /* Report the last rows only now, so that the caller finds the slot open. Needs no GIL. */
 static ssize_t report_and_receive(Stepper *self, Inbox *inbox) {
     Slot *slot = inbox->slot;
@@ -54,7 +61,7 @@ static ssize_t report_and_receive(Stepper *self, Inbox *inbox) {
         memcpy(self->received, slot->data, slot->size);
         return slot->size;
     }
-    ssize_t size = read(inbox->descriptor, self->received, READ_BYTES);
+    ssize_t size = read_in_time(inbox->descriptor, self->received);
     slot->pipe_written = true; /* There may be more. */
     inbox->came_soon = monotonic() < until;
     return size;

@@ -9,6 +9,7 @@ from time import monotonic
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, Protocol
 
+from stepwell._platform import LONGEST_SLEEP
 from stepwell._seeding import derive_seed
 from stepwell._signals import DeferredSignals, pass_on_if_from_handler
 from stepwell._transport.alarm import Alarm, ring
@@ -47,6 +48,10 @@ _NEVER = float("inf")
 
 class Abandoned(BaseException):
     """The pool is closing, so the rest of the request is skipped."""
+
+
+def _sleep_in_slices(loop: "asyncio.AbstractEventLoop") -> None:
+    loop.call_later(LONGEST_SLEEP, _sleep_in_slices, loop)
 
 
 class RowWriter:
@@ -97,6 +102,7 @@ class RowWriter:
             import asyncio
 
             self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+            _sleep_in_slices(self._runner.get_loop())
         return self._runner.get_loop()
 
     def awaited(self, result: Any) -> Any:

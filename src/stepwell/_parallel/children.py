@@ -23,7 +23,7 @@ from stepwell._backends.last_words import exit_on_error
 from stepwell._backends.user_modules import being_imported, user_modules
 from stepwell._backends.warden import GuardedProcess, fill_standard_streams
 from stepwell._parallel.jobs import Death, Job, Outcome, run
-from stepwell._platform import nameless_file
+from stepwell._platform import nameless_file, wait_for_input
 from stepwell._sources.registry import import_registrations
 
 _STDERR = 2
@@ -45,6 +45,7 @@ class _Mailbox:
 
     def take(self) -> Any:
         """Wait for a message. None if the other end is gone."""
+        wait_for_input(self.bell.fileno())
         with contextlib.suppress(ConnectionError):
             if self.bell.recv(1):
                 with open(self._file, "rb", closefd=False) as stream:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TypeAlias
 
-from stepwell._platform import usable_cores
+from stepwell._platform import usable_cores, wait_for_input
 from stepwell._transport.channel import READ_BYTES
 from stepwell._transport.messages import Assignment
 
@@ -45,6 +45,7 @@ class Inbox:
         until = monotonic() + self.awake_seconds
         while self.came_soon and not self._poll.poll(0) and monotonic() < until:
             os.sched_yield()
+        wait_for_input(self.descriptor)
         data = os.read(self.descriptor, READ_BYTES)
         self.came_soon = monotonic() < until
         return data

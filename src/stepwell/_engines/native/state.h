@@ -4,7 +4,7 @@
 
 #include "stepwell/_transport/native.h"
 
-enum { READ_BYTES = 65536, MOST_KEYS = 64, FORMATS = 8 };
+enum { READ_BYTES = 65536, LONGEST_SLEEP_MS = 250, MOST_KEYS = 64, FORMATS = 8 };
 
 typedef struct {
     int descriptor;
