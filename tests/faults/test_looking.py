@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import signal
 import sys
 import threading
 import warnings
@@ -63,6 +64,18 @@ def test_a_timeout_has_the_stack_and_is_not_turned_into_a_row(killable_backend, 
         with pytest.raises(stepwell.EnvTimeout, match=r"(?s)stood.* in wait"):
             pool.step([0])
         assert len(pool.recv(timeout=0)) == 0
+
+
+def test_a_timeout_has_the_stack_of_a_worker_that_is_stopped(killable_backend):
+    def stop(env):
+        signal.raise_signal(signal.SIGSTOP)
+        signal.pause()
+
+    envs = partial(Scripted, stop)
+    with stepwell.Pool(envs, 1, step_timeout=0.3, backend=killable_backend) as pool:
+        pool.reset()
+        with pytest.raises(stepwell.EnvTimeout, match=r"(?s)stood.* in stop"):
+            pool.step([0])
 
 
 def at_depth(depth, function):

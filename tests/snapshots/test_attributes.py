@@ -14,7 +14,8 @@ pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="a dict cost
 
 
 def test_building_an_env_does_not_make_its_dict():
-    with stepwell.Pool("CartPole-v1", 1, backend="inline") as pool:
+    # In a fresh process: here, other tests may have used up the keys that the class shares.
+    with stepwell.Pool("CartPole-v1", 1) as pool:
         pool.reset()
         (referents,) = pool.call(lambda env: [len(gc.get_referents(e)) for e in layers(env)])
     assert min(referents) > 2  # The values themselves, and not just a class and a dict.

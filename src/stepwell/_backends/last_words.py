@@ -18,6 +18,8 @@ from stepwell._transport.status import STATUS_BYTES
 LAST_SIGNAL = signal.SIGVTALRM
 # `faulthandler` writes up to 100 frames of 100 threads. Pages cost nothing until they are written.
 FILE_BYTES = STATUS_BYTES + (1 << 22)
+# The thread that matters comes last, after many small writes, and the machine may be busy.
+LONGEST_WRITING = 2.0
 MOST_THREADS = 8
 
 

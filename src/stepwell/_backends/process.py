@@ -1,5 +1,6 @@
 """A fresh interpreter per worker: the default, and the backend that can enforce time limits."""
 
+import signal
 import socket
 import sys
 from collections.abc import Mapping, Sequence
@@ -44,7 +45,8 @@ class WorkerProcess:
     def kill(self) -> str:
         if self._stacks.unanswered and self.is_alive():
             self._process.send_signal(last_words.LAST_SIGNAL)
-            self._process.wait(stacks.ANSWER_WAIT)
+            self._process.send_signal(signal.SIGCONT)
+            self._process.wait(last_words.LONGEST_WRITING)
         return self._process.kill()
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ from time import monotonic
 from stepwell._backends.last_words import MOST_THREADS
 from stepwell._signals import all_blocked
 
-ANSWER_WAIT = 0.25
+_ANSWER_WAIT = 0.25
 _END = b"\0"
 _MOST_FRAMES, _MOST_BYTES = 60, 1 << 16
 
@@ -34,7 +34,7 @@ class StackReader:
         self.unanswered = 0
 
     def ask(self) -> str:
-        deadline = monotonic() + ANSWER_WAIT
+        deadline = monotonic() + _ANSWER_WAIT
         with contextlib.suppress(OSError, EOFError):  # The worker has ended.
             self._line.send(b"?")
             self.unanswered += 1
