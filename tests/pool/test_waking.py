@@ -36,6 +36,19 @@ def test_the_alarm_rings_exactly_when_the_first_waiter_has_its_rows(moves):
         assert alarm.total() == total
 
 
+@pytest.mark.parametrize("count", [32, 64, 128])
+def test_an_answer_that_comes_during_a_look_does_not_pass_for_all(count):
+    actions = np.zeros(count, int)
+    with stepwell.Pool(Counter, count, workers=1) as pool:
+        pool.reset()
+        for t in range(1, 3000):
+            pool.send(actions)
+            seen = []
+            while len(seen) < count:
+                seen += pool.recv(timeout=0).obs.tolist()
+            assert seen == [t] * count
+
+
 def test_a_lockstep_call_is_woken_only_by_the_last_worker(no_patrol, tmp_path):
     gates = [Gate(tmp_path, f"gate {i}") for i in range(WORKERS)]
     envs = [partial(Scripted, gate) for gate in gates]

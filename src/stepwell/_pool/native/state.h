@@ -178,7 +178,9 @@ static inline void fill(int64_t *values, int64_t value, Py_ssize_t count) {
     for (Py_ssize_t i = 0; i < count; i++) values[i] = value;
 }
 
-/* `memcmp` uses the processor's widest vectors, which a loop in a portable build cannot. */
+/* `memcmp` uses the processor's widest vectors, which a loop in a portable build cannot. It is not
+ * for what a worker may be writing: it reads the first difference twice, and finds all to be equal
+ * if that one has gone meanwhile. */
 static inline bool all_alike(const void *values, size_t size, Py_ssize_t count) {
     return !memcmp(values, (const char *)values + size, (count - 1) * size);
 }
@@ -188,10 +190,14 @@ static inline bool all_equal(const int64_t *values, int64_t value, Py_ssize_t co
 }
 
 static inline bool is_all_ready(const HotPath *self, Rows rows, int64_t owner) {
-    bool is_ready = is_whole_pool(self, rows) && all_equal(self->owners, owner, rows.count) &&
-                    !memcmp((void *)self->answered, self->tickets, rows.count * sizeof(Mark));
+    if (!is_whole_pool(self, rows) || !all_equal(self->owners, owner, rows.count)) return false;
+    const int64_t *tickets = self->tickets;
+    Mark *answered = self->answered;
+    int64_t differences = 0;
+    for (Py_ssize_t row = 0; row < rows.count; row++)
+        differences |= atomic_load_explicit(&answered[row], memory_order_relaxed) ^ tickets[row];
     atomic_thread_fence(memory_order_acquire);
-    return is_ready;
+    return !differences;
 }
 
 static inline PyObject *vector(Py_ssize_t count, int type) {
