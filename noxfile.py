@@ -197,7 +197,8 @@ def kaggle(session: nox.Session) -> None:
     wheels = CACHE / "wheels"
     if not any(wheels.glob("gfootball-2.10.2-cp{}{}-*.whl".format(*sys.version_info))):
         build = ("pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", str(wheels))
-        session.run_install(*build, "gfootball==2.10.2")
+        quicker = {"CMAKE_TOOLCHAIN_FILE": str(Path(".ci/football.cmake").resolve())}
+        session.run_install(*build, "gfootball==2.10.2", env=quicker)
     install(session, "--no-deps", "--no-index", "--find-links", str(wheels), "gfootball==2.10.2")
     other_gyms = {release: CACHE / f"gym-{release}" for release in ("0.17.3", "0.26.2")}
     for release, folder in other_gyms.items():
