@@ -63,10 +63,11 @@ class Noise(gymnasium.ObservationWrapper):
         return observation + np.float32(np.random.normal(0, 0.01))
 
 
-def own_generators(label: str, *wrappers: type) -> Figure:
-    options = {"env": "CartPole-v1", "num_envs": 64, "wrappers": wrappers}
+def own_generators() -> Figure:
+    options = {"env": "CartPole-v1", "num_envs": 64, "wrappers": [Noise]}
     rates = race({own: pool_contender(**options, isolate_rng=own) for own in (None, False)})
-    return beside(label, rates[None], "with shared global generators", rates[False])
+    job = "CartPole x 64, with a draw from `np.random` at each step"
+    return beside(job, rates[None], "With shared global generators", rates[False])
 
 
 def report() -> list[Figure]:
@@ -82,6 +83,5 @@ def report() -> list[Figure]:
             f"{start_of_a_project(100) * 1000:+.0f} ms",
         ),
         beside("CartPole x 4,096", rates[4096], "256 of them", rates[256]),
-        own_generators("CartPole x 64"),
-        own_generators("The same, with a draw from `np.random` at each step", Noise),
+        own_generators(),
     ]
