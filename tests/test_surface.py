@@ -1,13 +1,16 @@
-"""The public names, signatures, flags and JSON keys. Programs rely on them, so they only grow."""
+"""The public names, signatures, flags and JSON keys. No change to them goes unseen."""
 
 import json
 import pkgutil
 import re
 
+import typer
+
 import stepwell
 import stepwell.compat
 from stepwell._agents.seat import Seat
 from stepwell._aio.env import AcquiredEnv, Holding
+from stepwell._cli import _app
 from stepwell._pool.stats import Stats
 from stepwell.compat.envpool._gym import GymnasiumEnvPool
 from tests.support.processes import ROOT
@@ -33,7 +36,7 @@ def test_names_and_signatures():
     lines = [line for module in modules for line in surface(module)]
     returned = {"stats()": Stats, "seat()": Seat, "envpool.make()": GymnasiumEnvPool}
     returned |= {"acquire()": Holding, "acquire() as env": AcquiredEnv}
-    lines += [f"{call}.{name}" for call, kind in returned.items() for name in members_of(kind)]
+    lines += [line for call, kind in returned.items() for line in members_of(kind, call)]
     assert_pinned(lines, PINS / "python.txt")
 
 
@@ -49,13 +52,20 @@ def test_flags_and_json_keys(capsys, tmp_path):
         "check": ["CartPole-v1"],
         "bench": ["CartPole-v1", "--num-envs", 1, "--max-envs", 1, "--seconds", 0.1],
     }
-    lines = []
+    lines = [
+        f"{name} {flag}(default={getattr(option.default, 'value', option.default)!r})"
+        for name, each in typer.main.get_command(_app).commands.items()
+        for option in each.params
+        for flag in option.opts
+        if flag.startswith("--")
+    ]
     for name, arguments in small.items():
-        flags = re.findall(r"^  (--[\w-]+)", command(capsys, name, "--help")[1], re.MULTILINE)
-        keys = json.loads(command(capsys, name, *arguments, "--json")[1])
-        lines += [f"{name} {flag}" for flag in flags] + [f"{name} JSON {key}" for key in keys]
-    flags = re.findall(r"^  (--[\w-]+)", command(capsys, "serve", "--help")[1], re.MULTILINE)
-    assert_pinned(lines + [f"serve {flag}" for flag in flags], PINS / "command_line.txt")
+        for key, value in json.loads(command(capsys, name, *arguments, "--json")[1]).items():
+            inner = value[0] if key in ("findings", "trials") else ()
+            lines += [f"{name} JSON {key}", *(f"{name} JSON {key}.{each}" for each in inner)]
+    stepwell.EpisodeStore(tmp_path / "store")[:1].to_jsonl(tmp_path / "line")
+    lines += [f"to_jsonl JSON {key}" for key in json.loads((tmp_path / "line").read_text())]
+    assert_pinned(lines, PINS / "command_line.txt")
 
 
 def test_no_client_reaches_through_the_driver():

@@ -26,13 +26,19 @@ def _attributes_set_by(kind):
                 yield node.attr
 
 
-def members_of(kind):
+def _names_in(kind):
     ours = [base for base in kind.__mro__ if _is_ours(base)]
     names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
     names |= {name for base in ours for name in _attributes_set_by(base)}
     if dataclasses.is_dataclass(kind):
         names |= {field.name for field in dataclasses.fields(kind)}
     return sorted(name for name in names if not name.startswith("_"))
+
+
+def members_of(kind, path):
+    for name in _names_in(kind):
+        value = inspect.getattr_static(kind, name, None)
+        yield f"{path}.{name}{_signature(value) if inspect.isfunction(value) else ''}"
 
 
 def surface(module_name):
@@ -43,15 +49,16 @@ def surface(module_name):
             is_public = not inspect.isabstract(thing) and name not in MADE_BY_STEPWELL
             made = is_public and _is_ours(thing.__init__)
             yield f"{path}{_signature(thing.__init__) if made else ''}"
-            for member in members_of(thing):
-                value = inspect.getattr_static(thing, member, None)
-                yield f"{path}.{member}{_signature(value) if inspect.isfunction(value) else ''}"
+            yield from members_of(thing, path)
+            if issubclass(thing, Exception):
+                bases = thing.__mro__[1 : thing.__mro__.index(Exception)]
+                yield from (f"{path} is caught as {base.__name__}" for base in bases)
         else:
             yield path + (_signature(thing) if callable(thing) else "")
 
 
 def assert_pinned(lines, path):
-    """`STEPWELL_PIN=1 pytest` rewrites the list. Lines may be added to it, and never removed."""
+    """`STEPWELL_PIN=1 pytest` rewrites the list. `test_releases.py` says what may not change."""
     if os.environ.get("STEPWELL_PIN"):
         path.write_text("".join(f"{line}\n" for line in lines))
     assert lines == path.read_text().splitlines()

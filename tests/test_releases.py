@@ -1,7 +1,8 @@
-"""Whatever a program could name or pass in the first release, it still can.
+"""Whatever a program could name or pass in a release, it still can.
 
-`first_release.txt` is that release's pinned surface: never rewrite it. Today's lists lie beside
-it, and `test_surface.py` and `integration/test_manual.py` hold the code to those.
+A release copies today's three lists into `surface/release_VERSION.txt`, which is never rewritten.
+`test_surface.py` and `integration/test_manual.py` hold the code to today's lists. What releases
+stored is opened by the files `test_format_*.py` under `tests/` and `integration/`.
 """
 
 import ast
@@ -11,11 +12,13 @@ import pytest
 
 from tests.support.processes import ROOT
 
+PINS = ROOT / "tests" / "surface"
+TODAY = ("python", "adapters", "command_line")
+
 
 def signatures(*lists):
     """What follows each name: nothing, or its parameters in brackets."""
-    files = [ROOT / "tests" / "surface" / f"{name}.txt" for name in lists]
-    lines = [line for file in files for line in file.read_text().splitlines()]
+    lines = [line for name in lists for line in (PINS / f"{name}.txt").read_text().splitlines()]
     return dict(re.fullmatch(r"(.*?)(\([^)].*\)|\(\)|)", line).groups() for line in lines)
 
 
@@ -46,10 +49,12 @@ def takes_the_same_calls(old, new):
     )
 
 
-def test_its_surface_is_a_part_of_todays():
-    then, now = signatures("first_release"), signatures("python", "adapters", "command_line")
-    assert then.keys() - now.keys() == set()
-    assert [name for name in then if not takes_the_same_calls(then[name], now[name])] == []
+def test_the_surface_of_each_release_is_a_part_of_todays():
+    releases, now = [file.stem for file in PINS.glob("release_*.txt")], signatures(*TODAY)
+    assert releases
+    assert signatures("first_release", *releases).keys() - now.keys() == set()
+    for then in map(signatures, releases):
+        assert [name for name in then if not takes_the_same_calls(then[name], now[name])] == []
 
 
 @pytest.mark.parametrize(
