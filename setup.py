@@ -13,17 +13,23 @@ from setuptools.errors import BaseError, CCompilerError
 
 SOURCE = Path("src")
 NO_EXTENSION = "stepwell: {name} was not compiled ({error}). Slower Python will run instead."
+# C11 with its atomics, and no fused multiply and add, since NumPy has none.
+FLAGS = ["-std=c11", "-ffp-contract=off"]
+MSVC_FLAGS = ["/std:c11", "/experimental:c11atomics", "/fp:precise"]
+IS_WINDOWS = sys.platform == "win32"
 
 
 class BuildIfPossible(build_ext):
     def build_extension(self, extension: Extension) -> None:
+        is_msvc = self.compiler.compiler_type == "msvc"
+        extension.extra_compile_args = MSVC_FLAGS if is_msvc else FLAGS
         try:
             super().build_extension(extension)
         except (BaseError, CCompilerError) as error:
             message = NO_EXTENSION.format(name=extension.name, error=error)
             print(message, file=sys.stderr)
             try:  # pip hides what a build prints unless it fails.
-                Path("/dev/tty").write_text(f"\n{message}\n")
+                Path("CONOUT$" if IS_WINDOWS else "/dev/tty").write_text(f"\n{message}\n")
             except OSError:
                 return
 
@@ -34,7 +40,7 @@ def extension_of(source: Path) -> Extension:
         [str(source)],
         include_dirs=[str(SOURCE), numpy.get_include()],
         depends=sorted(map(str, SOURCE.rglob("*.h"))),
-        extra_compile_args=["-std=c11", "-ffp-contract=off"],  # NumPy fuses no multiply and add.
+        libraries=["ws2_32"] if IS_WINDOWS else [],
         optional=True,
     )
 

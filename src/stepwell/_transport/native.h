@@ -11,36 +11,10 @@
 #include <numpy/arrayobject.h>
 #include <numpy/arrayscalars.h>
 
-#include <errno.h>
-#include <poll.h>
-#include <sched.h>
-#include <stdatomic.h>
-#include <stdbool.h>
-#include <sys/resource.h>
-#include <time.h>
-#include <unistd.h>
+#include "stepwell/_system/system.h"
 
 /* What a function makes of its input. ODD input has changed nothing, and is left to Python. */
 typedef enum { ERROR = -1, ODD = 0, USUAL = 1 } Verdict;
-
-/* As `time.monotonic`. */
-static inline double monotonic(void) {
-    struct timespec now;
-#ifdef __APPLE__
-    clock_gettime(CLOCK_UPTIME_RAW, &now);
-#else
-    clock_gettime(CLOCK_MONOTONIC, &now);
-#endif
-    return (double)(now.tv_sec * 1000000000LL + now.tv_nsec) / 1e9;
-}
-
-static inline int current_core(void) {
-#ifdef __linux__
-    return sched_getcpu();
-#else
-    return 0;
-#endif
-}
 
 /* The garbage collector shows every list and tuple to any thread that asks, so none may have an
  * empty place while Python code can run. */
@@ -234,19 +208,13 @@ _Static_assert(sizeof(Slot) == 4096 - 64, "as status.py lays it out");
  * virtual machine had taken that, and a core that sleeps would get it back even later. */
 typedef struct {
     _Atomic int strikes;
-    _Atomic long switches;
+    _Atomic int64_t switches;
     _Atomic double until;
 } Backoff;
 
-static inline bool has_given_way(Backoff *backoff) {
-    struct rusage usage;
-    getrusage(RUSAGE_SELF, &usage);
-    return atomic_exchange(&backoff->switches, usage.ru_nivcsw) != usage.ru_nivcsw;
-}
-
 static inline void note_delay(Backoff *backoff, double now, double delay) {
     int strikes = backoff->strikes;
-    if (delay < 1e-3 || !has_given_way(backoff)) {
+    if (delay < 1e-3 || !has_given_way(&backoff->switches)) {
         if (strikes) backoff->strikes = strikes - 1;
     } else if (strikes < 12) {
         backoff->strikes = strikes + 6;
@@ -352,7 +320,8 @@ static inline void free_board(Board *board) {
 typedef struct {
     volatile double *status;
     PyObject *answer_by_message;
-    int index, bell;
+    int index;
+    Descriptor bell;
 } Writer;
 
 static inline void read_writer(Writer *writer, Parts parts) {
@@ -363,8 +332,7 @@ static inline void read_writer(Writer *writer, Parts parts) {
 /* Count rows that are marked, and wake the caller if they are what it waits for. */
 static inline void report_rows(const Writer *writer, const Alarm *alarm, int64_t rows) {
     if (writer->bell < 0 || !alarm_count(alarm, writer->index, rows)) return;
-    ssize_t written = write(writer->bell, &(uint64_t){1}, 8);
-    (void)written; /* A bell that is full is ringing already. */
+    write_what_fits(writer->bell, &(uint64_t){1}, 8); /* A bell that is full is ringing already. */
 }
 
 /* A module that needs no GIL, with one type or none. */

@@ -1,18 +1,13 @@
 /* The type `Threads` of threads.py, which starts and ends the threads of threads.h. */
 #include "threads.h"
 
-#include <signal.h>
-
-#define STACK_BYTES (8 << 20) /* A main thread's. The default elsewhere can be a sixteenth. */
-
 static bool is_needed(Share *own) { return own->unclaimed > 0 || own->threads->closing; }
 
-static void *help(void *argument) {
+static void help(void *argument) {
     Share *own = argument;
     Threads *self = own->threads;
     while (wait_until(is_needed, own), !self->closing)
         if (work(self, own - self->shares)) wake(self->shares);
-    return NULL;
 }
 
 static PyObject *Threads_run(Threads *self, PyObject *const *arguments, Py_ssize_t count) {
@@ -29,11 +24,10 @@ static PyObject *Threads_run(Threads *self, PyObject *const *arguments, Py_ssize
 }
 
 static PyObject *Threads_close(Threads *self, PyObject *Py_UNUSED(ignored)) {
-    if (self->started && self->owner == getpid()) { /* A forked child has no helpers. */
+    if (self->started && self->owner == current_process()) { /* A forked child has no helpers. */
         self->closing = true;
         for (int index = 1; index <= self->started; index++) wake(&self->shares[index]);
-        for (; self->started; self->started--)
-            pthread_join(self->shares[self->started].handle, NULL);
+        for (; self->started; self->started--) thread_join(&self->shares[self->started].thread);
     }
     Py_RETURN_NONE;
 }
@@ -41,29 +35,26 @@ static PyObject *Threads_close(Threads *self, PyObject *Py_UNUSED(ignored)) {
 static PyObject *Threads_wake_ups(Threads *self, PyObject *Py_UNUSED(ignored)) {
     int64_t total = 0;
     for (Share *share = self->shares + 1; share < self->shares + self->count; share++) {
-        pthread_mutex_lock(&share->lock);
+        monitor_lock(&share->monitor);
         total += share->wake_ups;
-        pthread_mutex_unlock(&share->lock);
+        monitor_unlock(&share->monitor);
     }
     return PyLong_FromLongLong(total);
 }
 
-/* Returns 0 or an error number. The helpers take no signals, which are for Python's threads. */
-static int start_helpers(Threads *self) {
-    sigset_t all, before;
-    pthread_attr_t attributes;
-    int error = 0;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    while (!error && self->started + 1 < self->count) {
-        Share *share = &self->shares[self->started + 1];
-        if (!(error = pthread_create(&share->handle, &attributes, help, share))) self->started++;
+static void start_helpers(Threads *self) {
+    self->shares = (Share *)((char *)self->memory + (0 - (uintptr_t)self->memory) % CACHE_LINE);
+    for (Share *share = self->shares; share < self->shares + self->count; share++) {
+        share->threads = self, share->thread = (Thread){.function = help, .argument = share};
+        monitor_init(&share->monitor);
     }
-    pthread_attr_destroy(&attributes);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return error;
+    for (; self->started + 1 < self->count; self->started++) {
+        int error = thread_start(&self->shares[self->started + 1].thread);
+        if (error) {
+            raise_system_error(error);
+            return;
+        }
+    }
 }
 
 static PyObject *Threads_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
@@ -73,23 +64,18 @@ static PyObject *Threads_new(PyTypeObject *type, PyObject *arguments, PyObject *
     if (count < 1) return PyErr_Format(PyExc_ValueError, "the caller is one of the threads");
     Threads *self = (Threads *)type->tp_alloc(type, 0);
     if (!self) return NULL;
-    self->count = count, self->owner = getpid();
-    self->shares = aligned_alloc(CACHE_LINE, count * sizeof(Share));
-    for (int index = 0; self->shares && index < count; index++) {
-        self->shares[index] = (Share){.threads = self};
-        pthread_mutex_init(&self->shares[index].lock, NULL);
-        pthread_cond_init(&self->shares[index].changed, NULL);
-    }
-    int error = self->shares ? start_helpers(self) : ENOMEM;
-    if (!error) return (PyObject *)self;
-    Py_DECREF(self);
-    errno = error;
-    return PyErr_SetFromErrno(PyExc_OSError);
+    self->count = count, self->owner = current_process();
+    if ((self->memory = PyMem_Calloc((size_t)count + 1, sizeof(Share))))
+        start_helpers(self);
+    else
+        PyErr_NoMemory();
+    if (PyErr_Occurred()) Py_CLEAR(self);
+    return (PyObject *)self;
 }
 
 static void Threads_dealloc(Threads *self) {
     Py_DECREF(Threads_close(self, NULL));
-    free(self->shares);
+    PyMem_Free(self->memory);
     Py_TYPE(self)->tp_free(self);
 }
 

@@ -9,9 +9,6 @@
 
 #include "stepwell/_transport/native.h"
 
-#include <pthread.h>
-#include <sched.h>
-
 /* A thread with nothing to do looks for work this long before it sleeps, since waking is slow. */
 #define AWAKE_SECONDS 500e-6
 /* A thread that gets a share wakes so many others, so the caller's cost does not grow with them. */
@@ -30,17 +27,17 @@ typedef struct {
 
     /* Each thread sleeps by itself, so that a run wakes only those that get a share. */
     _Alignas(CACHE_LINE) _Atomic bool is_asleep;
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    int64_t wake_ups; /* Under the lock. */
-    pthread_t handle;
+    Monitor monitor;
+    int64_t wake_ups; /* Under the monitor's lock. */
+    Thread thread;
 } Share;
 
 struct Threads {
     PyObject_HEAD
     Share *shares; /* The caller's is the first. */
+    void *memory;  /* They lie in this, from its first whole cache line on. */
     int count, started;
-    pid_t owner;
+    int64_t owner;
     _Atomic bool closing; /* Idle threads keep reading this, so no run writes near it. */
     char after_closing[CACHE_LINE];
     Job job;
@@ -53,20 +50,20 @@ struct Threads {
 };
 
 static inline void wait_until(bool (*holds)(Share *), Share *own) {
-    for (double until = monotonic() + AWAKE_SECONDS; monotonic() < until; sched_yield())
+    for (double until = monotonic() + AWAKE_SECONDS; monotonic() < until; yield_core())
         if (holds(own)) return;
-    pthread_mutex_lock(&own->lock);
-    for (own->is_asleep = true; !holds(own);) pthread_cond_wait(&own->changed, &own->lock);
+    monitor_lock(&own->monitor);
+    for (own->is_asleep = true; !holds(own);) monitor_wait(&own->monitor);
     own->is_asleep = false;
-    pthread_mutex_unlock(&own->lock);
+    monitor_unlock(&own->monitor);
 }
 
 static inline void wake(Share *share) {
     if (!share->is_asleep) return;
-    pthread_mutex_lock(&share->lock);
+    monitor_lock(&share->monitor);
     share->wake_ups++;
-    pthread_mutex_unlock(&share->lock);
-    pthread_cond_signal(&share->changed);
+    monitor_unlock(&share->monitor);
+    monitor_notify(&share->monitor);
 }
 
 /* The threads form a tree. Whoever claims the first chunk of a share wakes those below it. */

@@ -33,46 +33,41 @@ static PyObject *stepper_step(PyObject *object, PyObject *args) {
 
 static bool open_slot(const Inbox *inbox) {
     if (!inbox->came_soon || monotonic() < inbox->backoff.until) return false;
-    struct pollfd pipe = {inbox->descriptor, POLLIN, 0};
-    if (atomic_exchange(&inbox->slot->pipe_written, false) && poll(&pipe, 1, 0)) return false;
+    if (atomic_exchange(&inbox->slot->pipe_written, false) && has_input(inbox->descriptor))
+        return false;
     atomic_store_explicit(&inbox->slot->core, current_core(), memory_order_relaxed);
     inbox->slot->state = SLOT_OPEN;
     return true;
 }
 
-/* Sleeps for one slice at most, since a signal that came while we were awake will not wake us. */
-static ssize_t read_in_time(int descriptor, void *buffer) {
-    int ready = poll(&(struct pollfd){descriptor, POLLIN, 0}, 1, LONGEST_SLEEP_MS);
-    if (ready == 0) errno = EINTR;
-    return ready > 0 ? read(descriptor, buffer, READ_BYTES) : -1;
-}
-
 /* Report the last rows only now, so that the caller finds the slot open. Needs no GIL. */
-static ssize_t report_and_receive(Stepper *self, Inbox *inbox) {
+static Py_ssize_t report_and_receive(Stepper *self, Inbox *inbox) {
     Slot *slot = inbox->slot;
     bool is_open = open_slot(inbox);
     report(self);
     double until = monotonic() + inbox->awake_seconds;
     while (is_open && slot->state == SLOT_OPEN && !slot->pipe_written && monotonic() < until)
-        sched_yield();
+        yield_core();
     if (atomic_exchange(&slot->state, SLOT_CLOSED) == SLOT_FULL) {
         double now = monotonic();
         note_delay(&inbox->backoff, now, now - slot->filled_at);
         memcpy(self->received, slot->data, slot->size);
         return slot->size;
     }
-    ssize_t size = read_in_time(inbox->descriptor, self->received);
+    /* One slice at most, since a signal that came while we were awake will not wake us. */
+    Py_ssize_t size = read_in_time(inbox->descriptor, self->received, READ_BYTES, LONGEST_SLEEP_MS);
     slot->pipe_written = true; /* There may be more. */
     inbox->came_soon = monotonic() < until;
     return size;
 }
 
 /* Carry out the packed work with which `received` begins, and count its bytes in `done`. */
-static Verdict serve_received(Stepper *self, PyObject *take_up, ssize_t size, ssize_t *done) {
+static Verdict serve_received(Stepper *self, PyObject *take_up, Py_ssize_t size,
+                              Py_ssize_t *done) {
     Verdict verdict = USUAL;
     while (verdict == USUAL && *done < size) {
         const WorkHead *work = (const WorkHead *)((char *)self->received + *done);
-        if (self->board.has_pickled_actions || size - *done < (ssize_t)sizeof(WorkHead) ||
+        if (self->board.has_pickled_actions || size - *done < (Py_ssize_t)sizeof(WorkHead) ||
             work->negative_size >= 0 || 8 - work->negative_size > size - *done)
             return ODD;
         *done += 8 - work->negative_size;
@@ -83,7 +78,7 @@ static Verdict serve_received(Stepper *self, PyObject *take_up, ssize_t size, ss
             verdict = !is_done ? ERROR : is_done == Py_True ? USUAL : ODD;
             Py_XDECREF(is_done);
         } else {
-            Py_ssize_t count = (8 - work->negative_size - (ssize_t)sizeof(WorkHead)) / 8;
+            Py_ssize_t count = (8 - work->negative_size - (Py_ssize_t)sizeof(WorkHead)) / 8;
             verdict = serve_rows(self, work, count ? (const int64_t *)(work + 1) : NULL,
                                  count ? count : self->board.count);
         }
@@ -93,12 +88,12 @@ static Verdict serve_received(Stepper *self, PyObject *take_up, ssize_t size, ss
 
 static PyObject *serve(Stepper *self, PyObject *take_up) {
     while (!PyErr_CheckSignals()) {
-        ssize_t size, done = 0;
+        Py_ssize_t size, done = 0;
         Py_BEGIN_ALLOW_THREADS
         size = report_and_receive(self, &self->inbox);
         Py_END_ALLOW_THREADS
-        if (size < 0 && errno == EINTR) continue;
-        if (size < 0) return PyErr_SetFromErrno(PyExc_OSError);
+        if (size == NO_INPUT_YET) continue;
+        if (size < 0) return raise_system_error((int)-size);
         Verdict verdict = size ? serve_received(self, take_up, size, &done) : ODD;
         if (verdict == ERROR) break;
         if (verdict == USUAL) continue;

@@ -11,9 +11,9 @@ typedef struct {
 typedef struct {
     Py_ssize_t worker;
     const int64_t *start, *end;
-    int pipe; /* -1 if its link has none. */
+    Descriptor pipe; /* -1 if its link has none. */
     Slot *slot;
-    ssize_t written;
+    Py_ssize_t written;
 } Parcel;
 
 /* So many sleeping workers are woken at once. The others wait for one release of the GIL, since
@@ -318,15 +318,15 @@ static bool fill_slot(Request *request, const Parcel *parcel) {
 
 /* Needs no GIL. */
 static void write_to_pipe(Parcel *parcel) {
-    ssize_t written = write(parcel->pipe, parcel->start, (parcel->end - parcel->start) * 8);
+    Py_ssize_t size = (parcel->end - parcel->start) * 8;
+    parcel->written = write_what_fits(parcel->pipe, parcel->start, size);
     parcel->slot->pipe_written = true;
-    parcel->written = Py_MAX(written, 0);
 }
 
 /* As `Link.outbox` says. What is left there is for `Supervisor.flush`. */
 static Verdict queue_rest(HotPath *path, const Parcel *parcel) {
     const int64_t *start = parcel->start, *end = parcel->end;
-    ssize_t left = (end - start) * 8 - parcel->written;
+    Py_ssize_t left = (end - start) * 8 - parcel->written;
     if (!left) return USUAL;
     PyObject *outbox = get(PyList_GET_ITEM(path->links, parcel->worker), path->link_outbox);
     if (!outbox) return ERROR;
@@ -348,7 +348,7 @@ static bool find_pipe(HotPath *path, Parcel *parcel) {
     PyObject *view = outbox ? get(link, path->link_slot) : NULL;
     if (view) {
         parcel->slot = PyMemoryView_GET_BUFFER(view)->buf;
-        parcel->pipe = (int)int_at(link, path->link_pipe);
+        parcel->pipe = (Descriptor)int_at(link, path->link_pipe);
     }
     bool is_free = view && !PyObject_Length(outbox);
     Py_XDECREF(outbox);

@@ -40,7 +40,7 @@ typedef struct {
     double *seconds_waited;
     int64_t *starts; /* The first row of each worker, and the end. */
     int64_t *quotas; /* Room to work out the alarm's, under the lock. */
-    int bell;
+    Descriptor bell;
     /* Reasons to wait awake: the latest request found its workers awake, each on a core of its
      * own; and the latest wait was short. */
     _Atomic bool workers_are_awake, came_soon;

@@ -1,18 +1,10 @@
 /* `wait`: sleep until enough rows are ready, as the listener of waiting.py. */
 #include "state.h"
 
-#ifdef __linux__
-#include <sys/epoll.h>
-
 /* Whether a worker's descriptor has its event. The bell's says nothing that the rows do not. */
 static bool has_message(const HotPath *self, int epoll, int milliseconds) {
-    struct epoll_event events[2];
-    int found = epoll_wait(epoll, events, 2, milliseconds);
-    return found > 1 || (found == 1 && events[0].data.fd != self->bell);
+    return has_other_event(epoll, self->bell, milliseconds);
 }
-#else
-#define has_message(...) false /* There is no epoll, so the general path does the waiting. */
-#endif
 
 static const double LONGEST_AWAKE = 2e-3;
 
@@ -89,7 +81,7 @@ static void wait_awake(HotPath *self, const Wait *wait, double until) {
             latest = fmax(latest, self->board.answered_at[row]);
             i++;
         } else if (now < until && now >= self->backoff.until) {
-            sched_yield();
+            yield_core();
             now = monotonic();
         } else {
             break;

@@ -7,7 +7,7 @@
 enum { READ_BYTES = 65536, LONGEST_SLEEP_MS = 250, MOST_KEYS = 64, FORMATS = 8 };
 
 typedef struct {
-    int descriptor;
+    Descriptor descriptor;
     Slot *slot;
     double awake_seconds;
     Backoff backoff;
