@@ -21,12 +21,12 @@ from stepwell._values.spaces import ObjectSpace
 # Every worker imports this package before it can build an env, and needs none of these.
 _LOADED_AT_FIRST_USE = {
     "Decision": "_store.episode",
-    "Envs": "_pool.envs",
+    "Envs": "_envs.base",
     "Episode": "_store.episode",
     "EpisodeStore": "_store.reader",
     "Evaluation": "_episodes.evaluation",
     "MultiAgentPool": "_agents.pool",
-    "Pool": "_pool.pool",
+    "Pool": "_envs.pool",
     "Rollout": "_episodes.rollouts",
     "acollect": "_episodes.acollect",
     "astream": "_episodes.acollect",
@@ -39,6 +39,8 @@ _LOADED_AT_FIRST_USE = {
 
 if TYPE_CHECKING:
     from stepwell._agents.pool import MultiAgentPool
+    from stepwell._envs.base import Envs
+    from stepwell._envs.pool import Pool
     from stepwell._episodes.acollect import acollect, astream
     from stepwell._episodes.collect import collect
     from stepwell._episodes.evaluate import evaluate
@@ -46,8 +48,6 @@ if TYPE_CHECKING:
     from stepwell._episodes.rollouts import Rollout, rollouts
     from stepwell._parallel.isolation import isolate
     from stepwell._parallel.mapping import parallel_map
-    from stepwell._pool.envs import Envs
-    from stepwell._pool.pool import Pool
     from stepwell._store.episode import Decision, Episode
     from stepwell._store.reader import EpisodeStore
 else:

@@ -261,3 +261,10 @@ def _selector(rows: Sequence[int] | Array) -> Array:
             "For one value, index the field: batch.obs[0]."
         )
     return selector if selector.size else selector.astype(np.intp)
+
+
+def step_result(batch: Batch, row: int) -> tuple[Any, bool, bool, dict[str, Any]]:
+    """Return what follows the observation in the result of Gymnasium's `step`."""
+    reward = batch.rewards[row] if batch.rewards.ndim > 1 else batch.rewards.item(row)
+    info = {**batch.infos[row], "interrupted": True} if batch.interrupted[row] else batch.infos[row]
+    return reward, batch.terminated.item(row), batch.truncated.item(row), info

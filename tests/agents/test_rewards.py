@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 import stepwell
 from stepwell import MultiAgentPool
 from stepwell._agents import waiting
-from stepwell._pool.envs import internals
+from stepwell._envs.internals import internals
 from stepwell.compat.gymnasium import VectorEnv
 from tests.agents.games import in_threads, zeros
 

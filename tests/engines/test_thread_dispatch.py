@@ -9,7 +9,7 @@ from gymnasium.spaces import Discrete
 
 import stepwell
 from stepwell._engines.compiled.block import Simulator
-from stepwell._pool import pool as pool_module
+from stepwell._envs import pool as pool_module
 from stepwell._sources.base import SimulatorSource
 from stepwell._transport.board import SLOT_BYTES
 from stepwell._transport.messages import Description

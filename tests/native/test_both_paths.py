@@ -19,9 +19,9 @@ import stepwell
 from stepwell._engines.compiled.block import Simulator
 from stepwell._engines.compiled.job import HAS_FAILURES, OP, Job, step_op
 from stepwell._engines.compiled.threads import _Job
+from stepwell._envs import pool as pool_module
+from stepwell._envs.internals import internals
 from stepwell._native import is_built
-from stepwell._pool import pool as pool_module
-from stepwell._pool.envs import internals
 from stepwell._pool.hot_path import HotPath
 from stepwell._pool.ledger import State
 from stepwell._pool.replay.recovery import Recovery

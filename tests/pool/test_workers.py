@@ -71,7 +71,7 @@ def test_import_loads_nothing_heavy():
 def test_a_worker_loads_only_its_own_side_and_collects_garbage():
     with stepwell.Pool("CartPole-v1", 1) as pool:
         ((loaded, collects),) = pool.call(lambda env: ({*sys.modules}, gc.isenabled()))
-    unused = "_pool.driver", "_pool.envs", "_sources.compiled", "_agents", "_episodes"
+    unused = "_pool.driver", "_envs.base", "_sources.compiled", "_agents", "_episodes"
     assert not loaded & {f"stepwell.{name}" for name in unused}
     assert collects
 

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple, TypeAlias
 
-from stepwell._pool.envs import Spoiled
+from stepwell._envs.internals import Spoiled
 
 Slots: TypeAlias = Set[int]  # Agents, by their number in the world.
 

@@ -8,8 +8,8 @@ import numpy as np
 from stepwell._agents.barrier import ReplyKind
 from stepwell._agents.hub import Hub
 from stepwell._batch import Batch
-from stepwell._pool.envs import SeatInternals
-from stepwell._pool.random_policy import RandomPolicy
+from stepwell._envs.internals import SeatInternals
+from stepwell._random_policy import RandomPolicy
 from stepwell._seeding import spread_seed
 
 

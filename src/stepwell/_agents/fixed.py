@@ -6,11 +6,13 @@ import numpy as np
 
 from stepwell._agents.requests import Requests
 from stepwell._batch import Batch, Finals, columns_of, finals_of
+from stepwell._envs.base import Envs
+from stepwell._envs.common import CommonCalls
+from stepwell._envs.internals import SeatInternals
+from stepwell._envs.view import step_op
 from stepwell._errors import EnvError
 from stepwell._pool.arguments import ResetOptions
-from stepwell._pool.envs import Envs, SeatInternals
 from stepwell._pool.rows import Ids
-from stepwell._pool.view import step_op
 from stepwell._seeding import Seed
 from stepwell._transport.messages import Op
 from stepwell._values.infos import Info, Infos
@@ -21,7 +23,7 @@ _FIELDS = ("rewards", "terminated", "truncated", "first", "interrupted")
 _TOTALS = ("episode_returns", "episode_lengths")
 
 
-class FixedSeat(Envs):
+class FixedSeat(CommonCalls):
     """An agent that is not due repeats its observation, with reward 0 and `info["inactive"]`.
 
     The action for such a row is ignored. The worlds always reset by themselves, because a caller

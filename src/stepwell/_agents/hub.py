@@ -29,9 +29,9 @@ from stepwell._agents.cast import Role
 from stepwell._agents.records import Status, lay_out
 from stepwell._agents.role_rows import RoleRows
 from stepwell._batch import Batch, columns_of, infos_of
+from stepwell._envs.view import ViewInternals
 from stepwell._pool.driver import Replies
 from stepwell._pool.faults import Fault
-from stepwell._pool.view import ViewInternals
 from stepwell._system.clock import RunningClock
 from stepwell._system.signals import CriticalSection
 from stepwell._transport.messages import Op

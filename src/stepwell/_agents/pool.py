@@ -18,6 +18,8 @@ from stepwell._agents.seat import ClaimInternals, Seat
 from stepwell._agents.snapshots import restore_snapshots, take_snapshots
 from stepwell._agents.world import NEEDS_ISOLATION, OWN_METADATA, ROLES, World, build_world
 from stepwell._batch import Batch
+from stepwell._envs.internals import internals
+from stepwell._envs.pool import EnvSource, Pool
 from stepwell._errors import EnvError, UsageError
 from stepwell._pool.arguments import (
     WorkerEnv,
@@ -26,8 +28,6 @@ from stepwell._pool.arguments import (
     check_seconds,
     check_type,
 )
-from stepwell._pool.envs import internals
-from stepwell._pool.pool import EnvSource, Pool
 from stepwell._pool.rows import Ids
 from stepwell._pool.snapshots import Snapshots
 from stepwell._pool.stats import Stats

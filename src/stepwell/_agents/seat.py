@@ -13,19 +13,21 @@ from stepwell._agents.fixed import FixedSeat
 from stepwell._agents.requests import Requests
 from stepwell._agents.world import OWN_METADATA, World
 from stepwell._batch import Batch
+from stepwell._envs.base import Envs
+from stepwell._envs.common import CommonCalls
+from stepwell._envs.internals import Functions, SeatInternals, Spoiled
+from stepwell._envs.view import NOT_PICKLED, ViewInternals
 from stepwell._errors import EnvError, UsageError
 from stepwell._pool.arguments import ResetOptions, check_view
-from stepwell._pool.envs import Envs, Functions, SeatInternals, Spoiled
 from stepwell._pool.faults import Fault
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids
-from stepwell._pool.view import NOT_PICKLED, ViewInternals
 from stepwell._seeding import Seed
 from stepwell._transport.messages import Op
 from stepwell._values.spaces import Array
 
 
-class Seat(Envs):
+class Seat(CommonCalls):
     """The envs of one learner: a row for each agent of its role in each world, world by world.
 
     `reset`, `step` and `recv` wait for worlds, not for rows, and return the agents that are due

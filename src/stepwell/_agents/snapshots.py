@@ -25,7 +25,7 @@ _SEATS, _SEATS_PYTHON = "seats", "seats.python"  # The names of these parts are 
 def take_snapshots(hub: Hub, ids: Ids | None) -> list[bytes]:
     worlds = hub.worlds.scope.select(ids).ids.tolist()
     with _at_rest(hub, worlds):
-        pending = hub.worlds.post_snapshot(worlds)
+        pending = hub.worlds.driver.snapshot(hub.worlds.scope, hub.worlds.scope.select(worlds))
         hub.driver.wait_until(hub.worlds.scope, pending.call.is_over, pending.rows)
         with hub.critical:
             pickles = [dump_by_value(_save(hub, world)) for world in worlds]

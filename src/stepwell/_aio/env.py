@@ -5,27 +5,43 @@ from asyncio import gather, get_running_loop, to_thread
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from stepwell._aio.bridge import Bridge, bridge_of
 from stepwell._aio.leases import Lease
 from stepwell._aio.requests import Acquire, CallRequest, LeaseRequest, Release, RowRequest
-from stepwell._batch import Batch, columns_of, layout_of
+from stepwell._batch import Batch, columns_of, layout_of, step_result
 from stepwell._errors import UsageError
-from stepwell._pool.arguments import check_type
+from stepwell._pool.arguments import ResetOptions, check_type
 from stepwell._pool.calls import PendingCall, function_of, open_result
-from stepwell._pool.envs import PoolInternals, step_result
+from stepwell._pool.driver import Driver
 from stepwell._pool.hot_path import Options, Seeds
-from stepwell._pool.snapshots import PendingSnapshots
+from stepwell._pool.origin import Origin
+from stepwell._pool.rows import Ids, Scope
+from stepwell._pool.snapshots import PendingSnapshots, Snapshots
+from stepwell._seeding import Seed
 from stepwell._transport.messages import Op
 from stepwell._values.pickling import seal
 
-if TYPE_CHECKING:
-    from stepwell._pool.view import ViewInternals
-
 _UNCHANGING = int, float, str, np.number
+
+
+class ViewState(Protocol):
+    """The pool or view whose envs are acquired. A reference to it keeps its pool open."""
+
+    driver: Driver
+    scope: Scope
+    origin: Origin
+    num_envs: int
+
+    def reset_arguments(
+        self, ids: Ids | None, seed: Seed, options: ResetOptions
+    ) -> tuple[Seeds, Options]: ...
+    def restore_arguments(
+        self, snapshots: Snapshots, ids: Ids | None, seed: Seed
+    ) -> tuple[Seeds, Options]: ...
 
 
 def check_not_inline(backend: str, what: str) -> None:
@@ -41,7 +57,7 @@ class Holding:
 
     __slots__ = ("_bridge", "_request", "_view")
 
-    def __init__(self, view: "ViewInternals") -> None:
+    def __init__(self, view: ViewState) -> None:
         self._view, self._bridge = view, bridge_of(view.driver)
         self._request: Acquire | None = None
 
@@ -64,7 +80,7 @@ class Holding:
 
 
 @asynccontextmanager
-async def holding_all(view: PoolInternals) -> AsyncIterator[None]:
+async def holding_all(view: ViewState) -> AsyncIterator[None]:
     """Hold all envs. They are asked for in one turn, so two such blocks cannot deadlock."""
     bridge, requests = bridge_of(view.driver), []
     try:
@@ -77,7 +93,7 @@ async def holding_all(view: PoolInternals) -> AsyncIterator[None]:
             _give_back(request, bridge)
 
 
-def _ask_for_env(view: PoolInternals, bridge: Bridge) -> Acquire:
+def _ask_for_env(view: ViewState, bridge: Bridge) -> Acquire:
     _check_open(view)
     request = Acquire(Lease(view.scope), get_running_loop().create_future())
     bridge.post(request, get_running_loop())
@@ -99,7 +115,7 @@ class AcquiredEnv:
         id: Its number in the pool or view that it came from.
     """
 
-    def __init__(self, view: "ViewInternals", bridge: Bridge, lease: Lease) -> None:
+    def __init__(self, view: ViewState, bridge: Bridge, lease: Lease) -> None:
         self.id = view.scope.ids_by_row[lease.row]
         self._view, self._bridge, self._lease = view, bridge, lease
         self._takes_tuples = type(view.driver.action_layout.tree) is tuple
@@ -133,9 +149,10 @@ class AcquiredEnv:
     async def snapshot(self) -> bytes:
         """Save all that decides the env's future, for `restore` here or in any other env."""
         posted: list[PendingSnapshots] = []
+        scope = self._view.scope
 
         def post() -> PendingCall:
-            posted.append(self._view.post_snapshot([self.id]))
+            posted.append(self._view.driver.snapshot(scope, scope.select([self.id])))
             return posted[0].call
 
         await self._ask(CallRequest(self._lease, self._new_future(), post))
@@ -203,6 +220,6 @@ def _listed(seed: int | None) -> list[int | None] | None:
     return None if seed is None else [seed]
 
 
-def _check_open(view: PoolInternals) -> None:
+def _check_open(view: ViewState) -> None:
     view.driver.check_open()
     view.scope.check_open()

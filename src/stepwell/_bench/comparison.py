@@ -9,8 +9,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from stepwell._bench.contenders import ceiling_contender, pool_lap, vector_contender
 from stepwell._bench.race import Contender, Rate, race
-from stepwell._pool.envs import internals
-from stepwell._pool.pool import Pool
+from stepwell._envs.internals import internals
+from stepwell._envs.pool import Pool
 from stepwell._sources.base import PythonSource, Recipe
 
 _PEERS: dict[str, Callable[..., Any]] = {

@@ -14,8 +14,8 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from stepwell._bench.race import Lap, lap_of
+from stepwell._envs.pool import Pool
 from stepwell._errors import UsageError
-from stepwell._pool.pool import Pool
 from stepwell._system.platform import usable_cores
 from stepwell._values.spaces import Layout, ObjectSpace
 

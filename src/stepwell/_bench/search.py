@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from stepwell._bench.contenders import pool_lap
 from stepwell._bench.race import Lap, race
+from stepwell._envs.internals import internals
+from stepwell._envs.pool import Pool
 from stepwell._errors import Error
-from stepwell._pool.envs import internals
-from stepwell._pool.pool import Pool
 from stepwell._system.platform import usable_cores
 
 BACKENDS = ("process", "thread", "inline")

@@ -16,14 +16,15 @@ from rich.filesize import decimal
 
 from stepwell._bench.probes import global_states, memory_in_use
 from stepwell._cli.loading import building
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import internals
+from stepwell._envs.pool import Pool
 from stepwell._episodes.collect import collect
 from stepwell._episodes.evaluate import evaluate
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.rollouts import rollouts
 from stepwell._errors import EnvError, EnvTimeout, UsageError
-from stepwell._pool.envs import Envs, internals
 from stepwell._pool.faults import NAN_IS_TOLD_ONCE
-from stepwell._pool.pool import Pool
 from stepwell._store.episode import Episode
 from stepwell._values.spaces import Layout, Leaf
 

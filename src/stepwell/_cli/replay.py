@@ -15,9 +15,9 @@ import gymnasium
 import numpy as np
 
 from stepwell._cli.loading import building, load_env
+from stepwell._envs.base import Envs
+from stepwell._envs.pool import Pool
 from stepwell._errors import UsageError
-from stepwell._pool.envs import Envs
-from stepwell._pool.pool import Pool
 from stepwell._sources.compiled import PREFIX
 from stepwell._sources.proxy import takes_keyword
 from stepwell._store.episode import Episode

@@ -11,12 +11,12 @@ from rich.console import Console
 from stepwell._agents.pool import MultiAgentPool
 from stepwell._agents.seat import Seat
 from stepwell._cli.returns import evaluation_of, facts_of, print_fact, print_returns
+from stepwell._envs.pool import EnvSource, Pool
 from stepwell._episodes.collect import collect
 from stepwell._episodes.evaluate import evaluate
 from stepwell._episodes.evaluation import Evaluation
 from stepwell._episodes.policy import Policy
 from stepwell._errors import EnvError, SeatError, SeveralAgents, UsageError
-from stepwell._pool.pool import EnvSource, Pool
 from stepwell._store.survey import Survey
 from stepwell._system.platform import LONGEST_SLEEP
 

@@ -17,11 +17,11 @@ from stepwell._cli.output import console, count_of, figure, print_json, stdout_k
 from stepwell._cli.returns import evaluation_of, facts_of, print_fact, print_returns
 from stepwell._cli.roles import RoleResult, facts_of_roles, open_pool, play_roles, print_roles
 from stepwell._cli.tasks import read_tasks
+from stepwell._envs.internals import internals
 from stepwell._episodes.collect import collect
 from stepwell._episodes.evaluate import evaluate
 from stepwell._episodes.evaluation import Evaluation
 from stepwell._errors import UsageError
-from stepwell._pool.envs import internals
 from stepwell._store.folder import MANIFEST, check_folder
 from stepwell._store.manifest import Manifest
 from stepwell._store.survey import Survey

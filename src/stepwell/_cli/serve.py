@@ -9,8 +9,8 @@ import typer
 
 from stepwell._cli.loading import building, load_env
 from stepwell._cli.options import Env, Kwargs, check_duration, count_option, parse_kwargs
+from stepwell._envs.pool import Pool
 from stepwell._errors import UsageError, missing_extra
-from stepwell._pool.pool import Pool
 
 _LEAST_TO_BUILD = 60.0  # A reset may have to start a worker, and import the env's libraries.
 

@@ -18,9 +18,9 @@ from pydantic_core import to_jsonable_python
 
 from stepwell._aio.env import AcquiredEnv
 from stepwell._cli.output import print_error
+from stepwell._envs.internals import internals
+from stepwell._envs.pool import Pool
 from stepwell._errors import EnvError, Error, UsageError
-from stepwell._pool.envs import internals
-from stepwell._pool.pool import Pool
 from stepwell._sources.openenv import is_adapted
 from stepwell._values.leftovers import note_variables, take_changed_variables
 

@@ -13,13 +13,14 @@ from typing import Any, Literal, TypeVar, overload
 
 from stepwell._aio.env import check_not_inline, holding_all
 from stepwell._engines.python.async_env import run_for
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import internals
 from stepwell._episodes.arguments import check_players, check_rules, check_wanted
 from stepwell._episodes.async_player import AsyncPlayer
 from stepwell._episodes.collect import in_order, play_episodes
 from stepwell._episodes.loop_side import AsyncPolicy, LoopSide
 from stepwell._episodes.plan import Seeds, Task
 from stepwell._pool.arguments import check_seconds
-from stepwell._pool.envs import Envs, internals
 from stepwell._store.episode import Episode
 from stepwell._store.folder import check_folder
 from stepwell._store.reader import EpisodeStore

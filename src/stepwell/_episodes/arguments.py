@@ -4,13 +4,14 @@ import sys
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import internals
 from stepwell._episodes.padding import Padded
 from stepwell._episodes.play import Rules
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.tasks import NO_TASKS, Task, TaskStream, check_task
 from stepwell._errors import UsageError
 from stepwell._pool.arguments import check_count, check_flag
-from stepwell._pool.envs import Envs, internals
 from stepwell._seeding import as_python, check_seed
 
 _UNLIMITED = sys.maxsize  # As a count of episodes: as many as the tasks make.

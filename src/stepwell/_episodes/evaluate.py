@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from stepwell._batch import Batch, infos_of
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import Outline, internals
 from stepwell._episodes.arguments import check_pad, check_players, check_rules, check_wanted
 from stepwell._episodes.evaluation import Evaluation
 from stepwell._episodes.plan import Plan, Seeds, Task
@@ -14,7 +16,6 @@ from stepwell._episodes.player import UNSEEN, Ending, Recorder
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.progress import counted
 from stepwell._episodes.worlds import Part
-from stepwell._pool.envs import Envs, Outline, internals
 from stepwell._values.infos import Info, Infos
 from stepwell._values.spaces import Array, count_nonzero
 

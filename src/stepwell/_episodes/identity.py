@@ -11,10 +11,11 @@ from weakref import WeakKeyDictionary
 from gymnasium.envs.registration import EnvSpec
 
 from stepwell import kernels
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import internals
 from stepwell._errors import EnvError
 from stepwell._pool.calls import Reading
 from stepwell._pool.driver import Driver
-from stepwell._pool.envs import Envs, internals
 from stepwell._sources import textarena
 from stepwell._sources.base import PythonSource
 from stepwell._sources.proxy import Proxy, real_env_of

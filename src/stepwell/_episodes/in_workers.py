@@ -17,6 +17,7 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
+from stepwell._envs.internals import Outline
 from stepwell._episodes.local_envs import LocalEnvs, LocalOutline
 from stepwell._episodes.local_worlds import LocalWorlds
 from stepwell._episodes.plan import Start
@@ -26,7 +27,6 @@ from stepwell._episodes.policy_copy import Copy, Original, Parcel
 from stepwell._episodes.worlds import Part, PoolWorlds, Setback
 from stepwell._errors import Closed
 from stepwell._pool.calls import PendingCall, open_result
-from stepwell._pool.envs import Outline
 from stepwell._pool.faults import Fault
 from stepwell._pool.loan import Loan, Share
 from stepwell._transport.status import Doing

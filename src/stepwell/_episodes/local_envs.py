@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space
 
 from stepwell._batch import Batch
-from stepwell._pool.envs import Outline
+from stepwell._envs.internals import Outline
 from stepwell._pool.faults import Fault
 from stepwell._pool.hot_path import UnreadableRow, read_columns, seal_objects
 from stepwell._pool.loan import Share

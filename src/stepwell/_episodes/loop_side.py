@@ -14,10 +14,10 @@ from typing import Any, TypeAlias
 
 from stepwell._aio.env import copied
 from stepwell._batch import Batch
+from stepwell._envs.base import Envs
 from stepwell._episodes.extras import copy_extras
 from stepwell._episodes.tasks import NOT_YET, Task, TaskStream
 from stepwell._errors import UsageError
-from stepwell._pool.envs import Envs
 from stepwell._store.episode import Decision, Episode
 
 AsyncPolicy: TypeAlias = Callable[[Batch], Awaitable[Any]]

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from stepwell._batch import Batch, copy_rows
+from stepwell._envs.internals import Outline
 from stepwell._episodes.policy import AnswerColumns, Policy
-from stepwell._pool.envs import Outline
 
 
 class Padded:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic
 
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import Internals, Outline, internals
 from stepwell._episodes.in_workers import PlayersInWorkers
 from stepwell._episodes.plan import Plan, Start
 from stepwell._episodes.player import Ending, Player, Recorder, T
@@ -13,7 +15,6 @@ from stepwell._episodes.schedule import Schedule
 from stepwell._episodes.tasks import NOT_YET
 from stepwell._episodes.worlds import PoolWorlds, options_of, worlds_of
 from stepwell._errors import EnvError
-from stepwell._pool.envs import Envs, Internals, Outline, internals
 
 MOST_TRIES = 4
 _MOST_NAMED = 8

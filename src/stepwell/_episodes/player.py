@@ -14,7 +14,7 @@ from stepwell._episodes.policy import Policy, actions_of
 from stepwell._episodes.repeats import Repeats
 from stepwell._episodes.worlds import Part, Setback, Worlds
 from stepwell._errors import EnvError
-from stepwell._pool.random_policy import RandomPolicy
+from stepwell._random_policy import RandomPolicy
 from stepwell._values.spaces import Array, count_nonzero
 
 T = TypeVar("T")

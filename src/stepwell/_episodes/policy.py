@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stepwell._batch import Batch
+from stepwell._envs.internals import Outline
 from stepwell._episodes.extras import Extras
 from stepwell._errors import UsageError
-from stepwell._pool.envs import Outline
 from stepwell._store.episode import Decision
 from stepwell._values.actions import ActionChecker
 from stepwell._values.copies import with_own_objects

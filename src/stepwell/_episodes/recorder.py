@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from stepwell._batch import Batch, columns_of, infos_of
+from stepwell._envs.internals import Outline
 from stepwell._episodes.player import UNSEEN, Ending, Recorder
 from stepwell._episodes.policy import AnswerColumns
 from stepwell._episodes.tape import Tape
 from stepwell._episodes.worlds import Part
-from stepwell._pool.envs import Outline
 from stepwell._store.episode import Episode, EpisodeWithoutMoves
 from stepwell._values.copies import own_copy, with_own_objects
 from stepwell._values.infos import Info

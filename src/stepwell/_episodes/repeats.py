@@ -14,9 +14,9 @@ from zlib import crc32
 import numpy as np
 
 from stepwell._batch import Batch, columns_of
+from stepwell._envs.internals import Outline
 from stepwell._episodes.policy import AnswerColumns, actions_of
 from stepwell._episodes.tape import Tape
-from stepwell._pool.envs import Outline
 from stepwell._store.episode import Decision
 from stepwell._values.pickling import dump_result
 from stepwell._values.spaces import Array

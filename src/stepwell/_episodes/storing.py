@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import internals
 from stepwell._episodes.arguments import Wanted
 from stepwell._episodes.identity import describe_envs, gymnasium_spec
 from stepwell._episodes.plan import Plan
 from stepwell._episodes.tasks import Task, TaskStream
 from stepwell._errors import warn
-from stepwell._pool.envs import Envs, internals
 from stepwell._store.manifest import Manifest, describe_tasks
 from stepwell._store.spaces import describe_space
 from stepwell._store.values import Encoder, Json

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepwell._batch import Batch
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import Outline, SeatInternals, internals
 from stepwell._episodes.plan import Start
 from stepwell._errors import EnvError, UsageError
-from stepwell._pool.envs import Envs, Outline, SeatInternals, internals
 from stepwell._pool.faults import Fault
 from stepwell._system.signals import pass_on_if_from_handler
 from stepwell._values.spaces import Array

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepwell._envs.internals import internals
+from stepwell._envs.pool import Pool
 from stepwell._errors import EnvError, EnvTimeout, Error, UsageError, WorkerDied
 from stepwell._parallel.host import ROOM, HostSource, Outcome, hand_over
-from stepwell._pool.envs import internals
-from stepwell._pool.pool import Pool
 from stepwell._system.signals import DeferredSignals, pass_on_if_from_handler
 from stepwell._transport.messages import Unsendable
 from stepwell._values.pickling import Sealed, dump_by_value

@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
 from typing import Any, ClassVar, Self, TypeVar, cast
 
+from stepwell._envs.copies import HandedOut
 from stepwell._errors import Closed, UsageError, did_you_mean
 from stepwell._parallel import jobs
 from stepwell._parallel.host import Outcome
 from stepwell._parallel.hosts import Death, Hosts, error_of, pack
 from stepwell._pool.arguments import check_bounds, check_seconds, check_type
-from stepwell._pool.copies import HandedOut
 
 T = TypeVar("T")
 

@@ -15,8 +15,7 @@ is made in the critical section.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
@@ -421,24 +420,6 @@ class Driver:
     def limit_steps(self, seconds: float | None) -> None:
         """Change `step_timeout`, for plain envs and while no step is in flight."""
         self.supervisor.set_limit("step_timeout", seconds)
-
-    # For this package
-
-    @contextmanager
-    def holding(self, scope: Scope) -> Iterator[None]:
-        """Enter the critical section, at a time when none of the scope's envs is being replayed."""
-        recovery, rows = self.dispatch.recovery, scope.all.numbers
-
-        def are_back() -> bool:
-            return not (recovery and recovery.aside and np.isin(rows, list(recovery.aside)).any())
-
-        while True:
-            with self.supervisor.critical:
-                self.check_open()
-                if are_back():
-                    yield
-                    return
-            self.wait_until(scope, are_back)
 
     # The end
 

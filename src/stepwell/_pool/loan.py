@@ -13,6 +13,7 @@ from stepwell._pool.calls import PendingCall
 from stepwell._pool.driver import Driver
 from stepwell._pool.faults import Fault, compose_error
 from stepwell._pool.rows import Rows, Scope
+from stepwell._pool.standing import after_replays
 from stepwell._transport.board import FrameRows
 from stepwell._transport.messages import Play
 from stepwell._values.pickling import Sealed, seal
@@ -62,7 +63,7 @@ class Loan:
         Running envs that were lost stay lost, so the next `post` for them fails. A fault of
         envs that are `replayed` is announced as one that costs no step.
         """
-        with self._driver.holding(self._scope):
+        with after_replays(self._driver, self._scope):
             self._dispatch.carry_out(self._ledger.lend(rows, running, replayed))
             if self._dispatch.recovery:
                 self._dispatch.recovery.forget(rows.numbers.tolist())

@@ -3,14 +3,18 @@
 from collections.abc import Callable, Sequence
 from time import monotonic
 
+from stepwell._backends import Backend
 from stepwell._errors import StallWarning, UsageError, name_envs, warn
+from stepwell._pool.deadlines import Deadlines
 from stepwell._pool.faults import TRY_INITIALIZER, Fault, Loss, compose_error
 from stepwell._pool.limits import check_board_fits
+from stepwell._pool.rows import Blocks
 from stepwell._pool.stalls import StallTimer
 from stepwell._pool.supervisor import Supervisor
 from stepwell._pool.waiting import poll
 from stepwell._transport.board import Board
 from stepwell._transport.messages import (
+    Assignment,
     Describe,
     Described,
     Description,
@@ -34,14 +38,19 @@ class Startup:
     """
 
     def __init__(
-        self, supervisor: Supervisor, stall_after: float | None, *, suggests_initializer: bool
+        self,
+        backend: Backend,
+        blocks: Blocks,
+        assignments: list[Assignment],
+        deadlines: Deadlines,
+        stall_after: float | None,
     ) -> None:
+        self.supervisor = Supervisor(backend, blocks, assignments, deadlines)
         self.own_spaces: dict[int, Spaces] = {}
         self.identities: list[str] = []
-        self._suggests_initializer = suggests_initializer
+        self._suggests_initializer = backend.remote and not assignments[0].initializer
         self._opened: dict[int, Opened] = {}
-        self._supervisor, self._stall_after = supervisor, stall_after
-        self._blocks = supervisor.blocks.ranges
+        self._blocks, self._stall_after = blocks.ranges, stall_after
         self._board: Board | None = None
         self._pending: set[int] = set()
         self._descriptions: dict[int, Sealed[Description]] = {}
@@ -51,7 +60,7 @@ class Startup:
     def run(
         self, seeds: Sequence[int | None], reward_shape: tuple[int, ...]
     ) -> tuple[Sealed[Description], Board]:
-        supervisor, num_envs = self._supervisor, self._supervisor.blocks.num_envs
+        supervisor, num_envs = self.supervisor, self.supervisor.blocks.num_envs
         self._ask_all(lambda worker: supervisor.start(worker, self))
         sealed = self._descriptions[0]
         description = sealed.open()
@@ -70,12 +79,12 @@ class Startup:
 
     def abandon(self) -> None:
         """End the workers of a pool that did not start."""
-        last_notices = self._supervisor.close(self._board.release if self._board else lambda: None)
+        last_notices = self.supervisor.close(self._board.release if self._board else lambda: None)
         for issue in (*self._notices, *(last_notices or ())):
             issue()
 
     def _ask_all(self, ask: Callable[[int], object]) -> None:
-        supervisor = self._supervisor
+        supervisor = self.supervisor
         self._pending = set(range(len(self._blocks)))
         for worker in range(len(self._blocks)):
             with supervisor.critical:

@@ -15,7 +15,7 @@ PLACES = {
     "_pool.calls:call_function": "_pool.calls:call_function",
     "_pool.calls:call_method": "_pool.calls:call_method",
     "_pool.calls:set_attribute": "_pool.calls:set_attribute",
-    "_pool.envs:_call_by_name": "_pool.envs:_call_by_name",
+    "_pool.envs:_call_by_name": "_envs.single:_call_by_name",
     "_sources.kaggle_agents:SeededRandom": "_sources.kaggle_agents:SeededRandom",
     "_sources.kaggle_agents:_random_football": "_sources.kaggle_agents:_random_football",
     "_sources.kaggle_agents:_random_sign": "_sources.kaggle_agents:_random_sign",

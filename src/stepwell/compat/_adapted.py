@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import internals
+from stepwell._envs.pool import EnvSource, Pool
 from stepwell._errors import EnvError, Replaced, UsageError, warn
-from stepwell._pool.envs import Envs, internals
 from stepwell._pool.faults import JUST_RESET
-from stepwell._pool.pool import EnvSource, Pool
 from stepwell._transport.messages import Op
 
 EnvsOrFactories: TypeAlias = Envs | EnvSource | Iterable[EnvSource]

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
+from stepwell._envs.base import Envs
+from stepwell._envs.pool import Pool
+from stepwell._envs.single import SingleEnv
 from stepwell._errors import UsageError
-from stepwell._pool.envs import Envs, SingleEnv
-from stepwell._pool.pool import Pool
 
 
 def open_single(env: Any, pool_options: Mapping[str, Any]) -> tuple[SingleEnv, Callable[[], None]]:

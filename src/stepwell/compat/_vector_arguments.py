@@ -8,7 +8,8 @@ from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from stepwell._pool.envs import Envs, internals
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import internals
 from stepwell._seeding import as_python, check_seed
 from stepwell._values.spaces import Array
 

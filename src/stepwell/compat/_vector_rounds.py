@@ -7,8 +7,9 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from stepwell._batch import Batch, columns_of, drop_finals
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import internals
 from stepwell._errors import EnvError, Replaced, UsageError, name_envs
-from stepwell._pool.envs import Envs, internals
 from stepwell._pool.snapshots import Snapshots
 from stepwell._values.spaces import Array, Layout, count_nonzero
 from stepwell.compat._adapted import rows_missing

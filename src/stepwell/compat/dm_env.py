@@ -4,7 +4,7 @@ from typing import Any
 
 import dm_env
 
-from stepwell._pool.envs import internals
+from stepwell._envs.internals import internals
 from stepwell.compat._single import open_single
 from stepwell.compat._specs import spec_of
 

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from gymnasium import Space, spaces
 
+from stepwell._envs.internals import internals
 from stepwell._errors import UsageError
 from stepwell._pool.calls import Reading
-from stepwell._pool.envs import internals
 from stepwell._seeding import check_seed
 from stepwell._sources.proxy import Proxy
 from stepwell.compat._single import open_single

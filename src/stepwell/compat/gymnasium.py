@@ -18,10 +18,10 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoA
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
+from stepwell._envs.internals import internals
 from stepwell._errors import UsageError
 from stepwell._pool.arguments import check_count
 from stepwell._pool.calls import function_of
-from stepwell._pool.envs import internals
 from stepwell._sources.registry import find_spec
 from stepwell._system.platform import LONGEST_SLEEP
 from stepwell._transport.messages import Op

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 from stable_baselines3.common import vec_env
 
+from stepwell._envs.internals import internals
 from stepwell._errors import UsageError, warn
 from stepwell._pool.calls import Reading, get_attribute, warn_of_near_names
-from stepwell._pool.envs import internals
 from stepwell._transport.messages import Op
 from stepwell._values.infos import Infos
 from stepwell._values.spaces import Array

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import internals
 from stepwell._episodes.arguments import check_players, check_run_seed
 from stepwell._episodes.plan import Task
 from stepwell._episodes.policy import Policy
@@ -12,7 +14,6 @@ from stepwell._episodes.rollouts.tasks import Tasks, tasks_of
 from stepwell._episodes.worlds import own_view
 from stepwell._errors import UsageError
 from stepwell._pool.arguments import check_count, check_flag
-from stepwell._pool.envs import Envs, internals
 from stepwell._seeding import spread_seed
 
 __all__ = ["Rollout", "rollouts"]

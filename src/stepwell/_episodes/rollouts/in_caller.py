@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from stepwell._batch import Batch, after_resets, with_other_resets
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import Outline, internals
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.rollouts.recording import Recorder, Step
 from stepwell._episodes.rollouts.rollout import Rollout
 from stepwell._episodes.rollouts.tasks import FromIterator, FromSequence, Tasks, options_of
 from stepwell._episodes.worlds import own_view
 from stepwell._errors import Closed, UsageError
-from stepwell._pool.envs import Envs, Outline, internals
 from stepwell._pool.loan import Loan
-from stepwell._pool.random_policy import RandomPolicy
+from stepwell._random_policy import RandomPolicy
 from stepwell._values.spaces import Array, count_nonzero
 
 _STEPS_PER_TASK = 16  # With fewer in a rollout, it does not pay to send all tasks ahead.

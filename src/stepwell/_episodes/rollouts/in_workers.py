@@ -13,6 +13,8 @@ from functools import partial
 import numpy as np
 
 from stepwell._batch import Batch
+from stepwell._envs.base import Envs
+from stepwell._envs.internals import internals
 from stepwell._episodes.local_envs import LocalOutline
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.policy_copy import Original
@@ -23,7 +25,6 @@ from stepwell._episodes.rollouts.tasks import Tasks
 from stepwell._episodes.rollouts.worker_side import Done, Job, PartFailed, Progress, play_part
 from stepwell._errors import EnvError
 from stepwell._pool.calls import PendingCall, open_result
-from stepwell._pool.envs import Envs, internals
 from stepwell._pool.faults import Fault
 from stepwell._pool.loan import Loan, Share
 from stepwell._seeding import derive_seed

@@ -6,11 +6,11 @@ from typing import Any, cast
 import numpy as np
 
 from stepwell._batch import Batch, columns_of, states_of, step_columns_of
+from stepwell._envs.internals import Outline
 from stepwell._episodes.extras import as_ragged
 from stepwell._episodes.policy import AnswerColumns, Policy, actions_of
 from stepwell._episodes.rollouts.rollout import Rollout
 from stepwell._episodes.rollouts.tasks import Tasks
-from stepwell._pool.envs import Outline
 from stepwell._values.copies import with_own_objects
 from stepwell._values.infos import Info, Infos
 from stepwell._values.spaces import Array, Layout

@@ -14,7 +14,7 @@ from stepwell._episodes.rollouts.tasks import Tasks
 from stepwell._errors import UsageError
 from stepwell._pool.faults import Fault, may_restart
 from stepwell._pool.loan import Standing
-from stepwell._pool.random_policy import RandomPolicy
+from stepwell._random_policy import RandomPolicy
 from stepwell._state.snapshot import Uncopyable
 from stepwell._transport.results import results_of
 from stepwell._transport.status import Doing

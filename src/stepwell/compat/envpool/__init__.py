@@ -6,8 +6,8 @@ Gymnasium's env. Resets are legal at any time, and no `recv` waits for what cann
 
 from typing import Any
 
+from stepwell._envs.base import Envs
 from stepwell._errors import UsageError
-from stepwell._pool.envs import Envs
 from stepwell.compat.envpool._gym import GymnasiumEnvPool, LegacyEnvPool
 from stepwell.compat.envpool._setup import all_tasks, setup_for
 from stepwell.compat.envpool._spec import EnvSpec

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from stepwell._batch import Batch, columns_of, layout_of
+from stepwell._envs.internals import internals
 from stepwell._errors import EnvError, UsageError, warn
-from stepwell._pool.envs import internals
 from stepwell._pool.rows import Ids, check_ids
 from stepwell._values.infos import Info
 from stepwell._values.spaces import Array, Layout

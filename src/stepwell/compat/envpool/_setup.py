@@ -10,9 +10,9 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from stepwell._engines.compiled.atari.options import enlarges
+from stepwell._envs.base import Envs
 from stepwell._errors import UsageError, did_you_mean
 from stepwell._pool.arguments import check_count
-from stepwell._pool.envs import Envs
 from stepwell._seeding import as_python
 from stepwell._sources import compiled
 from stepwell._sources.registry import suggest

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from stepwell._pool.envs import Envs
+from stepwell._envs.base import Envs
 from stepwell.compat.envpool._setup import Setup
 
 

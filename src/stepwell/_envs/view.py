@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stepwell._batch import Batch
+from stepwell._envs.base import Envs
+from stepwell._envs.common import CommonCalls
+from stepwell._envs.internals import Functions, PoolInternals
 from stepwell._errors import UsageError
 from stepwell._pool.arguments import (
     ResetOptions,
@@ -17,12 +20,12 @@ from stepwell._pool.arguments import (
 )
 from stepwell._pool.calls import Reading, open_result
 from stepwell._pool.driver import Driver
-from stepwell._pool.envs import Envs, Functions, PoolInternals
 from stepwell._pool.faults import Fault
-from stepwell._pool.hot_path import Options, Seeds, read_columns
+from stepwell._pool.hot_path import Options, Seeds
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids
-from stepwell._pool.snapshots import PendingSnapshots, Snapshots
+from stepwell._pool.snapshots import Snapshots
+from stepwell._pool.standing import standing_rows
 from stepwell._seeding import Seed, seeds_for
 from stepwell._transport.messages import Description, Op, Spaces
 from stepwell._values.pickling import seal
@@ -41,7 +44,7 @@ def step_op(autoreset: bool) -> Op:
     return Op.STEP_WITH_AUTORESET if autoreset else Op.STEP
 
 
-class View(Envs):
+class View(CommonCalls):
     _internals: "ViewInternals"
 
     def __init__(self, internals: "ViewInternals") -> None:
@@ -83,7 +86,7 @@ class View(Envs):
         return self._driver.exchange(self._scope, ids, self._internals.op, actions, None, None)
 
     def snapshot(self, ids: Ids | None = None) -> list[bytes]:
-        pending = self._internals.post_snapshot(ids)
+        pending = self._driver.snapshot(self._scope, self._scope.select(ids))
         self._driver.wait_until(self._scope, pending.call.is_over, pending.rows)
         return pending.result()
 
@@ -97,7 +100,7 @@ class View(Envs):
         return self._internals.fixed_view(op, ids)
 
     def acquire(self) -> AbstractAsyncContextManager["AcquiredEnv"]:
-        # Workers import this file, and have no use for asyncio.
+        # Importing asyncio would slow the start of every program that has no use for it.
         from stepwell._aio.env import Holding, check_not_inline
 
         check_not_inline(self._internals.origin.backend, "acquire()")
@@ -207,9 +210,6 @@ class ViewInternals(PoolInternals):
         saved = self.driver.codec.decode_all(snapshots, rows, with_seed=seed is not None)
         return self.reset_arguments(ids, seed, None)[0], saved
 
-    def post_snapshot(self, ids: Ids | None) -> PendingSnapshots:
-        return self.driver.snapshot(self.scope, self.scope.select(ids))
-
     def recv_at_least(self, n: int) -> Batch:
         return self.driver.receive(self.scope, n, None, or_more=True)
 
@@ -227,11 +227,5 @@ class ViewInternals(PoolInternals):
         return self.driver.states.tickets[self.scope.all.index].tobytes()
 
     def standing(self) -> tuple[Batch, Array]:
-        driver = self.driver
-        with driver.holding(self.scope):
-            rows, results = driver.ledger.standing(self.scope.all)
-            now = driver.board.now.read(rows.index, rows.ids)
-        layout = driver.board.observation_layout
-        columns = read_columns(layout, now, rows.numbers)
-        batch = Batch(rows.ids.copy(), layout, columns, now.infos, None, *results)
+        batch = standing_rows(self.driver, self.scope)
         return batch, np.setdiff1d(self.scope.all.ids, batch.ids)

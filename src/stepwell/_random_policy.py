@@ -10,8 +10,8 @@ from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
 from stepwell._batch import Batch, columns_of, infos_of
+from stepwell._envs.internals import Outline
 from stepwell._errors import UsageError
-from stepwell._pool.envs import Outline
 from stepwell._seeding import derive_seed
 from stepwell._sources.kaggle_env import GAME_KEY, random_actions
 from stepwell._sources.text import TEXT_KEY

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import Space
 
 from stepwell._backends import Backend, BackendOptions, backend_class
+from stepwell._envs.view import View, ViewInternals, step_op
 from stepwell._errors import UsageError
 from stepwell._pool.arguments import (
     WorkerEnv,
@@ -28,8 +29,6 @@ from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Blocks
 from stepwell._pool.startup import Startup
 from stepwell._pool.stats import Stats, read_stats
-from stepwell._pool.supervisor import Supervisor
-from stepwell._pool.view import View, ViewInternals, step_op
 from stepwell._seeding import Seed, seeds_for
 from stepwell._sources import resolve
 from stepwell._sources.base import Recipe, Source
@@ -185,12 +184,11 @@ class Pool(View):
             restarts=on_error != "raise",
         )  # fmt: skip
 
-        supervisor = Supervisor(kind(options), blocks, assignments, deadlines)
-        startup = Startup(supervisor, stall_after, suggests_initializer=kind.remote and not prepare)
+        startup = Startup(kind(options), blocks, assignments, deadlines, stall_after)
         try:
             description, board = startup.run(seeds, reward_shape)
             driver = Driver(
-                supervisor,
+                startup.supervisor,
                 board,
                 description,
                 startup.own_spaces,
