@@ -1,6 +1,6 @@
 """The policy in the workers, against independent processes and against the caller.
 
-Halite and Ray need environments of their own: see `in_workers_halite` and `ray`.
+Ray needs an environment of its own: see `ray`.
 """
 
 import multiprocessing

@@ -18,7 +18,7 @@ from tests.support.processes import run_script
 
 MODULES = {
     "my_settings": """
-        import dataclasses, enum, functools, os, pathlib, random, time, uuid
+        import dataclasses, enum, functools, os, pathlib, random, threading, time, uuid
         import numpy as np
 
         FRICTION = 1.0
@@ -37,7 +37,12 @@ MODULES = {
         DEVICE, CHOSEN, _private = "none", None, 0
 
         class Rules:
-            lives = 3
+            lives, JUDGE = 3, None
+
+            @classmethod
+            def judge(cls):
+                cls.JUDGE = cls.JUDGE or threading.Lock()
+                return cls.JUDGE
 
         class Kind(enum.Enum):
             SMALL, LARGE = 1, 2
@@ -76,6 +81,32 @@ MODULES = {
         def set_mode(mode):
             global MODE
             MODE = mode
+
+        MODEL, CONNECTION, PARTS = None, None, {"critic": None, "session": None}
+
+        def load_model():
+            global MODEL
+            MODEL = threading.Lock()
+
+        def load_critic():
+            PARTS["critic"] = threading.Lock()
+
+        def bonus():
+            return 1 if MODEL and PARTS["critic"] else 0
+
+        def connect():
+            global CONNECTION
+            CONNECTION = threading.Lock()
+
+        def connection():
+            if CONNECTION is None:
+                connect()
+            return CONNECTION
+
+        def session():
+            if PARTS["session"] is None:
+                PARTS["session"] = threading.Lock()
+            return PARTS["session"]
     """,
     "my_late_settings": "WIND = 0",
     "my_plugin": """
@@ -241,6 +272,28 @@ def test_what_cannot_be_sent_raises_with_its_name(program, monkeypatch):
                 patch.setattr(s, name, value)
                 with pytest.raises(stepwell.UsageError, match=rf"my_settings\.{name} has"):
                     pool.call(lambda env, settings: settings.around(print), Settings.here())
+
+
+def test_an_object_in_place_of_none_raises_unless_each_process_makes_its_own(program):
+    s = program.my_settings
+    s.connection(), s.Rules.judge(), s.session()
+    with stepwell.Pool(program.my_env.Env, 1) as pool:
+        made = "[s.connection(), s.Rules.judge(), s.session()]"
+        assert pool.call(read, f"(lambda s: all({made}))(my_settings)") == [True]
+        s.load_critic()
+        with pytest.raises(stepwell.UsageError, match=r"my_settings\.PARTS has"):
+            pool.call(lambda env, settings: settings.around(print), Settings.here())
+    s.load_model()
+    with pytest.raises(stepwell.EnvError, match=r"my_settings\.MODEL has.*initializer="):
+        stepwell.Pool(program.my_env.Env, 1)
+
+    def load():
+        from my_env import my_settings
+
+        my_settings.load_model(), my_settings.load_critic()
+
+    with stepwell.Pool(program.my_env.Env, 1, initializer=load) as pool:
+        assert pool.call(read, "my_settings.bonus()") == [1]
 
 
 def test_an_edit_to_a_value_too_large_to_send_raises_unless_the_initializer_makes_it(program):

@@ -7,7 +7,7 @@ them sees the change too.
 import pickle
 import random
 from collections import OrderedDict
-from collections.abc import Container
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from stepwell._errors import UsageError
+from stepwell._values.lazy_set_up import is_filled_on_demand
 from stepwell._values.variables import (
     GENERATORS,
     Branch,
@@ -40,7 +41,7 @@ from stepwell._values.variables import (
 class Merge:
     """Objects that are one in the caller become one here, and those that are two become two."""
 
-    modules: Container[str]
+    modules: Collection[str]
     own: set[Place]  # These stay as they are.
     only_leaves: bool = False
     # Modules whose files have been edited. What the caller lacks there is new, and not deleted.
@@ -49,6 +50,7 @@ class Merge:
     grown: list[tuple[list[Any], int, int]] = field(default_factory=list)  # Old and new lengths.
     # What could not be sent: its holder, and a copy of what that has instead.
     stale: dict[Place, tuple[Any, Any]] = field(default_factory=dict)
+    unfilled: set[Place] = field(default_factory=set)  # Those of them that may be filled later.
     _objects: dict[int, Any] = field(default_factory=dict)  # By their identities in the caller.
     _taken: set[int] = field(default_factory=set)
     _undo: dict[tuple[int, Any], tuple[Any, Any]] = field(default_factory=dict)
@@ -102,14 +104,17 @@ class Merge:
             pass
         elif is_whole(copy) or (type(copy) is Branch and copy.identity in self._objects):
             self._set(holder, place, self._make(copy, place))
-        elif type(holder) is list or not (_is_empty(value) and _is_set_up(copy)):
+        elif type(holder) is list or not (_is_lacking(value) and _is_set_up(copy)):
             self.stale[place] = holder, self._copy_at(holder, place)
+            if value is None and _is_set_up(copy):
+                self.unfilled.add(place)
 
     def refuse_stale(self, *, but_arrays: bool = False) -> None:
         """Raise for a value that could not be sent, unless this process has set it since."""
         for place, (holder, copy) in list(self.stale.items()):
             is_array = type(self._members(holder).get(place[-1])) is np.ndarray
-            if not (but_arrays and is_array) and self._copy_at(holder, place) == copy:
+            is_lazy = place in self.unfilled and is_filled_on_demand(place[-1], self.modules)
+            if not (is_lazy or (but_arrays and is_array)) and self._copy_at(holder, place) == copy:
                 raise UsageError(
                     f"{_name(place)} has another value in your program than in a new import, and "
                     "is too large or not plain enough to be sent to workers. Set it in a function "
@@ -209,8 +214,8 @@ def _is_like(value: Any, copy: Branch) -> bool:
     return is_like or (copy.shape == "dict" and not copy.is_whole)
 
 
-def _is_empty(value: Any) -> bool:
-    return value is None or value is Mark.ABSENT or (type(value) in (dict, list) and not value)
+def _is_lacking(value: Any) -> bool:
+    return value is Mark.ABSENT or (type(value) in (dict, list) and not value)
 
 
 def _is_set_up(copy: Any) -> bool:

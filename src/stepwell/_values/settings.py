@@ -167,9 +167,10 @@ class _Receiver:
             np.seterr(**errors)
         self._usual_environment |= json.loads(os.environ.pop(_WITHOUT_WORKER_ENV, "{}"))
         self._hook.install()
-        stale = self.merge.stale
+        earlier = self.merge
         self.merge, self.settings = self.overlay(settings), settings
-        self.merge.stale |= stale
+        self.merge.stale |= earlier.stale
+        self.merge.unfilled |= earlier.unfilled
         self._names.clear()
         self._names.update(settings.modules)
         for name in self._names.intersection(sys.modules):
