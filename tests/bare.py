@@ -5,7 +5,6 @@ It checks that a pool and `parallel_map` can end what is stuck in such a slim co
 
 import ctypes
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,17 +13,27 @@ from pathlib import Path
 
 import stepwell
 
+WINDOWS = sys.platform == "win32"
+
 
 def hold_the_gil(file):
     sleep = [sys.executable, "-S", "-c", "import time; time.sleep(1000)"]
     Path(f"{file}.new").write_text(f"{os.getpid()} {subprocess.Popen(sleep).pid}")
     os.rename(f"{file}.new", file)
     while True:
-        ctypes.PyDLL(None).sleep(1000)
+        ctypes.PyDLL("kernel32").Sleep(10**6) if WINDOWS else ctypes.PyDLL(None).sleep(1000)
 
 
 def runs(pid):
     try:
+        if WINDOWS:
+            import _winapi
+
+            process = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, int(pid))
+            return _winapi.WaitForSingleObject(process, 0) == _winapi.WAIT_TIMEOUT
+        if sys.platform != "linux":
+            os.kill(int(pid), 0)
+            return True
         return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
     except OSError:
         return False
@@ -53,11 +62,9 @@ def time_an_item_out(file):
 
 
 def terminate_a_caller(file):
-    if (caller := os.fork()) == 0:
-        stepwell.parallel_map(hold_the_gil, [file])
-    wait_until(file.exists)
-    os.kill(caller, signal.SIGTERM)
-    os.waitpid(caller, 0)
+    with subprocess.Popen([sys.executable, __file__, file]) as caller:
+        wait_until(file.exists)
+        caller.terminate()
     assert_ended(file)
 
 
@@ -75,6 +82,7 @@ def time_an_env_out(file):
 
 
 if __name__ == "__main__":
+    stepwell.parallel_map(hold_the_gil, sys.argv[1:])  # As the caller that is terminated.
     with tempfile.TemporaryDirectory() as folder:
         for trial in (terminate_a_caller, time_an_item_out, time_an_env_out):
             trial(Path(folder, trial.__name__))

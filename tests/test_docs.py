@@ -19,12 +19,14 @@ def test_links():
     links = [
         (page, target)
         for page in pages
-        for target in re.findall(r"\[[^]\n]*\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
+        for target in re.findall(r"\[[^]\n]*\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text("utf-8"))
     ]
     assert links
     assert [(page.name, to) for page, to in links if not (page.parent / to).exists()] == []
 
 
 def test_async_rounds_example(tmp_path):
-    result = run_script(tmp_path, (ROOT / "examples/async_rounds.py").read_text(), "--rounds", 3)
+    result = run_script(
+        tmp_path, (ROOT / "examples/async_rounds.py").read_text("utf-8"), "--rounds", 3
+    )
     assert result.stdout.count("mean return") == 3, result.stderr

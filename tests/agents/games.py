@@ -1,13 +1,13 @@
 """Small multi-agent envs whose every value can be predicted, and plain loops over such envs."""
 
-import os
-import signal
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from gymnasium import spaces
+
+from tests.support.system import die
 
 TWO_ROLES = {"stayer": ["a"], "others": ["b", "c"]}
 
@@ -59,7 +59,7 @@ def _throw():
 
 FAULTS = {
     "throw": _throw,
-    "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "die": die,
     "freeze": lambda: threading.Event().wait(),
 }
 

@@ -1,7 +1,6 @@
 """Worlds that raise, die and freeze. Action 4 of agent `a` sets the fault off."""
 
 import os
-import signal
 import threading
 
 import pytest
@@ -9,7 +8,8 @@ import pytest
 import stepwell
 from stepwell import EnvError, EnvTimeout, MultiAgentPool, WorkerDied
 from tests.agents.games import Comings, Pair, zeros
-from tests.support import inside
+from tests.support import inside, system
+from tests.support.system import KILLED
 
 ROLES = {"left": ["a"], "right": ["b"]}
 
@@ -27,7 +27,7 @@ def started(pool):
     ("fault", "error", "words"),
     [
         ("throw", EnvError, "KeyError"),
-        ("die", WorkerDied, "SIGKILL"),
+        ("die", WorkerDied, KILLED),
         ("freeze", EnvTimeout, "timed"),
     ],
 )
@@ -103,7 +103,7 @@ def test_ctrl_c_leaves_the_request_standing():
     def interrupt():
         while not inside.has_waiting_seat(pool):
             release.wait(0.001)
-        os.kill(os.getpid(), signal.SIGINT)
+        system.interrupt(os.getpid())
         release.wait()
 
     with MultiAgentPool(Pair, 1, roles=ROLES, backend="thread") as pool:

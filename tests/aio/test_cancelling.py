@@ -13,6 +13,7 @@ import stepwell
 from stepwell import EnvError, EnvTimeout, StallWarning, WorkerDied
 from tests.aio.envs import Obedient, fail, nap, reached, turns, where
 from tests.support.envs import Gate, freeze, kill_own_process
+from tests.support.system import KILLED
 
 
 async def assert_all_are_free(pool):
@@ -172,7 +173,7 @@ def test_a_fault_that_nobody_awaits_is_a_warning(tmp_path):
         async with pool.acquire() as env:
             assert await env.call(where) != worker
 
-    told = pytest.warns(RuntimeWarning, match="SIGKILL.*\nNo coroutine awaited")
+    told = pytest.warns(RuntimeWarning, match=f"{KILLED}.*\nNo coroutine awaited")
     with stepwell.Pool(Obedient, 1) as pool, told:
         asyncio.run(main(pool))
 

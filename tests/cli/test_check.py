@@ -5,8 +5,8 @@ import json
 import pytest
 
 from stepwell._cli import checkup
-from stepwell._system.platform import LINUX
 from tests.support.stores import command
+from tests.support.system import LINUX
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -13,12 +12,13 @@ from hypothesis import strategies as st
 
 import stepwell
 from stepwell._cli.returns import _bars
-from tests.support.processes import ROOT, started_script
+from tests.support.processes import ROOT, press_ctrl_c, started_script
 from tests.support.stores import command
 
 MINE = """
-import ctypes, os, time
+import os, time
 from tests.support.envs import Counter
+from tests.support.system import LIBC
 
 print("importing")
 not_callable = 3
@@ -28,7 +28,7 @@ def make(length=3):
     return Counter(length)
 
 def act(batch):
-    ctypes.CDLL(None).puts(b"acting")
+    LIBC.puts(b"acting")
     return [1] * len(batch)
 
 def dawdle(batch):
@@ -150,7 +150,7 @@ def test_ctrl_c_ends_it_quietly(folder):
     arguments = "run", "CartPole-v1", "--workers", 1, "--policy", "my_things:dawdle"
     with started_script(folder, script, *arguments) as process:
         assert "playing\n" in process.stdout
-        os.killpg(process.pid, signal.SIGINT)
+        press_ctrl_c(process.pid)
         _, error = process.communicate()
     assert (process.returncode, error.strip()) == (130, "")
 

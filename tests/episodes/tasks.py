@@ -1,7 +1,5 @@
 """An env that does as its task says."""
 
-import os
-import signal
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,10 +7,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tests.support.envs import freeze, throw
+from tests.support.envs import freeze, kill_own_process, throw
 from tests.support.processes import wait_until
 
-FAULTS = {"throw": throw, "die": lambda _: os.kill(os.getpid(), signal.SIGKILL), "freeze": freeze}
+FAULTS = {"throw": throw, "die": kill_own_process, "freeze": freeze}
 
 
 class Errand(gymnasium.Env):

@@ -11,6 +11,7 @@ import pytest
 from stepwell import EnvError, EnvTimeout, MultiAgentPool, Pool, collect, evaluate
 from tests.agents.games import Pair
 from tests.episodes.tasks import Errand, assert_same, steady
+from tests.support.system import KILLED
 
 anywhere = pytest.mark.parametrize("in_workers", [False, True])
 
@@ -95,7 +96,7 @@ def test_a_task_that_kills_its_worker_fails_no_other(on_error, in_workers):
         whole = play(pool, tasks=[tasks[0], {}, *tasks[2:]])
     failed, _ = episodes.pop(1), whole.pop(1)
     assert_same(episodes, whole)
-    assert "SIGKILL" in failed.error
+    assert KILLED in failed.error
     assert (failed.task, failed.truncated, len(failed)) == (tasks[1], True, 0 if in_workers else 2)
 
 

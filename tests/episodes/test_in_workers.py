@@ -1,7 +1,6 @@
 """The policy in the workers: the same episodes, errors and limits as with it in the caller."""
 
 import os
-import signal
 import threading
 import weakref
 from functools import partial
@@ -15,6 +14,7 @@ from stepwell import Decision, MultiAgentPool, Pool, UsageError, collect, evalua
 from tests.agents.games import Pair
 from tests.episodes.tasks import Errand, assert_same, steady
 from tests.support.envs import Counter, Echo, kill_own_process, send_by_value
+from tests.support.system import stop
 
 send_by_value(__name__)
 
@@ -140,12 +140,9 @@ def test_a_policy_that_kills_its_worker_is_named():
 
 
 def test_a_worker_that_is_stopped_in_the_policy_times_out():
-    def stop(batch):
-        os.kill(os.getpid(), signal.SIGSTOP)
-
     with Pool(Errand, 1, call_timeout=2) as pool:
         with pytest.raises(stepwell.EnvTimeout, match="no sign of life"):
-            evaluate(pool, stop, episodes=1, in_workers=True)
+            evaluate(pool, lambda batch: stop(), episodes=1, in_workers=True)
         assert pool.reset().first.all()
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import stepwell
 from tests.support.envs import Counter, Scripted, kill_own_process, throw
+from tests.support.marks import windows_lacks
 from tests.support.processes import run_script
 
 
@@ -24,6 +25,7 @@ def test_the_culprits_are_the_envs_whose_own_call_failed():
     assert pickle.loads(pickle.dumps(died.value)).culprits == [1]
 
 
+@windows_lacks("SIGPIPE")
 def test_a_program_that_does_not_ignore_sigpipe_outlives_a_worker(tmp_path):
     source = """
         import signal, psutil, stepwell

@@ -12,12 +12,13 @@ import psutil
 import pytest
 
 import stepwell
-from stepwell._system.platform import LINUX
 from tests.support.envs import Counter
+from tests.support.marks import only_linux_path
 from tests.support.processes import children, started_script, wait_until
+from tests.support.system import die, kill
 
 LIMIT = 200_000_000
-on_linux = pytest.mark.skipif(not LINUX, reason="memory_limit is refused elsewhere")
+on_linux = only_linux_path("has memory_limit")
 
 
 def litter(env, outside):
@@ -36,7 +37,7 @@ def test_a_workers_folder_goes_with_it_however_it_ends(tmp_path):
         pool.reset()
         for kind, end in [
             (stepwell.EnvTimeout, lambda env: time.sleep(1000)),
-            (stepwell.WorkerDied, lambda env: os.kill(os.getpid(), signal.SIGKILL)),
+            (stepwell.WorkerDied, lambda env: die()),
         ]:
             first, second = pool.call(litter, outside)
             assert {*tmp_path.iterdir()} == {first, second, outside}
@@ -46,7 +47,7 @@ def test_a_workers_folder_goes_with_it_however_it_ends(tmp_path):
             pool.reset([0])
         (warden,) = pool.call(lambda env: os.getppid(), ids=[0])
         assert psutil.Process(warden) in children()
-        os.kill(warden, signal.SIGKILL)
+        kill(warden)
     assert sorted(tmp_path.rglob("*")) == [outside, outside / "kept"]
 
 

@@ -1,7 +1,6 @@
 """Full buffers, many descriptors, and pools that cannot fit."""
 
 import os
-import resource
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +10,10 @@ import pytest
 from gymnasium import spaces
 
 import stepwell
-from stepwell._system.platform import LINUX
 from tests.support.envs import Counter, Echo, send_by_value
+from tests.support.marks import needs_proc, needs_rlimit, only_linux_path
 from tests.support.processes import run_script
+from tests.support.system import LINUX, WINDOWS
 
 send_by_value(__name__)
 
@@ -60,6 +60,11 @@ def test_infos_are_not_kept():
 
 @pytest.fixture
 def descriptor_limit():
+    if WINDOWS:  # Its limit is fixed, at 8,192.
+        yield lambda limit: None
+        return
+    import resource
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     yield lambda limit: resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
@@ -76,6 +81,7 @@ def test_descriptors_beyond_1024(backend, descriptor_limit):
             os.close(descriptor)
 
 
+@needs_rlimit
 def test_the_soft_limit_on_descriptors_is_raised_and_the_hard_one_refuses(tmp_path):
     source = """
         import resource, pytest, stepwell
@@ -96,7 +102,7 @@ def test_observations_that_cannot_fit_are_refused():
         stepwell.Pool(lambda: Echo(spaces.MultiBinary(16_000_000)), 100_000, workers=1)
 
 
-@pytest.mark.skipif(not LINUX, reason="the portable path cannot weigh an env")
+@only_linux_path("can weigh an env")
 def test_envs_that_cannot_fit_are_refused():
     class Heavy(Counter):
         def __init__(self):
@@ -107,6 +113,7 @@ def test_envs_that_cannot_fit_are_refused():
         stepwell.Pool(Heavy, 500_000, workers=1)
 
 
+@needs_proc
 def test_dev_shm_is_not_used():
     """So its size, 64 MB in a default container, does not matter."""
     with stepwell.Pool(Counter, 1) as pool:

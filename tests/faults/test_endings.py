@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -23,12 +24,22 @@ from tests.support.envs import (
     start_children,
     throw,
 )
-from tests.support.processes import assert_ended, run_script, started_script
+from tests.support.marks import needs_fork
+from tests.support.processes import assert_ended, press_ctrl_c, run_script, started_script
+from tests.support.system import (
+    INTERRUPTED_CODE,
+    KILLED_CODE,
+    WINDOWS,
+    descriptors,
+    interrupt,
+    kill,
+)
 
 
 def holdings():
-    shared = [line for line in Path("/proc/self/maps").read_text().splitlines() if " rw-s " in line]
-    return set(os.listdir("/proc/self/fd")), shared
+    """Elsewhere than on Linux, a mapping shows only by the descriptor that Python keeps for it."""
+    maps = Path("/proc/self/maps").read_text() if sys.platform == "linux" else ""
+    return descriptors(), [line for line in maps.splitlines() if " rw-s " in line]
 
 
 @pytest.mark.parametrize("moment", ["init", "step", "never"])
@@ -111,45 +122,49 @@ PROGRAM = """
 """
 
 
+def kill_job(pid):
+    kill(pid) if WINDOWS else os.killpg(pid, signal.SIGKILL)
+
+
 @pytest.mark.parametrize(
-    ("ending", "signal_number", "code", "complaint"),
+    ("ending", "end", "code", "complaint"),
     [
         ("pass", None, 0, ""),
         ("1 / 0", None, 1, "ZeroDivisionError"),
-        ("input()", signal.SIGKILL, -signal.SIGKILL, ""),
-        ("pool.step([0, 0])", signal.SIGKILL, -signal.SIGKILL, ""),
-        ("pool.step([0, 0])", signal.SIGINT, -signal.SIGINT, "KeyboardInterrupt"),
+        ("input()", kill_job, KILLED_CODE, ""),
+        ("pool.step([0, 0])", kill_job, KILLED_CODE, ""),
+        ("pool.step([0, 0])", press_ctrl_c, INTERRUPTED_CODE, "KeyboardInterrupt"),
     ],
 )
-def test_a_program_ends_without_close(tmp_path, ending, signal_number, code, complaint):
+def test_a_program_ends_without_close(tmp_path, ending, end, code, complaint):
     with started_script(tmp_path, PROGRAM, stdin=subprocess.PIPE) as program:
         assert program.stdout.readline() == "ready\n"
         family = psutil.Process(program.pid).children(recursive=True)
         print(ending, file=program.stdin, flush=True)
         if "step" in ending:
             Gate(tmp_path, "stuck").wait_until_reached()
-        if signal_number:
-            os.killpg(program.pid, signal_number)
+        if end:
+            end(program.pid)
         assert program.wait(30) == code
         assert_ended(family)
         stderr = program.stderr.read()
     assert complaint in stderr
     assert "stepwell/_engines" not in stderr
     assert bool(stderr) == bool(complaint)
-    assert (tmp_path / "closed").exists() == (signal_number != signal.SIGKILL)
+    assert (tmp_path / "closed").exists() == (end is not kill_job)
 
 
 def test_ctrl_c_in_a_step_keeps_its_rows(concurrent_backend, tmp_path):
     gate, caller = Gate(tmp_path), os.getpid()
 
-    def interrupt(env):
-        os.kill(caller, signal.SIGINT)
+    def press_and_wait(env):
+        interrupt(caller)
         gate(env)
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with stepwell.Pool(
-            [Counter, partial(Scripted, interrupt)], backend=concurrent_backend
+            [Counter, partial(Scripted, press_and_wait)], backend=concurrent_backend
         ) as p:
             p.reset()
             with pytest.raises(KeyboardInterrupt):
@@ -166,18 +181,19 @@ def test_ctrl_c_at_any_instant_leaves_a_working_pool(tmp_path, where):
     result = run_script(
         tmp_path,
         """
-        import os, random, signal, sys, warnings, stepwell
+        import random, signal, sys, warnings, stepwell
         from tests.support.envs import Counter
+        from tests.support.system import ALARM, set_alarm
 
         warnings.simplefilter("ignore")
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+        signal.signal(ALARM, lambda *_: signal.raise_signal(signal.SIGINT))
         random.seed(0)
         with stepwell.Pool(Counter, 4, workers=2, backend=sys.argv[1]) as pool:
             for _ in range(300):
                 assert pool.reset().obs.tolist() == [0] * 4
                 try:
-                    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+                    set_alarm(random.uniform(1e-5, 1e-3))
                     for t in range(1, 10**9, 2):
                         assert pool.step([0] * 4).obs.tolist() == [t] * 4
                         pool.send([0] * 4)
@@ -190,6 +206,7 @@ def test_ctrl_c_at_any_instant_leaves_a_working_pool(tmp_path, where):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@needs_fork
 def test_a_forked_child_cannot_use_or_harm_the_pool(tmp_path):
     result = run_script(
         tmp_path,

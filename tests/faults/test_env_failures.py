@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import signal
 import sys
 import threading
 import warnings
@@ -23,7 +22,9 @@ from tests.support.envs import (
     send_by_value,
     throw,
 )
+from tests.support.marks import needs_fork
 from tests.support.processes import assert_ended
+from tests.support.system import CRASHED, KILLED, kill, stop
 
 send_by_value(__name__)
 
@@ -107,7 +108,7 @@ def test_an_info_that_cannot_be_pickled_is_named(backend):
     [
         (partial(Scripted, throw, "init"), EnvError, "KeyError.*Traceback"),
         (lambda: None, EnvError, "not an env"),
-        (partial(Scripted, segfault, "init"), WorkerDied, "SIGSEGV.*in segfault"),
+        (partial(Scripted, segfault, "init"), WorkerDied, f"{CRASHED}.*in segfault"),
         (partial(Scripted, freeze, "init"), EnvTimeout, "reset_timeout=3.*in freeze"),
     ],
 )
@@ -123,9 +124,9 @@ def test_a_constructor_fails(killable_backend, factory, kind, message):
 @pytest.mark.parametrize(
     ("script", "kind", "message"),
     [
-        (kill_own_process, WorkerDied, r"SIGKILL.*env 3 was in step\(\)"),
+        (kill_own_process, WorkerDied, rf"{KILLED}.*env 3 was in step\(\)"),
         (lambda env: os._exit(7), WorkerDied, "code 7 while env 3"),
-        (segfault, WorkerDied, "SIGSEGV while env 3.*in segfault"),
+        (segfault, WorkerDied, f"{CRASHED}.* while env 3.*in segfault"),
         (freeze, EnvTimeout, r"env 3 was in step\(\) \(step_timeout=1\).*in freeze"),
     ],
 )
@@ -156,14 +157,15 @@ def test_an_idle_workers_death_is_the_reply_to_its_next_request(killable_backend
     with stepwell.Pool(Counter, 2, workers=1, backend=killable_backend) as pool:
         pool.reset()
         worker = pool.call(pid)[0]
-        os.kill(worker, signal.SIGKILL)
+        kill(worker)
         assert_ended([worker])
-        with pytest.raises(WorkerDied, match=r"SIGKILL.*lost: envs \[0, 1\]"):
+        with pytest.raises(WorkerDied, match=rf"{KILLED}.*lost: envs \[0, 1\]"):
             call(pool)
         pool.reset()
         assert pool.step([0, 0]).obs.tolist() == [1, 1]
 
 
+@needs_fork
 def test_a_death_is_noticed_while_a_child_holds_the_pipes(killable_backend):
     def fork_and_die(env):
         if os.fork():
@@ -179,7 +181,7 @@ def test_a_death_is_noticed_while_a_child_holds_the_pipes(killable_backend):
 def test_a_stopped_worker_times_out(killable_backend):
     with stepwell.Pool(Counter, 1, step_timeout=1, backend=killable_backend) as pool:
         pool.reset()
-        os.kill(pool.call(pid)[0], signal.SIGSTOP)
+        stop(pool.call(pid)[0])
         with pytest.raises(EnvTimeout):
             pool.step([0])
         assert pool.reset().obs.tolist() == [0]

@@ -2,7 +2,6 @@
 
 import ctypes
 import re
-import signal
 import sys
 import threading
 import warnings
@@ -12,11 +11,11 @@ import pytest
 
 import stepwell
 from tests.support.envs import Scripted
+from tests.support.system import crash, hold_the_gil, sleep_in_c, stop
 
 
 def poll_in_c(library, milliseconds):
-    """Unlike Python's own calls, this one is not repeated after a signal."""
-    if library(None).poll(None, 0, milliseconds) != 0:
+    if sleep_in_c(milliseconds, library):
         raise InterruptedError
 
 
@@ -56,7 +55,7 @@ def test_warnings_show_the_stack_and_break_no_system_call(killable_backend, tmp_
 @pytest.mark.parametrize("library", [ctypes.CDLL, ctypes.PyDLL])
 def test_a_timeout_has_the_stack_and_is_not_turned_into_a_row(killable_backend, library):
     def wait(env):
-        library(None).poll(None, 0, -1)  # A signal would make the step return.
+        sleep_in_c(-1, library)  # A signal would make the step return.
 
     envs = partial(Scripted, wait)
     with stepwell.Pool(envs, 1, step_timeout=0.3, backend=killable_backend) as pool:
@@ -67,14 +66,14 @@ def test_a_timeout_has_the_stack_and_is_not_turned_into_a_row(killable_backend, 
 
 
 def test_a_timeout_has_the_stack_of_a_worker_that_is_stopped(killable_backend):
-    def stop(env):
-        signal.raise_signal(signal.SIGSTOP)
-        signal.pause()
+    def stand_still(env):
+        stop()
+        threading.Event().wait()
 
-    envs = partial(Scripted, stop)
+    envs = partial(Scripted, stand_still)
     with stepwell.Pool(envs, 1, step_timeout=0.3, backend=killable_backend) as pool:
         pool.reset()
-        with pytest.raises(stepwell.EnvTimeout, match=r"(?s)stood.* in stop"):
+        with pytest.raises(stepwell.EnvTimeout, match=r"(?s)stood.* in stand_still"):
             pool.step([0])
 
 
@@ -85,8 +84,8 @@ def at_depth(depth, function):
 @pytest.mark.parametrize(
     ("ending", "kind"),
     [
-        (lambda: ctypes.string_at(0), stepwell.WorkerDied),
-        (lambda: ctypes.PyDLL(None).poll(None, 0, -1), stepwell.EnvTimeout),
+        (crash, stepwell.WorkerDied),
+        (hold_the_gil, stepwell.EnvTimeout),
     ],
 )
 def test_deep_stacks_of_many_threads_do_not_hold_up_a_death(killable_backend, ending, kind):

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 from functools import partial
 
 import numpy as np
@@ -12,6 +11,7 @@ import stepwell
 from stepwell._transport.messages import Op
 from tests.support.envs import Counter, Scripted, Walk, freeze, kill_own_process, pid, throw
 from tests.support.processes import assert_ended
+from tests.support.system import kill
 
 
 @pytest.mark.parametrize("autoreset", [True, False])
@@ -87,7 +87,7 @@ def test_a_restarted_env_plays_new_episodes_and_keeps_its_attributes(killable_ba
             pool.set_attr("length", [77])
             for _ in range(2):
                 (worker,) = pool.call(pid)
-                os.kill(worker, signal.SIGKILL)
+                kill(worker)
                 assert_ended([worker])
                 batch = pool.step([0])
                 assert (batch.interrupted[0], batch.step_obs.item()) == (True, firsts[-1])

@@ -8,13 +8,14 @@ import pytest
 
 import stepwell
 from tests.support.envs import Counter, Gate, Scripted
+from tests.support.system import USER_SIGNAL, WINDOWS
 
 
 @pytest.fixture
 def on_signal():
-    earlier = signal.getsignal(signal.SIGUSR1)
-    yield partial(signal.signal, signal.SIGUSR1)
-    signal.signal(signal.SIGUSR1, earlier)
+    earlier = signal.getsignal(USER_SIGNAL)
+    yield partial(signal.signal, USER_SIGNAL)
+    signal.signal(USER_SIGNAL, earlier)
 
 
 def test_a_handler_can_call_the_envs_during_a_wait(concurrent_backend, tmp_path, on_signal):
@@ -29,7 +30,7 @@ def test_a_handler_can_call_the_envs_during_a_wait(concurrent_backend, tmp_path,
     def signal_until_saved():
         gate.wait_until_reached()
         while not stepped.wait(0.01):
-            signal.pthread_kill(main, signal.SIGUSR1)
+            signal.raise_signal(USER_SIGNAL) if WINDOWS else signal.pthread_kill(main, USER_SIGNAL)
 
     on_signal(save)
     stepped, sender = threading.Event(), threading.Thread(target=signal_until_saved)
@@ -54,9 +55,9 @@ def test_a_handler_that_has_interrupted_an_inline_env_is_refused(on_signal, call
 
     on_signal(save)
     refusals = []
-    env = partial(Scripted, lambda env: signal.raise_signal(signal.SIGUSR1))
+    env = partial(Scripted, lambda env: signal.raise_signal(USER_SIGNAL))
     with stepwell.Pool(env, 1, backend="inline") as pool:
         pool.reset()
         pool.send([0])
         assert [pool.recv().obs.item(), pool.step([0]).obs.item()] == [1, 2]
-    assert refusals == [signal.SIGUSR1]
+    assert refusals == [USER_SIGNAL]

@@ -6,12 +6,14 @@ import pytest
 
 import stepwell
 from tests.support.envs import Counter
+from tests.support.marks import needs_fork, windows_lacks
 from tests.support.processes import run_script
 
 PROLOGUE = """
     import faulthandler, random, signal, sys, threading, warnings
     import numpy as np, stepwell
     from tests.support.envs import Counter
+    from tests.support.system import ALARM, set_alarm
 
     class Alarm(ValueError):  # Of a kind that the pool catches where it reads arguments.
         pass
@@ -21,10 +23,10 @@ PROLOGUE = """
 
     def interrupted(play):
         try:
-            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1.5e-3))
+            set_alarm(random.uniform(1e-5, 1.5e-3))
             play()
         except Alarm:
-            assert signal.getsignal(signal.SIGALRM) is on_alarm
+            assert signal.getsignal(ALARM) is on_alarm
             assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
     def from_another_thread(call):
@@ -36,7 +38,7 @@ PROLOGUE = """
 
     warnings.simplefilter("ignore")
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGALRM, on_alarm)
+    signal.signal(ALARM, on_alarm)
     faulthandler.dump_traceback_later(200, exit=True)
     random.seed(0)
 """
@@ -116,6 +118,7 @@ def test_a_seat_goes_on(tmp_path):
     run(tmp_path, source)
 
 
+@windows_lacks("faulthandler.register")
 def test_a_handler_that_c_has_installed_stays(tmp_path):
     source = """
         with open("dump", "w") as dump, stepwell.Pool(Counter, 1, backend="thread") as pool:
@@ -144,6 +147,7 @@ def test_the_native_path_swaps_no_handler(monkeypatch):
         assert bool(swaps) != pool.stats().native
 
 
+@needs_fork
 def test_a_child_that_another_thread_forks_meanwhile_gets_its_signals(tmp_path):
     source = """
         import os
@@ -151,7 +155,7 @@ def test_a_child_that_another_thread_forks_meanwhile_gets_its_signals(tmp_path):
 
         def fork():
             if (child := os.fork()) == 0:
-                os._exit(signal.getsignal(signal.SIGALRM) is not on_alarm)
+                os._exit(signal.getsignal(ALARM) is not on_alarm)
             return os.waitpid(child, 0)[1]
 
         with DeferredSignals():

@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+from tests.support.marks import needs_signals
 from tests.support.processes import run_script
 
 
 @pytest.mark.slow
+@needs_signals
 def test_soak(tmp_path):
     source = """
         import json

@@ -5,7 +5,6 @@ import gc
 import logging
 import math
 import select
-import signal
 import sys
 import threading
 import time
@@ -24,7 +23,7 @@ from stepwell._transport.channel import Channel
 from stepwell._transport.status import Doing
 from tests.support import inside
 from tests.support.envs import Counter, Gate, Scripted, freeze, pid, send_by_value
-from tests.support.processes import started_script
+from tests.support.processes import started_script, suspended
 
 send_by_value(__name__)
 
@@ -81,11 +80,8 @@ SUSPENDED = """
 def test_time_in_which_the_job_stood_still_does_not_count(tmp_path, caller):
     with started_script(tmp_path, SUSPENDED, caller) as script:
         Gate(tmp_path).wait_until_reached()
-        job = [process := psutil.Process(script.pid), *process.children(recursive=True)]
-        for number, seconds in [(signal.SIGSTOP, 2.2), (signal.SIGCONT, 0)]:
-            for process in job:
-                process.send_signal(number)
-            time.sleep(seconds)
+        with suspended(script.pid):
+            time.sleep(2.2)
         Gate(tmp_path, "work").open()
         assert script.stdout.readline() == "0\n"
         Gate(tmp_path).open()

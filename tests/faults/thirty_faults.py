@@ -3,7 +3,6 @@
 A scenario passes by returning, or by ending the program where that is its point.
 """
 
-import ctypes
 import multiprocessing
 import os
 import signal
@@ -21,7 +20,8 @@ import numpy as np
 import psutil
 
 import stepwell
-from tests.support.processes import ROOT, is_running
+from tests.support.processes import ROOT, is_running, press_ctrl_c
+from tests.support.system import KILLED_CODE, crash, die, kill
 
 GO = [0, 0]
 NO_ERROR = 3  # The exit code where a pool has let something wrong through.
@@ -110,10 +110,6 @@ def throw(*arguments):
     raise ValueError("on purpose", *arguments)
 
 
-def kill_self():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
 def constructor_raises(kind):
     raises(kind, Env, throw)
     assert not psutil.wait_procs(psutil.Process().children(), timeout=5)[1]
@@ -125,7 +121,7 @@ def close_hangs(kind):
 
 def ctrl_c(kind):
     pool = started(kind, partial(time.sleep, 1))
-    threading.Timer(0.3, os.killpg, (0, signal.SIGINT)).start()
+    threading.Timer(0.3, press_ctrl_c, [os.getpid()]).start()
     raises(pool.step, [0, 1])
     works(pool)
 
@@ -135,7 +131,7 @@ def caller_killed(kind, stuck=False):
     if stuck:
         pool.send([0, 1])
     time.sleep(0.3)
-    kill_self()
+    die()
 
 
 def nested_processes(kind):
@@ -200,19 +196,19 @@ def global_generator(kind):
 
 
 NEEDS_IDS = "an id given twice", "an id out of range"
-ENDS_BY_SIGKILL = "the caller is killed, workers idle", "the caller is killed, a worker stuck"
+ENDS_BY_KILL = "the caller is killed, workers idle", "the caller is killed, a worker stuck"
 SCENARIOS = {
     "step raises": in_step(throw),
     "step raises what cannot be pickled": in_step(lambda: throw(threading.Lock())),
     "a constructor raises": constructor_raises,
-    "a worker is killed": in_step(kill_self),
-    "an env segfaults": in_step(lambda: ctypes.string_at(0)),
+    "a worker is killed": in_step(die),
+    "an env segfaults": in_step(crash),
     "an env calls sys.exit": in_step(sys.exit),
     "step never returns": in_step(partial(time.sleep, 1000), timeout=1),
     "close never returns": close_hangs,
     "Ctrl-C during a step": ctrl_c,
-    ENDS_BY_SIGKILL[0]: caller_killed,
-    ENDS_BY_SIGKILL[1]: partial(caller_killed, stuck=True),
+    ENDS_BY_KILL[0]: caller_killed,
+    ENDS_BY_KILL[1]: partial(caller_killed, stuck=True),
     "the script ends without close": started,
     "an env starts a multiprocessing.Pool": nested_processes,
     "two threads step the same env": two_threads,
@@ -258,10 +254,10 @@ def play(pool: str, name: str, patience: float = 20) -> str:
     while (left := [pid for pid in workers if is_running(pid)]) and time.monotonic() < deadline:
         time.sleep(0.02)
     for pid in left:
-        os.kill(pid, signal.SIGKILL)
+        kill(pid)
     if code == NO_ERROR:
         return "lets it through"
-    if code != (-signal.SIGKILL if name in ENDS_BY_SIGKILL else 0):
+    if code != (KILLED_CODE if name in ENDS_BY_KILL else 0):
         return "fails"
     return "leaves workers" if left else "passes"
 

@@ -1,7 +1,5 @@
 """`on_error="replay"` with real deaths: the caller sees the rows of a run with no fault."""
 
-import os
-import signal
 import time
 import warnings
 from functools import partial
@@ -12,6 +10,7 @@ import pytest
 import stepwell
 from tests.journal.envs import BehindHandle, Chat, Clock, Drift, marks, play, rows
 from tests.support.envs import kill_own_process, pid, throw
+from tests.support.system import kill
 
 INTERRUPTED = 6  # Its place in a row.
 replaying = partial(stepwell.Pool, on_error="replay", workers=1, seed=0)
@@ -19,7 +18,7 @@ plain = partial(stepwell.Pool, backend="inline", seed=0)
 
 
 def kill_worker(pool):
-    os.kill(pool.call(pid, ids=[0])[0], signal.SIGKILL)
+    kill(pool.call(pid, ids=[0])[0])
 
 
 def said(told):

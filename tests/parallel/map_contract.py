@@ -1,9 +1,7 @@
 """What `parallel_map` promises, wherever its items run. The Ray tests import these too."""
 
-import ctypes
 import os
 import pickle
-import signal
 import sys
 import threading
 import time
@@ -14,6 +12,7 @@ import pytest
 import stepwell
 from stepwell import parallel_map
 from tests.support.processes import assert_ended
+from tests.support.system import KILLED, die, hold_the_gil
 
 
 def meeting(folder, count):
@@ -73,9 +72,9 @@ def test_a_failure_has_its_type_item_and_traceback_and_stops_the_rest(tmp_path):
 
 def test_a_dead_child_is_reported_with_its_item_and_the_next_call_works():
     def die_on_two(number):
-        return os.kill(os.getpid(), signal.SIGKILL) if number == 2 else number
+        return die() if number == 2 else number
 
-    with pytest.raises(stepwell.WorkerDied, match=r"item 2 \(2\) .*(SIGKILL|WorkerCrashed)"):
+    with pytest.raises(stepwell.WorkerDied, match=rf"item 2 \(2\) .*({KILLED}|WorkerCrashed)"):
         parallel_map(die_on_two, range(3), workers=1)
     assert parallel_map(die_on_two, [0, 1], workers=1) == [0, 1]
 
@@ -89,8 +88,8 @@ def test_a_timeout_names_the_items_that_were_running():
 def test_each_failure_takes_its_items_place():
     def grade(item):
         if item == "hang":
-            ctypes.PyDLL(None).sleep(1000)
-        return os.kill(os.getpid(), signal.SIGKILL) if item == "crash" else 1 / item
+            hold_the_gil()
+        return die() if item == "crash" else 1 / item
 
     items = [1, "hang", 2, "crash", 0, 4]
     results = parallel_map(grade, items, workers=2, item_timeout=2, return_exceptions=True)

@@ -16,6 +16,7 @@ import pytest
 import stepwell
 from tests.support.envs import Counter
 from tests.support.processes import wait_until
+from tests.support.system import ALARM
 
 TRACE = contextvars.ContextVar("trace", default=0)
 
@@ -52,7 +53,7 @@ class Lively(Counter):
 
 class Grader(gymnasium.Wrapper):
     def step(self, action):
-        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))  # Main thread only.
+        signal.signal(ALARM, signal.getsignal(ALARM))  # Main thread only.
         return super().step(action)
 
 

@@ -1,7 +1,6 @@
 import asyncio
 import os
 import random
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,6 +14,7 @@ import stepwell
 from tests.support import inside
 from tests.support.envs import Counter, Gate, Walk, send_by_value
 from tests.support.processes import wait_until
+from tests.support.system import die
 
 send_by_value(__name__)
 
@@ -67,7 +67,7 @@ class Faulty(Counter):
 
 class Crashing(Faulty):
     async def fault(self):
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
 
 
 class Hanging(Faulty):

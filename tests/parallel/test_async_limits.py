@@ -1,18 +1,16 @@
 """A time limit fails one `async def` call, and spares the other envs of its worker."""
 
-import signal
 import subprocess
 import sys
 import time
 
-import psutil
 import pytest
 from gymnasium.wrappers import RecordEpisodeStatistics
 
 import stepwell
 from tests.parallel import awaiting_envs as envs
 from tests.parallel.awaiting_envs import GO_ON, HANG, Obedient
-from tests.support.processes import wait_until
+from tests.support.processes import suspended, wait_until
 
 WHERE = r"(?s:.*Where it waited.*await asyncio.Event)"
 
@@ -113,11 +111,7 @@ with stepwell.Pool(Patient, 1, env_kwargs=kwargs, step_timeout=3) as pool:
 def test_time_in_which_the_job_was_suspended_does_not_count(tmp_path):
     with subprocess.Popen([sys.executable, "-c", JOB, tmp_path]) as job:
         wait_until((tmp_path / "begun").exists)
-        processes = [caller := psutil.Process(job.pid), *caller.children(recursive=True)]
-        for process in processes:
-            process.send_signal(signal.SIGSTOP)
-        time.sleep(4.5)
-        (tmp_path / "go").touch()
-        for process in reversed(processes):
-            process.send_signal(signal.SIGCONT)
+        with suspended(job.pid):
+            time.sleep(4.5)
+            (tmp_path / "go").touch()
     assert job.returncode == 0

@@ -1,10 +1,8 @@
 import asyncio
-import ctypes
 import functools
 import inspect
 import os
 import pickle
-import signal
 import sys
 import tempfile
 import threading
@@ -15,9 +13,10 @@ import psutil
 import pytest
 
 import stepwell
-from stepwell._system.platform import LINUX
 from stepwell._values.pickling import dump_by_value
+from tests.support.marks import only_linux_path
 from tests.support.processes import assert_ended, children, run_script
+from tests.support.system import CRASHED, crash, hold_the_gil, interrupt, kill
 
 
 class NoSuchTool(Exception):
@@ -113,8 +112,8 @@ def test_it_looks_and_acts_like_the_class():
 @pytest.mark.parametrize(
     ("fault", "kind", "told"),
     [
-        (lambda: ctypes.PyDLL(None).sleep(1000), stepwell.EnvTimeout, "run() timed out after 2 s"),
-        (lambda: ctypes.string_at(0), stepwell.WorkerDied, "killed by SIGSEGV in run()"),
+        (hold_the_gil, stepwell.EnvTimeout, "run() timed out after 2 s"),
+        (crash, stepwell.WorkerDied, f"{CRASHED} in run()"),
     ],
 )
 def test_a_lost_object_says_so_in_one_line_until_it_is_reset(fault, kind, told):
@@ -139,12 +138,12 @@ def test_a_death_between_calls_an_interrupt_and_a_hung_coroutine_each_lose_it():
     with stepwell.isolate(Tools, call_timeout=2)() as tools:
         pid = tools.pid
         assert psutil.Process(pid) in children()
-        os.kill(pid, signal.SIGKILL)
+        kill(pid)
         assert_ended([pid])
         tools.reset()
         pid, caller = tools.pid, os.getpid()
         with pytest.raises(KeyboardInterrupt):
-            tools.run(lambda: (os.kill(caller, signal.SIGINT), time.sleep(1000)))
+            tools.run(lambda: (interrupt(caller), time.sleep(1000)))
         assert_ended([pid])
         with pytest.raises(stepwell.WorkerDied, match=r"run\(\) was interrupted"):
             tools.add()
@@ -153,7 +152,7 @@ def test_a_death_between_calls_an_interrupt_and_a_hung_coroutine_each_lose_it():
             asyncio.run(tools.fetch(1000))
 
 
-@pytest.mark.skipif(not LINUX, reason="memory_limit is refused elsewhere")
+@only_linux_path("has memory_limit")
 def test_memory_limit():
     with stepwell.isolate(Tools, memory_limit=2e8)() as tools:  # noqa: SIM117
         with pytest.raises(stepwell.WorkerDied, match="memory_limit"):

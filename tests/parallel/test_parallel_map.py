@@ -1,6 +1,5 @@
 import importlib.util
 import os
-import signal
 import sys
 import time
 
@@ -13,15 +12,18 @@ from stepwell import parallel_map
 from stepwell._parallel.runners import end_idle_workers
 from tests.parallel.map_contract import *  # noqa: F403
 from tests.support.envs import Counter
+from tests.support.marks import needs_fork, needs_signals
 from tests.support.processes import (
     ROOT,
     assert_ended,
     children,
+    press_ctrl_c,
     run_script,
     signal_once_asleep,
     started_script,
     wait_until,
 )
+from tests.support.system import INTERRUPTED_CODE, KILLED_CODE, kill
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,7 +39,7 @@ def test_children_are_reused_and_one_that_died_idle_is_replaced():
     (first,) = parallel_map(lambda item: os.getpid(), [0])
     assert first != os.getpid()
     assert parallel_map(lambda item: os.getpid(), range(3), workers=1) == [first] * 3
-    os.kill(first, signal.SIGKILL)
+    kill(first)
     wait_until(lambda: not psutil.pid_exists(first))
     assert parallel_map(lambda item: os.getpid(), [0]) != [first]
 
@@ -55,6 +57,7 @@ def test_the_same_workers_serve_under_any_item_timeout():
     assert parallel_map(doze, [0.3]) != first
 
 
+@needs_signals
 def test_a_signal_that_does_not_interrupt_a_childs_sleep_still_ends_it(tmp_path):
     pids = parallel_map(signal_once_asleep, [tmp_path / "go"])
     (tmp_path / "go").touch()
@@ -89,6 +92,7 @@ class Mapping(Counter):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@needs_fork
 def test_it_works_in_a_forked_daemon_whose_parent_has_children():
     parallel_map(abs, [0])
     envs = gymnasium.vector.AsyncVectorEnv([Mapping], context="fork", daemon=True)
@@ -97,8 +101,8 @@ def test_it_works_in_a_forked_daemon_whose_parent_has_children():
     envs.close()
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-def test_children_end_with_the_script(tmp_path, number):
+@pytest.mark.parametrize(("end", "code"), [(kill, KILLED_CODE), (press_ctrl_c, INTERRUPTED_CODE)])
+def test_children_end_with_the_script(tmp_path, end, code):
     source = """
         import os, time, stepwell
 
@@ -110,8 +114,8 @@ def test_children_end_with_the_script(tmp_path, number):
     """
     with started_script(tmp_path, source) as script:
         child = int(script.stdout.readline())
-        script.send_signal(number)
-        assert script.wait(60) == -number
+        end(script.pid)
+        assert script.wait(60) == code
         assert_ended([child], seconds=30)
 
 

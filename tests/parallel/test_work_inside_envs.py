@@ -1,12 +1,14 @@
 """An env may start whatever a script may, with the script's own functions."""
 
 from tests.support.processes import assert_ended, run_script
+from tests.support.system import WINDOWS
 
 SCRIPT = """
     import asyncio, dataclasses, multiprocessing, os, subprocess, sys
     from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
     import gymnasium, joblib, psutil, stepwell
+    from tests.support.system import LINUX, WINDOWS
 
     print("the script runs", flush=True)
     SCALE, SLEEP = None, [sys.executable, "-S", "-c", "import time; time.sleep(1000)"]
@@ -38,9 +40,8 @@ SCRIPT = """
         def step(self, action):
             agents, ways = [1, 2], {}
             # Only the Linux path can find a child that has left its worker's session.
-            detached = stepwell._system.platform.LINUX
-            self.kept = [subprocess.Popen(SLEEP, start_new_session=detached)]
-            for method in ("fork", "spawn"):
+            self.kept = [subprocess.Popen(SLEEP, start_new_session=LINUX)]
+            for method in ["spawn"] if WINDOWS else ["fork", "spawn"]:
                 self.kept.append(multiprocessing.get_context(method).Pool(1, prepare, [10]))
                 ways[method] = self.kept[-1].map(reward, agents)
             self.kept.append(ProcessPoolExecutor(1, initializer=prepare, initargs=[10]))
@@ -70,7 +71,7 @@ def test_every_way_works_with_functions_of_the_script_and_ends_with_the_pool(tmp
     *lines, family = result.stdout.splitlines()
     assert lines == [
         "the script runs",
-        "fork [10, 20] elsewhere",
+        *["fork [10, 20] elsewhere"] * (not WINDOWS),
         "spawn [10, 20] elsewhere",
         "executor [10, 20] elsewhere",
         "joblib [10, 20] elsewhere",
@@ -78,5 +79,5 @@ def test_every_way_works_with_functions_of_the_script_and_ends_with_the_pool(tmp
         "threads [10, 20] here",
         "asyncio [10, 20] here",
     ]
-    assert len(family.split()) >= 8
+    assert len(family.split()) >= (6 if WINDOWS else 8)
     assert_ended(map(int, family.split()), seconds=30)

@@ -1,4 +1,4 @@
-"""Generated envs under generated calls give in a pool what each gives in a process of its own."""
+"""Generated envs under generated calls give in a pool what each gives alone."""
 
 import importlib
 import pickle
@@ -68,9 +68,9 @@ def configure(gain, offset, length):
     OFFSETS.append(offset)
 """
 
-# A fork has the configured module, and nothing that another env has touched.
+# Each env gets a module of its own, and begins with a seeded reset.
 ALONE = """
-import copy, os, pickle, random, sys
+import copy, importlib, pickle, random, sys
 import numpy as np
 import my_generated
 
@@ -92,13 +92,9 @@ def play(traits, calls):
             env.bias = value
 
 settings, envs = pickle.load(sys.stdin.buffer)
-my_generated.configure(*settings)
 for traits, calls in envs:
-    if not os.fork():
-        pickle.dump(list(play(traits, calls)), sys.stdout.buffer)
-        sys.stdout.flush()
-        os._exit(0)
-    os.wait()
+    importlib.reload(my_generated).configure(*settings)
+    pickle.dump(list(play(traits, calls)), sys.stdout.buffer)
 """
 
 COUNT = 6

@@ -4,7 +4,6 @@ import asyncio
 import multiprocessing
 import os
 import pickle
-import pty
 import shutil
 import signal
 import subprocess
@@ -19,12 +18,11 @@ import pytest
 
 import stepwell
 from stepwell._sources.shared_data import SharingPickler
-from stepwell._system.platform import LINUX
 from stepwell._values.pickling import dump_by_value
 from tests.support.envs import Counter, pid
+from tests.support.marks import needs_signals, only_linux_path, windows_lacks
 from tests.support.processes import assert_ended, run_script, signal_once_asleep
-
-linux_only = pytest.mark.skipif(not LINUX, reason="the portable path cannot do this")
+from tests.support.system import LINUX, kill
 
 
 def deaths_of_children(env, number):
@@ -46,8 +44,9 @@ def handle():
         signal.signal(number, handler)
 
 
+@needs_signals
 def test_workers_outlive_the_signals_that_the_caller_handles_and_no_others(handle):
-    handled = [signal.SIGUSR1, signal.SIGRTMIN + 3]
+    handled = [signal.SIGUSR1, signal.SIGRTMIN + 3 if sys.platform == "linux" else signal.SIGHUP]
     for number in handled:
         handle(number)
     before = set(psutil.Process().children(recursive=True))
@@ -82,6 +81,7 @@ class Forever(Counter):
 
 
 @pytest.mark.parametrize("env", [Counter, Forever], ids=["idle", "awaiting"])
+@needs_signals
 def test_a_signal_that_does_not_interrupt_a_workers_sleep_still_ends_it(env, tmp_path):
     with stepwell.Pool(env, 1) as pool:
         pool.reset()
@@ -92,10 +92,11 @@ def test_a_signal_that_does_not_interrupt_a_workers_sleep_still_ends_it(env, tmp
 
 
 @pytest.mark.slow
+@windows_lacks("the warden: a job object does its work")
 def test_a_worker_ends_with_its_warden_and_is_replaced():
     with stepwell.Pool(Counter, 1) as pool:
         ((worker, warden),) = pool.call(lambda env: (os.getpid(), os.getppid()))
-        os.kill(warden, signal.SIGKILL)
+        kill(warden)
         with pytest.raises(stepwell.WorkerDied, match="SIGKILL"):
             pool.call(lambda env: signal.pause())
         assert_ended([worker])
@@ -108,24 +109,27 @@ def test_what_multiprocessing_shares_by_name_works_and_outlives_the_pool(tmp_pat
         from multiprocessing.managers import SyncManager
         from multiprocessing.shared_memory import SharedMemory
         from tests.support.envs import Counter
+        from tests.support.system import WINDOWS
 
         def read(env, levels, name):
             levels["seen"] = True
             memory = SharedMemory(name)
             return levels["level"], memory.buf[0], env.length
 
-        fork = multiprocessing.get_context("fork")
-        with fork.Manager() as manager, SyncManager(authkey=b"own", ctx=fork) as keyed:
-            levels, length = manager.dict(level=3), keyed.Value("i", 5)
-            with stepwell.Pool(lambda: Counter(length.value), 1) as pool:
-                memory = SharedMemory(create=True, size=1)
-                memory.buf[0] = 7
-                print(pool.call(read, levels, memory.name))
-            print(levels["seen"], SharedMemory(memory.name).size)
-            memory.unlink()
+        if __name__ == "__main__":
+            way = multiprocessing.get_context("spawn" if WINDOWS else "fork")
+            with way.Manager() as manager, SyncManager(authkey=b"own", ctx=way) as keyed:
+                levels, length = manager.dict(level=3), keyed.Value("i", 5)
+                with stepwell.Pool(lambda: Counter(length.value), 1) as pool:
+                    memory = SharedMemory(create=True, size=1)
+                    memory.buf[0] = 7
+                    print(pool.call(read, levels, memory.name))
+                again = SharedMemory(memory.name)
+                print(levels["seen"], again.buf[0])
+                memory.unlink()
     """
     result = run_script(tmp_path, source)
-    assert (result.stdout, result.stderr) == ("[(3, 7, 5)]\nTrue 1\n", "")
+    assert (result.stdout, result.stderr) == ("[(3, 7, 5)]\nTrue 7\n", "")
 
 
 def test_modules_that_were_loaded_by_file_path(tmp_path):
@@ -157,10 +161,11 @@ def test_workers_share_a_hash_seed_unless_one_is_set(monkeypatch):
         hashes = pool.call(lambda env: hash("level"))
     command = [sys.executable, "-S", "-c", "print(hash('level'))"]
     assert hashes == [
-        int(subprocess.check_output(command, env={"PYTHONHASHSEED": s})) for s in "05"
+        int(subprocess.check_output(command, env={**os.environ, "PYTHONHASHSEED": s})) for s in "05"
     ]
 
 
+@windows_lacks("a way to delete the directory that a process is in")
 def test_a_worker_is_replaced_after_its_directory_was_deleted(tmp_path, monkeypatch):
     (folder := tmp_path / "scratch").mkdir()
     monkeypatch.chdir(folder)
@@ -171,7 +176,7 @@ def test_a_worker_is_replaced_after_its_directory_was_deleted(tmp_path, monkeypa
         assert pool.reset().first.all()
 
 
-@linux_only
+@only_linux_path("sets a worker's scheduling")
 @pytest.mark.slow
 def test_workers_weigh_as_their_caller_does_and_keep_off_its_terminal(tmp_path):
     source = """
@@ -194,7 +199,7 @@ def test_workers_weigh_as_their_caller_does_and_keep_off_its_terminal(tmp_path):
         assert os.sched_getscheduler(0) == os.SCHED_IDLE
         os._exit(0)
     """
-    ends = pty.openpty()
+    ends = os.openpty()
     result = run_script(tmp_path, source, os.ttyname(ends[1]))
     for end in ends:
         os.close(end)
@@ -271,7 +276,7 @@ def test_an_env_that_its_wrapper_has_given_up_is_free_for_another():
         assert len(pool.reset()) == 2
 
 
-@pytest.mark.skipif(not LINUX, reason="only Linux tells which file is mapped")
+@only_linux_path("tells which file is mapped")
 def test_a_map_whose_file_has_been_replaced_is_copied(tmp_path):
     np.save(tmp_path / "levels.npy", [1, 2])
     levels = np.load(tmp_path / "levels.npy", "r")

@@ -10,6 +10,7 @@ import pytest
 
 import stepwell
 from tests.support.envs import Counter, send_by_value
+from tests.support.marks import needs_fork
 
 send_by_value(__name__)
 
@@ -107,6 +108,7 @@ class Forking(Counter):
         return super().step(action)
 
 
+@needs_fork
 def test_a_fork_that_returns_from_an_envs_call_exits():
     with stepwell.Pool(Forking, 2, workers=1) as pool:
         assert pool.reset().obs.tolist() == [0, 0]

@@ -2,7 +2,6 @@
 
 import asyncio
 import ctypes
-import ctypes.util
 import itertools
 import os
 import queue
@@ -18,8 +17,7 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from tests.support.envs import Walk
-
-LIBC = ctypes.CDLL(ctypes.util.find_library("c"))
+from tests.support.system import LIBC
 
 
 class Pushed(Walk):

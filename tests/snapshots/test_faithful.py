@@ -2,7 +2,6 @@
 
 import functools
 import os
-import signal
 import tempfile
 import weakref
 from functools import partial
@@ -13,10 +12,10 @@ import pytest
 
 import stepwell
 from stepwell._state.snapshot import Snapshot
-from stepwell._system.platform import LINUX
 from tests.snapshots.envs import Pushed
 from tests.snapshots.futures import INLINE, assert_same_future, inline, play
 from tests.support.envs import pid
+from tests.support.system import LINUX, kill
 
 
 class Mode:
@@ -206,7 +205,7 @@ def test_a_replay_keeps_shared_memory_attached_and_a_count_beside_a_file():
             episodes = 1 + sum(batch.done[0] for batch in play(pool, 60))
             # Only Linux shows whose the memory is. Elsewhere a replay begins at the first reset.
             assert ("state" in Snapshot.from_bytes(pool.snapshot()[0]).parts) == LINUX
-            os.kill(pool.call(pid)[0], signal.SIGKILL)
+            kill(pool.call(pid)[0])
             with pytest.warns(match="Replaying"):
                 episodes += pool.step([0]).done[0]
             memory.buf[0] = 5

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import resource
 import signal
 from functools import partial
 
@@ -15,8 +14,10 @@ from gymnasium import spaces
 import stepwell
 from stepwell import EpisodeStore, StoreError, UsageError, kernels
 from tests.support.envs import Counter, Walk
+from tests.support.marks import needs_fork, needs_rlimit
 from tests.support.processes import run_script, started_script, wait_until
 from tests.support.stores import Scripted, assert_same, contents, file_of, play
+from tests.support.system import stop
 
 KILLED_AT_EVERY_CALL = """
     import itertools, os, signal, sys
@@ -66,7 +67,7 @@ def test_a_killed_run_with_workers_resumes_with_its_drawn_seed(tmp_path):
     folder = tmp_path / "store"
     with started_script(tmp_path, source) as process:
         wait_until(file_of(folder, 20).exists)
-        os.kill(process.pid, signal.SIGSTOP)
+        stop(process.pid)
         with pytest.raises(UsageError, match="another writer"):
             play(folder, "CartPole-v1", resume=True)
     count = EpisodeStore(folder)[-1].index + 3
@@ -75,6 +76,7 @@ def test_a_killed_run_with_workers_resumes_with_its_drawn_seed(tmp_path):
     assert_same(resumed, play(None, "CartPole-v1", count, seed=seed))
 
 
+@needs_fork
 def test_a_child_that_outlives_the_writer_does_not_keep_the_lock(tmp_path):
     source = """
         import os, signal
@@ -100,9 +102,12 @@ def test_a_child_that_outlives_the_writer_does_not_keep_the_lock(tmp_path):
     assert (result.returncode, result.stdout) == (-signal.SIGTERM, "4\n")
 
 
+@needs_rlimit
 def test_a_disk_that_takes_no_more(tmp_path):
     rng, sizes = np.random.default_rng(0), iter([1] * 8 + [10_000] * 100)
     env = partial(Scripted, inform=lambda t: {"noise": rng.bytes(next(sizes))})
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with stepwell.Pool(env, 1, backend="inline") as pool:
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))

@@ -1,8 +1,6 @@
 """Envs and comparisons for testing an adapter against the class that it replaces."""
 
 import copy
-import os
-import signal
 from pathlib import Path
 
 import gymnasium
@@ -12,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.envs import Counter
 from tests.support.processes import wait_until
+from tests.support.system import die
 
 array_spaces = st.one_of(
     st.builds(spaces.Discrete, st.integers(1, 5), start=st.integers(-2, 2)),
@@ -117,7 +116,7 @@ class Fragile(Counter):
 
     def step(self, action):
         if action == 1 and self.error is None:
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         if action == 1:
             raise self.error
         return super().step(action)

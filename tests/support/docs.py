@@ -9,12 +9,12 @@ from tests.support.processes import ROOT, run_script
 
 def _code(page):
     return "\n".join(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+        re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
     )
 
 
 def _environment(page):
-    mark = re.match(r"<!-- env: (\w+) -->", page.read_text())
+    mark = re.match(r"<!-- env: (\w+) -->", page.read_text("utf-8"))
     return mark and mark[1]
 
 
@@ -23,7 +23,9 @@ def pages_for(environment):
     pages = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     chosen = [page for page in pages if _environment(page) == environment and _code(page)]
     assert chosen
-    return pytest.mark.parametrize("page", chosen, ids=lambda page: str(page.relative_to(ROOT)))
+    return pytest.mark.parametrize(
+        "page", chosen, ids=lambda page: page.relative_to(ROOT).as_posix()
+    )
 
 
 def assert_page_runs(page, folder, **options):

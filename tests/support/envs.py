@@ -1,7 +1,6 @@
 """Small envs whose every value can be predicted."""
 
 import collections
-import ctypes
 import os
 import signal
 import subprocess
@@ -13,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from stepwell._system.platform import LINUX
+from tests.support.system import LINUX, WINDOWS, crash, die, hold_the_gil
 
 
 class Counter(gymnasium.Env):
@@ -131,18 +130,17 @@ def throw(env):
 
 
 def segfault(env):
-    ctypes.string_at(0)
+    crash()
 
 
 def kill_own_process(env):
-    os.kill(os.getpid(), signal.SIGKILL)
+    die()
 
 
 def freeze(env):
     """Sit in C code with the GIL, deaf to polite signals."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    while True:
-        ctypes.PyDLL(None).sleep(1000)
+    hold_the_gil()
 
 
 def pid(env):
@@ -150,11 +148,13 @@ def pid(env):
 
 
 def start_children(env):
-    """Only the Linux path can find a child that has left its worker's session."""
+    """The portable path cannot find a child that has left its worker's session."""
     sleep = [sys.executable, "-S", "-c", "import time; time.sleep(1000)"]
-    env.children = [
-        subprocess.Popen(sleep, start_new_session=own, env={}) for own in (False, LINUX)
-    ]
-    daemon = "import os, time; print(os.fork() or os.close(1) or time.sleep(1000))"
-    orphan = subprocess.check_output([*sleep[:3], daemon], start_new_session=LINUX, env={})
+    bare = {name: value for name, value in os.environ.items() if name == "SYSTEMROOT"}
+    apart = {"start_new_session": LINUX}
+    if WINDOWS:
+        apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    env.children = [subprocess.Popen(sleep, env=bare, **options) for options in ({}, apart)]
+    daemon = f"import subprocess as s; print(s.Popen({sleep!a}, stdout=s.DEVNULL).pid)"
+    orphan = subprocess.check_output([*sleep[:3], daemon], env=bare, **apart)
     return [int(orphan), *(child.pid for child in env.children)]

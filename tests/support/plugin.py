@@ -1,6 +1,7 @@
 """What every test gets: a check that it leaves no process behind, and repeatable Hypothesis."""
 
 import compileall
+import ctypes
 import gc
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.processes import ROOT, assert_ended, children
+from tests.support.system import WINDOWS
 
 settings.register_profile(
     "stepwell",
@@ -20,7 +22,9 @@ settings.load_profile("stepwell")
 
 
 def pytest_configure(config):
-    """Under PYTHONDONTWRITEBYTECODE, each of a thousand processes would compile all it imports."""
+    if WINDOWS:  # CI starts its jobs deaf to Ctrl-C, and their children inherit that.
+        ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
+    # Under PYTHONDONTWRITEBYTECODE, each of a thousand processes would compile all it imports.
     if sys.dont_write_bytecode and not hasattr(config, "workerinput"):
         for folder in ("src", "tests"):
             compileall.compile_dir(ROOT / folder, quiet=1)

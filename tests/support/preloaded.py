@@ -1,6 +1,5 @@
 """Starts workers as forks of a process that has done their imports, for a tenth of the CPU time."""
 
-import fcntl
 import gc
 import os
 import pickle
@@ -17,6 +16,9 @@ from unittest import mock
 @contextmanager
 def preloaded_workers() -> Iterator[None]:
     """Each still runs the program of a warden and its worker, but in our own environment."""
+    if sys.platform != "linux":  # Windows lacks fork, and macOS this kind of socket.
+        yield
+        return
     line, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
 
     def start(command, *, pass_fds, **_):
@@ -49,6 +51,8 @@ def serve() -> None:
 
 
 def become_warden(command: list[str], numbers: list[int], descriptors: list[int]) -> None:
+    import fcntl
+
     os.setpgid(0, 0)
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.system import WINDOWS, interrupt
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -24,10 +26,11 @@ def wait_until(condition, seconds=60.0):
 
 
 def children():
-    try:  # Far quicker than psutil, which reads every process of the machine.
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return set()
+    if sys.platform == "linux":
+        try:  # Far quicker than psutil, which reads every process of the machine.
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return set()
     return {each for each in psutil.Process().children(recursive=True) if not _is_tracker(each)}
 
 
@@ -35,7 +38,7 @@ def _is_tracker(process):
     """multiprocessing starts one resource tracker, which stays for the whole program."""
     try:
         return "resource_tracker" in " ".join(process.cmdline())
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return False
 
 
@@ -59,17 +62,49 @@ def assert_ended(processes, seconds=5.0):
     assert not survivors, f"left behind: {commands}"
 
 
+def job_of(pid):
+    """A process and all its descendants."""
+    return [first := psutil.Process(pid), *first.children(recursive=True)]
+
+
+@contextlib.contextmanager
+def suspended(pid):
+    """What a scheduler does to a job."""
+    job = job_of(pid)
+    for process in job:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in reversed(job):
+            process.resume()
+
+
+def press_ctrl_c(pid):
+    """As at the terminal of a `started_script`. A Windows console tells all its processes."""
+    if not WINDOWS:
+        os.killpg(pid, signal.SIGINT)
+        return
+    for process in reversed(job_of(pid)):
+        with contextlib.suppress(OSError):
+            interrupt(process.pid)
+
+
 def signal_once_asleep(go):
     """As a signal that came just before the main thread fell asleep: noted, but waking nobody.
 
     It comes once the file `go` exists. Returns the pid.
     """
-    clock = time.pthread_getcpuclockid(threading.main_thread().ident)
+
+    def work_done():
+        if sys.platform == "linux":
+            return time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident))
+        return psutil.Process().threads()[0]
 
     def has_slept():
-        before = time.clock_gettime(clock)
+        before = work_done()
         time.sleep(0.05)
-        return time.clock_gettime(clock) == before
+        return work_done() == before
 
     def send():
         wait_until(lambda: go.exists() and has_slept())
@@ -83,7 +118,7 @@ def signal_once_asleep(go):
 def started_script(folder, source, *args, **options):
     """Start `source` as a user's script, in a process group of its own."""
     path = folder / "script.py"
-    path.write_text(textwrap.dedent(source))
+    path.write_text(textwrap.dedent(source), encoding="utf-8")
     paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
     with subprocess.Popen(
         [sys.executable, str(path), *map(str, args)],

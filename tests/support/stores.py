@@ -55,7 +55,7 @@ def store_as_agents(folder, units):
 
 
 def reader_in_the_docs():
-    page, names = (ROOT / "docs" / "store.md").read_text(), {}
+    page, names = (ROOT / "docs" / "store.md").read_text("utf-8"), {}
     exec(re.search(r"import base64.*?(?=\n\[episode\] =)", page, re.DOTALL)[0], names)
     return names["read_episodes"]
 
