@@ -100,8 +100,10 @@ def test_blas_threads_are_capped_unless_set(monkeypatch, setting):
     before = dict(os.environ), threadpoolctl.threadpool_info()
     with stepwell.Pool(Counter, 1) as pool:
         (libraries,) = pool.call(lambda env: threadpoolctl.threadpool_info())
-    expected = min(int(setting or 1), len(os.sched_getaffinity(0)))
-    assert {library["num_threads"] for library in libraries} == {expected}
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    expected = min(int(setting or 1), cores)
+    assert libraries or sys.platform == "darwin"  # Apple's BLAS is not listed.
+    assert all(library["num_threads"] == expected for library in libraries)
     assert (dict(os.environ), threadpoolctl.threadpool_info()) == before
 
 
