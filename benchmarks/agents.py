@@ -15,7 +15,7 @@ from benchmarks.tables import Figure, beside
 from stepwell._bench.contenders import ceiling_contender, random_actions
 from stepwell._bench.race import Lap, lap_of, race
 from stepwell._sources.multi_agent import as_game
-from stepwell._system.platform import usable_cores
+from stepwell._system import machine
 from tests.support.economy import make_economy
 
 
@@ -93,7 +93,7 @@ def supersuit_contender(worlds: int, processes: int) -> Iterator[Lap]:
 
 def report() -> list[Figure]:
     # SuperSuit forks, so it starts before there are threads or pipes to inherit.
-    contenders = {count: supersuit_contender(32, count) for count in (usable_cores(), 0)}
+    contenders = {count: supersuit_contender(32, count) for count in (machine.usable_cores(), 0)}
     contenders["seats"] = seats_contender(make_spread, 32)
     *peers, spread = race(contenders, rounds=15, seconds=0.2).values()
     contenders = {

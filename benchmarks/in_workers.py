@@ -16,7 +16,7 @@ import stepwell
 from benchmarks.tables import Figure, beside
 from stepwell._bench.contenders import think
 from stepwell._bench.race import lap_of, race
-from stepwell._system.platform import usable_cores
+from stepwell._system import machine
 
 CHEETAH, NUM_CHEETAHS, CHEETAH_STEPS = "HalfCheetah-v5", 32, 1000
 WEIGHTS = [
@@ -62,14 +62,15 @@ def processes(play):
     spawn = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         children = [
-            stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(usable_cores())
+            stack.enter_context(ProcessPoolExecutor(1, spawn))
+            for _ in range(machine.usable_cores())
         ]
         yield timed(lambda: sum(f.result() for f in [child.submit(play) for child in children]))
 
 
 @cache
 def bare_cheetahs():
-    return [gymnasium.make(CHEETAH) for _ in range(NUM_CHEETAHS // usable_cores())]
+    return [gymnasium.make(CHEETAH) for _ in range(NUM_CHEETAHS // machine.usable_cores())]
 
 
 def play_bare_cheetahs():
@@ -82,7 +83,7 @@ def play_bare_cheetahs():
 
 
 def cheetahs_in_workers(steps=CHEETAH_STEPS, **options):
-    pool = stepwell.Pool(CHEETAH, NUM_CHEETAHS, workers=usable_cores(), **options)
+    pool = stepwell.Pool(CHEETAH, NUM_CHEETAHS, workers=machine.usable_cores(), **options)
     return evaluations(
         pool, by_network, episodes=NUM_CHEETAHS, seed=0, max_episode_steps=steps, in_workers=True
     )
@@ -90,7 +91,7 @@ def cheetahs_in_workers(steps=CHEETAH_STEPS, **options):
 
 @contextmanager
 def cheetah_rollouts(steps=128, **options):
-    with stepwell.Pool(CHEETAH, NUM_CHEETAHS, workers=usable_cores(), **options) as pool:
+    with stepwell.Pool(CHEETAH, NUM_CHEETAHS, workers=machine.usable_cores(), **options) as pool:
         stream = stepwell.rollouts(pool, by_network, steps=steps, seed=0, in_workers=True)
         yield lambda seconds: lap_of(lambda: next(stream).rewards.size)(2 * seconds)
 

@@ -9,7 +9,7 @@ import envpool
 
 from stepwell._bench.contenders import pool_contender, random_actions
 from stepwell._bench.race import Contender, Lap, Rate, lap_of, race
-from stepwell._system.platform import usable_cores
+from stepwell._system import machine
 
 ROUNDS = 15
 
@@ -52,7 +52,10 @@ def rates_of(
         **others,
     }
     # CartPole's step is so short that a second thread can cost EnvPool time.
-    for threads in {usable_cores(), 1 if task.startswith("CartPole") else usable_cores()}:
+    for threads in {
+        machine.usable_cores(),
+        1 if task.startswith("CartPole") else machine.usable_cores(),
+    }:
         for size in (num_envs, half):
             contenders[f"EnvPool {threads} {size}"] = envpool_contender(
                 task, num_envs, size, threads

@@ -14,7 +14,7 @@ import stepwell
 from benchmarks.tables import Figure, beside
 from stepwell._bench.race import Lap, abbreviate, race
 from stepwell._store.folder import episode_path
-from stepwell._system.platform import resident_memory
+from stepwell._system import machine
 
 PONG, PONG_EPISODES = "stepwell/Pong-v5", 2
 PLAYED, OPENED = 10_000, 100_000
@@ -53,7 +53,7 @@ def many_episodes(folder: Path) -> Figure:
         nonlocal begun
         begun += np.count_nonzero(batch.first)
         if (tenth := 10 * begun // PLAYED) not in resident:
-            resident[tenth] = resident_memory()
+            resident[tenth] = machine.resident_memory()
         return np.zeros(len(batch), int)
 
     with stepwell.Pool("stepwell/CartPole-v1", 64) as pool:

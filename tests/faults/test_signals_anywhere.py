@@ -137,7 +137,9 @@ def test_the_native_path_swaps_no_handler(monkeypatch):
     with stepwell.Pool(Counter, 2) as pool:
         pool.reset()
         swaps = []
-        monkeypatch.setattr("stepwell._system.signals._install", lambda *swap: swaps.append(swap))
+        monkeypatch.setattr(
+            "stepwell._system.interrupts.swap_handler", lambda *swap: swaps.append(swap)
+        )
         for _ in range(300):
             pool.step([0, 0])
             pool.send([0], [1])

@@ -195,7 +195,7 @@ def test_workers_weigh_as_their_caller_does_and_keep_off_its_terminal(tmp_path):
             assert pool.call(standing) == [(*standing()[:2], os.SCHED_BATCH)]
             assert (terminal(), pool.call(terminal)) == (True, [False])
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-        stepwell._system.platform.yield_to_the_caller()
+        stepwell._system.machine.yield_to_the_caller()
         assert os.sched_getscheduler(0) == os.SCHED_IDLE
         os._exit(0)
     """

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stepwell._system import platform
+from stepwell._system import machine
 from stepwell._transport.inbox import Inbox
 from stepwell._transport.messages import Assignment
 from tests.support import scale
@@ -60,9 +60,9 @@ def test_quotas_hold_back_no_ring_that_any_waiter_needs(waits, reports):
 )
 def test_a_worker_waits_awake_only_with_a_core_of_its_own(cores, quota, stays_awake, monkeypatch):
     """It has one of 20 envs on 16 workers."""
-    monkeypatch.setattr(platform, "LINUX", True)
+    monkeypatch.setattr(machine, "LINUX", True)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores), raising=False)
-    monkeypatch.setattr(platform, "_cpu_quota", lambda: quota)
+    monkeypatch.setattr(machine, "_cpu_quota", lambda: quota)
     inbox = Inbox(0, memoryview(b""))
     inbox.note_assignment(Assignment(print, range(19, 20), 20, None, {}, (15, 16), ()))
     assert bool(inbox.awake_seconds) == stays_awake

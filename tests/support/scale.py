@@ -13,9 +13,9 @@ from unittest import mock
 import numpy as np
 
 import stepwell
+from stepwell import _system
 from stepwell._backends.process_link import ProcessLink
 from stepwell._engines.compiled.threads import Threads, _Job
-from stepwell._system.platform import allow_descriptors
 from stepwell._transport.alarm import OFF, Alarm, alarm_bytes
 from stepwell._transport.messages import Work
 from tests.support import inside
@@ -105,7 +105,7 @@ def writes_to_wake(workers):
         with open("/proc/thread-self/io") as file:
             return int(dict(line.split(": ") for line in file)["syscw"])
 
-    allow_descriptors(7 * workers)
+    _system.pipes.allow_descriptors(7 * workers)
     with ExitStack() as stack:
         pool = stack.enter_context(
             stepwell.Pool(Counter, workers, workers=workers, backend="inline")

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from stepwell._system.memory import SharedMemory
-from stepwell._system.warden import Bounds
+from stepwell._system import mappings
+from stepwell._system.launch import Bounds
 from stepwell._transport.alarm import Bell
 from stepwell._transport.board import Board
 from stepwell._transport.messages import Reply, Request, Work
@@ -18,7 +18,7 @@ class Shared:
     """What the caller and all its workers on one machine have in common."""
 
     def __init__(self) -> None:
-        self.memory = SharedMemory()
+        self.memory = mappings.SharedMemory()
         self.bell = Bell()  # The alarm's.
 
     def close(self) -> None:

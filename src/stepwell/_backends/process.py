@@ -1,7 +1,5 @@
 """A fresh interpreter per worker: the default, and the backend that can enforce time limits."""
 
-import signal
-import socket
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -9,29 +7,32 @@ from functools import partial
 
 from stepwell._backends.base import Backend, BackendOptions, Link
 from stepwell._backends.process_link import ProcessLink
-from stepwell._system.platform import usable_cores
-from stepwell._system.warden import GuardedProcess, fill_standard_streams
+from stepwell._system import machine, mappings, pipes, processes
 from stepwell._worker import last_words, process_main, stacks
 from stepwell._worker.inheritance import Inheritance, worker_environment
 
 
 class WorkerProcess:
-    """The interpreter of one worker, and all that it starts. It inherits `descriptors`."""
+    """The interpreter of one worker, and all that it starts. It is given what is `shared`."""
 
     def __init__(
         self,
         inheritance: Inheritance,
         environment: Mapping[str, str],
-        descriptors: Sequence[int],
+        shared: Sequence[int | mappings.SharedMemory],
         *,
         detached: bool = False,
     ) -> None:
         with ExitStack() as ours, ExitStack() as theirs:
-            line, other_end = socket.socketpair()
+            line, other_end = pipes.line()
+            theirs.callback(pipes.close, other_end)
             self._stacks = stacks.StackReader(ours.enter_context(line))
-            shared = (theirs.enter_context(other_end).fileno(), *descriptors)
-            self._process = GuardedProcess(
-                process_main.__name__, inheritance, environment, shared, detached=detached
+            self._process = processes.GuardedProcess(
+                process_main.__name__,
+                inheritance,
+                environment,
+                (other_end, *shared),
+                detached=detached,
             )
             ours.callback(self._process.close)
             self._resources = ours.pop_all()
@@ -43,13 +44,14 @@ class WorkerProcess:
         return self._process.is_stopped()
 
     def stack(self) -> str:
-        return self._stacks.ask()
+        """If an env keeps the GIL, the stack is known only after `kill`."""
+        if self.is_alive():
+            return self._stacks.ask()
+        return last_words.read(self._process.last_words())
 
     def kill(self) -> str:
-        if self._stacks.unanswered and self.is_alive():
-            self._process.send_signal(last_words.LAST_SIGNAL)
-            self._process.send_signal(signal.SIGCONT)
-            self._process.wait(last_words.LONGEST_WRITING)
+        if self._stacks.unanswered:
+            self._process.demand_last_words()
         return self._process.kill()
 
     def close(self) -> None:
@@ -65,12 +67,12 @@ class ProcessBackend(Backend):
         # Taken once, so that a worker's successor starts as the first one did.
         self._inheritance = Inheritance.here(options.bounds)
         self._environments = [worker_environment(own, sys.argv) for own in options.variables]
-        fill_standard_streams()
+        pipes.fill_standard_streams()
         super().__init__(options)
 
     @classmethod
     def default_workers(cls, num_envs: int, step_seconds: float | None) -> int:
-        return usable_cores()
+        return machine.usable_cores()
 
     def start(self, index: int) -> Link:
         start = partial(WorkerProcess, self._inheritance, self._environments[index])

@@ -1,19 +1,17 @@
 """The caller's end of a worker process: two pipes, and the worker's status in shared memory."""
 
 import mmap
-import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from time import monotonic
 from typing import Protocol
 
 from stepwell._backends.base import Link, Shared
-from stepwell._system.memory import SharedMemory
+from stepwell._system import mappings, pipes
 from stepwell._transport.channel import Channel
 from stepwell._transport.inbox import PIPE_WRITTEN
 from stepwell._transport.messages import Reply, Request
-from stepwell._transport.status import Activity, Doing, WorkerStatus
-from stepwell._worker import last_words
+from stepwell._transport.status import STATUS_BYTES, Activity, Doing, WorkerStatus
 
 _PROBE_INTERVAL = 0.5
 
@@ -48,35 +46,36 @@ class _ProcessStatus(WorkerStatus):
 
 
 class ProcessLink(Link):
-    """`start` is given the descriptors that the worker's `Connection` needs."""
+    """`start` is given the pipes and the memory that the worker's `Connection` needs."""
 
     __slots__ = ("pipe", "slot")  # The C reads these.
 
     read_descriptor: int
     write_descriptor: int
 
-    def __init__(self, start: Callable[[Sequence[int]], Process], shared: Shared) -> None:
+    def __init__(
+        self, start: Callable[[Sequence[int | mappings.SharedMemory]], Process], shared: Shared
+    ) -> None:
         with ExitStack() as ours, ExitStack() as theirs:
-            requests, self.write_descriptor = os.pipe()
+            requests, self.write_descriptor = pipes.pipe()
             # A write to a pipe with no reader raises SIGPIPE, which the program may not ignore.
-            ours.callback(os.close, requests)
-            ours.callback(os.close, self.write_descriptor)
-            self.read_descriptor, replies = os.pipe()
-            theirs.callback(os.close, replies)
-            ours.callback(os.close, self.read_descriptor)
-            status_memory = SharedMemory()
-            theirs.callback(status_memory.close_descriptor)
+            ours.callback(pipes.close, requests)
+            ours.callback(pipes.close, self.write_descriptor)
+            self.read_descriptor, replies = pipes.pipe()
+            theirs.callback(pipes.close, replies)
+            ours.callback(pipes.close, self.read_descriptor)
+            status_memory = mappings.SharedMemory()
+            theirs.callback(status_memory.stop_sharing)
             ours.callback(status_memory.close)
-            self._status_file = status_memory.map(last_words.FILE_BYTES)
-            self.status = status = _ProcessStatus(self._status_file)
+            self.status = status = _ProcessStatus(status_memory.map(STATUS_BYTES))
             ours.callback(self.status.detach)
-            of_the_pool = shared.memory.descriptor, shared.bell.write_descriptor
-            self._process = start((requests, replies, status_memory.descriptor, *of_the_pool))
+            of_the_pool = shared.memory, shared.bell.write_descriptor
+            self._process = start((requests, replies, status_memory, *of_the_pool))
             ours.callback(self._process.close)
             status.is_stopped = self._process.is_stopped
             self._resources = ours.pop_all()
-        os.set_blocking(self.read_descriptor, False)
-        os.set_blocking(self.write_descriptor, False)
+        pipes.set_blocking(self.read_descriptor, False)
+        pipes.set_blocking(self.write_descriptor, False)
         self._channel = Channel(self.read_descriptor, self.write_descriptor)
         self.outbox, self.pipe = self._channel.backlog, self.write_descriptor
         self.slot = self.status.slot
@@ -98,12 +97,7 @@ class ProcessLink(Link):
         return self._process.is_alive()
 
     def stack(self) -> str:
-        """Return the worker's stack. If an env keeps the GIL, that is known only after `kill`."""
-        if self.is_alive():
-            return self._process.stack()
-        with suppress(ValueError):  # Another thread has closed the link.
-            return last_words.read(self._status_file)
-        return ""
+        return self._process.stack()
 
     def kill(self) -> str:
         return self._process.kill()

@@ -1,18 +1,15 @@
 """A thread per worker, for engines that release the GIL."""
 
 import math
-import os
-import socket
 import sys
 import threading
 import traceback
 from collections import deque
-from contextlib import suppress
 from queue import SimpleQueue
 
 from stepwell._backends.base import Backend, BackendOptions, Link, LocalLink, Shared
 from stepwell._engines.base import Server
-from stepwell._system.platform import unpinned, usable_cores
+from stepwell._system import machine, pipes
 from stepwell._system.signals import DeferredSignals
 from stepwell._transport.alarm import Bell
 from stepwell._transport.messages import Close, Op, Open, Reply, Request, Work
@@ -71,20 +68,20 @@ class ThreadLink(LocalLink):
         self.read_descriptor = self._bell.read_descriptor
         self._replies: deque[Reply] = deque()
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
-        self._doorbell: tuple[socket.socket, socket.socket] | None = None  # For an event loop.
+        self._doorbell: Bell | None = None  # For an event loop.
         self._working = threading.Lock()  # Held by the thread that carries out requests.
         self._ended = False
         self._dispatcher = dispatcher
         self._server: Server | None = None
         # Its own, because a stuck thread outlives its pool.
-        self._alarm_bell = os.dup(shared.bell.write_descriptor)
+        self._alarm_bell = pipes.duplicate(shared.bell.write_descriptor)
         self._writer = RowWriter(self.status, self._send, self._alarm_bell)
         self._worker = Worker(self._writer, shared.memory.map, remote=False)
         # A daemon, because a thread cannot be killed and a stuck env must not block the exit.
         self._thread = threading.Thread(
             target=self._serve, name=f"{THREAD_PREFIX}{index}", daemon=True
         )
-        with unpinned():
+        with machine.unpinned():
             self._thread.start()
 
     def _send(self, reply: Reply) -> None:
@@ -101,28 +98,26 @@ class ThreadLink(LocalLink):
                             self._carry_out(self.next_request())
         finally:
             self._working.acquire()  # For good.
-            os.close(self._alarm_bell)
-            for end in self._doorbell or ():
-                end.close()
+            pipes.close(self._alarm_bell)
+            if self._doorbell:
+                self._doorbell.close()
             self._ended = True
             self._bell.ring()
 
     def _sleep(self) -> None:
         """Wait to be woken. Meanwhile the connections and tasks of `async def` envs go on."""
         if idle := self._writer.idle:
-            self._doorbell = ear, _ = self._doorbell or socket.socketpair()
+            self._doorbell = doorbell = self._doorbell or Bell()
             while self._wake_ups.empty():
                 with self._working:
-                    idle(ear.fileno())
-                with suppress(BlockingIOError):
-                    ear.recv(4096, socket.MSG_DONTWAIT)
+                    idle(doorbell.read_descriptor)
+                doorbell.silence()
         self._wake_ups.get()
 
     def _wake(self) -> None:
         self._wake_ups.put(None)
         if self._doorbell:
-            with suppress(OSError):  # It is full, or the thread has ended.
-                self._doorbell[1].send(b"!", socket.MSG_DONTWAIT)
+            self._doorbell.ring()
 
     def _carry_out(self, request: Request) -> None:
         self.outbox.popleft()
@@ -182,8 +177,8 @@ class ThreadLink(LocalLink):
 
 def _threads_that_pay(num_envs: int, step_seconds: float | None, worth_one: float) -> int:
     if step_seconds is None:
-        return usable_cores()
-    return max(1, min(usable_cores(), int(num_envs * step_seconds / worth_one)))
+        return machine.usable_cores()
+    return max(1, min(machine.usable_cores(), int(num_envs * step_seconds / worth_one)))
 
 
 class ThreadBackend(Backend):

@@ -16,7 +16,7 @@ from gymnasium.vector.utils import batch_space
 from stepwell._bench.race import Lap, lap_of
 from stepwell._envs.pool import Pool
 from stepwell._errors import UsageError
-from stepwell._system.platform import usable_cores
+from stepwell._system import machine
 from stepwell._values.spaces import Layout, ObjectSpace
 
 Factory = Callable[[], gymnasium.Env[Any, Any]]
@@ -107,7 +107,7 @@ def ceiling_contender(factory: Factory, num_envs: int) -> Iterator[Lap]:
 
     A pool only starts those processes, and is silent while they run.
     """
-    shares = np.array_split(np.arange(num_envs), min(usable_cores(), num_envs))
+    shares = np.array_split(np.arange(num_envs), min(machine.usable_cores(), num_envs))
     loops = [partial(_BareLoop, factory, share.tolist()) for share in shares]
     with Pool(loops, workers=len(loops)) as pool:
         yield lambda seconds: sum(pool.call("lap", seconds))

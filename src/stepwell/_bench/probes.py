@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stepwell._system.platform import resident_memory
+from stepwell._system import machine
 
 
 def global_states(env: Any) -> dict[str, bytes]:
@@ -20,4 +20,4 @@ def global_states(env: Any) -> dict[str, bytes]:
 
 def memory_in_use(env: Any) -> int:
     gc.collect()
-    return resident_memory()
+    return machine.resident_memory()

@@ -15,7 +15,7 @@ from stepwell._bench.race import Lap, race
 from stepwell._envs.internals import internals
 from stepwell._envs.pool import Pool
 from stepwell._errors import Error
-from stepwell._system.platform import usable_cores
+from stepwell._system import machine
 
 BACKENDS = ("process", "thread", "inline")
 _MOST_WORKERS_PER_CORE = 4  # More than one pays where envs wait, on a simulator's socket say.
@@ -55,7 +55,7 @@ class Findings:
 
 
 def most_workers() -> int:
-    return _MOST_WORKERS_PER_CORE * usable_cores()
+    return _MOST_WORKERS_PER_CORE * machine.usable_cores()
 
 
 def neighbours(shape: Shape, max_envs: int) -> Iterator[Shape]:
@@ -63,12 +63,12 @@ def neighbours(shape: Shape, max_envs: int) -> Iterator[Shape]:
     backend, workers, num_envs = shape
     yield Shape(backend, workers, min(4 * num_envs, max_envs))
     if workers is None:
-        workers = min(usable_cores(), num_envs)
+        workers = min(machine.usable_cores(), num_envs)
     if backend != "inline":
         more = min(2 * workers, most_workers(), max_envs)
         yield Shape(backend, more, max(more, num_envs))
         yield Shape(backend, max(1, workers // 2), num_envs)
-    shared = min(usable_cores(), num_envs) if backend == "inline" else workers
+    shared = min(machine.usable_cores(), num_envs) if backend == "inline" else workers
     for other in BACKENDS:
         yield Shape(other, 1 if other == "inline" else shared, num_envs)
     yield Shape(backend, shape.workers, max(workers, num_envs // 4))
@@ -85,7 +85,7 @@ def search(
 ) -> Findings:
     """Start from the pool's defaults. No new shape is started once `seconds` have passed."""
     deadline, lap_seconds = monotonic() + seconds, min(0.25, seconds / 200)
-    first_count = min(_FIRST_ENVS_PER_CORE * usable_cores(), max_envs)
+    first_count = min(_FIRST_ENVS_PER_CORE * machine.usable_cores(), max_envs)
     best = _Entrant(Pool(env, first_count, env_kwargs=env_kwargs, seed=0))
     trials: dict[Shape, Trial] = {}
 

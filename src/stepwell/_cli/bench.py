@@ -22,7 +22,7 @@ from stepwell._cli.output import (
     stdout_kept_clean,
 )
 from stepwell._errors import UsageError
-from stepwell._system.platform import usable_cores
+from stepwell._system import machine
 
 _COMPARISON_SHARE = 0.2  # Of the time. Starting the contenders takes some more.
 
@@ -68,7 +68,7 @@ def bench(
     print_json(
         {
             "env": env,
-            "cores": usable_cores(),
+            "cores": machine.usable_cores(),
             "num_envs": num_envs,
             "policy_ms": policy_ms,
             "comparison": {
@@ -110,7 +110,7 @@ def _print_comparison(
     out: Console, env: str, num_envs: int, policy_ms: float, rates: dict[str, Rate | str]
 ) -> None:
     policy = f", with a policy of {policy_ms:g} ms" if policy_ms else ""
-    cores = count_of(usable_cores(), "core")
+    cores = count_of(machine.usable_cores(), "core")
     out.print(f"{env}: {count_of(num_envs, 'env')} on {cores}{policy}\n", soft_wrap=True)
     ceiling = rates.get(CEILING)
     table = _table("", "steps/s", "spread", *["of ceiling"] * isinstance(ceiling, Rate))

@@ -18,7 +18,7 @@ from stepwell._episodes.evaluation import Evaluation
 from stepwell._episodes.policy import Policy
 from stepwell._errors import EnvError, SeatError, SeveralAgents, UsageError
 from stepwell._store.survey import Survey
-from stepwell._system.platform import LONGEST_SLEEP
+from stepwell._system.signals import LONGEST_SLEEP
 
 
 class RoleResult(NamedTuple):

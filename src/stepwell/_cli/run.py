@@ -25,7 +25,7 @@ from stepwell._errors import UsageError
 from stepwell._store.folder import MANIFEST, check_folder
 from stepwell._store.manifest import Manifest
 from stepwell._store.survey import Survey
-from stepwell._system.platform import usable_cores
+from stepwell._system import machine
 
 _EPISODES = 100
 _ENVS_PER_WORKER = 8
@@ -85,7 +85,7 @@ def run(
     if episodes is None:
         episodes = _EPISODES if task_list is None else len(task_list) * group_size
     if num_envs is None:
-        num_envs = min(episodes, _ENVS_PER_WORKER * (workers or usable_cores()))
+        num_envs = min(episodes, _ENVS_PER_WORKER * (workers or machine.usable_cores()))
     if resume and out is None:
         raise UsageError("--resume needs --out DIR, the store to resume.")
     folder = None if out is None else check_folder(out)

@@ -14,10 +14,10 @@ from stepwell._parallel.hosts import CallTimeout, Death, error_of, pack
 from stepwell._parallel.jobs import Job
 from stepwell._parallel.runners import Runner, WorkerRunner
 from stepwell._pool.arguments import check_count, check_flag, check_seconds
+from stepwell._system import machine
 from stepwell._system.clock import RunningClock
-from stepwell._system.platform import LONGEST_SLEEP, usable_cores
 from stepwell._system.ray_connection import is_connected
-from stepwell._system.signals import pass_on_if_from_handler
+from stepwell._system.signals import LONGEST_SLEEP, pass_on_if_from_handler
 from stepwell._values.settings import Settings
 
 Item = TypeVar("Item")
@@ -59,7 +59,7 @@ def parallel_map(
         raise UsageError(f"parallel_map takes a function first, not {function!r:.80}.")
     if not isinstance(items, Iterable):
         raise UsageError(f"items must be a list or another iterable, not {items!r:.80}.")
-    workers = usable_cores() if workers is None else check_count(workers, "workers")
+    workers = machine.usable_cores() if workers is None else check_count(workers, "workers")
     seconds = check_seconds(timeout, "timeout") or math.inf
     item_timeout = check_seconds(item_timeout, "item_timeout")
     return_exceptions = check_flag(return_exceptions, "return_exceptions")

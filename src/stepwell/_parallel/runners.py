@@ -9,6 +9,7 @@ from stepwell._errors import warn
 from stepwell._parallel.host import Outcome
 from stepwell._parallel.hosts import Death, Hosts
 from stepwell._parallel.jobs import Job, WorkerIsSpoilt, first_item, next_item
+from stepwell._system import processes
 from stepwell._transport.messages import Failure
 from stepwell._worker.inheritance import working_directory
 
@@ -54,7 +55,7 @@ class _IdleWorkers:
 
 
 _idle = _IdleWorkers()
-os.register_at_fork(after_in_child=lambda: _IdleWorkers.__init__(_idle))
+processes.after_fork(lambda: _IdleWorkers.__init__(_idle))
 
 
 def end_idle_workers() -> None:

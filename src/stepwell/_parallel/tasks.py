@@ -12,7 +12,7 @@ from stepwell._parallel.host import Outcome, outcome_of
 from stepwell._parallel.hosts import Death
 from stepwell._parallel.jobs import Job
 from stepwell._parallel.runners import WorkerRunner
-from stepwell._system.platform import LONGEST_SLEEP
+from stepwell._system.signals import LONGEST_SLEEP
 from stepwell._transport.messages import Failure
 from stepwell._transport.status import Doing
 

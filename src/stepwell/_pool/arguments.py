@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stepwell._errors import UsageError
-from stepwell._system.platform import LINUX
-from stepwell._system.warden import Bounds
+from stepwell._system import machine
+from stepwell._system.launch import Bounds
 from stepwell._values.pickling import Sealed, seal
 
 WorkerEnv: TypeAlias = Mapping[str, str] | Callable[[int], Mapping[str, str]]
@@ -47,8 +47,8 @@ def check_bounds(scratch: Any, memory_limit: Any) -> Bounds:
                 f"memory_limit must be None or a number of bytes, {_LEAST_MEMORY:_} or more, "
                 f"not {memory_limit!r:.80}. For 2 GB, pass 2e9."
             )
-        if not LINUX:
-            raise UsageError("memory_limit works on Linux only. Leave it out.")
+        if not machine.LIMITS_MEMORY:
+            raise UsageError("memory_limit works on Linux and Windows only. Leave it out.")
         memory_limit = int(memory_limit)
     return Bounds(check_flag(scratch, "scratch"), memory_limit)
 

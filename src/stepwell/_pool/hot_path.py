@@ -20,8 +20,9 @@ from stepwell._pool.faults import Fault
 from stepwell._pool.ledger import Ledger
 from stepwell._pool.rows import Ids, Rows, Scope
 from stepwell._pool.supervisor import Supervisor
-from stepwell._pool.waiting import Wait, poll
-from stepwell._system.memory import fence
+from stepwell._pool.waiting import Wait
+from stepwell._system import pipes
+from stepwell._system.fence import fence
 from stepwell._system.signals import DeferredSignals
 from stepwell._transport.alarm import Alarm
 from stepwell._transport.board import Board, Copied, cells, copy_rows
@@ -161,14 +162,14 @@ class HotPath:
             if wait.news != waiters.news or supervisor.backlogged or supervisor.refusal:
                 break
             if rows.backlog is not None and self._is_in_backlog(rows, wait.owner, wait.wanted):
-                return not poll(waiters.watched, 0.0)
+                return not pipes.poll(waiters.watched, 0.0)
             # The counts come first: a row may then count twice and ring early, but none is lost.
             counts = self.alarm.counts.tolist()
             ready = self.ledger.ready(rows.index, wait.owner)
             lacking = wait.wanted - count_nonzero(ready)
             if lacking <= 0:
                 # A call that leaves some rows must listen, or quick envs would drown out messages.
-                return wait.wanted == len(rows.ids) or not poll(waiters.watched, 0.0)
+                return wait.wanted == len(rows.ids) or not pipes.poll(waiters.watched, 0.0)
             seconds = min(wait.deadline, supervisor.next_patrol) - now
             quotas: Array | int = 0
             if self.alarm.quotas and wait.wanted == len(ready):

@@ -4,11 +4,11 @@ import math
 
 from stepwell._backends import Backend
 from stepwell._errors import UsageError
-from stepwell._system.platform import allow_descriptors, open_descriptors, usable_memory
+from stepwell._system import machine, pipes
 from stepwell._values.spaces import Layout
 
 MAX_ENVS = 2**20
-MAX_WORKERS = 4096
+MAX_WORKERS = pipes.MOST_WORKERS
 _DESCRIPTORS_PER_POOL = 16  # Its own, and those that starting a worker needs for a moment.
 
 
@@ -22,7 +22,7 @@ def check_workers_fit(backend: type[Backend], num_envs: int, workers: int) -> No
         )
     _check_memory(workers * backend.bytes_per_worker, f"{workers:,} workers", "fewer workers")
     needed = workers * backend.descriptors_per_worker + _DESCRIPTORS_PER_POOL
-    if (in_use := open_descriptors()) + needed > (limit := allow_descriptors(needed)):
+    if (in_use := pipes.open_descriptors()) + needed > (limit := pipes.allow_descriptors(needed)):
         raise UsageError(
             f"{workers} workers need {needed} file descriptors, but {in_use} of this process's "
             f"limit of {limit} are open, and its hard limit leaves no room. Use fewer workers, or "
@@ -42,7 +42,7 @@ def _bytes(layout: Layout) -> int:
 
 
 def _check_memory(needed: int, what: str, remedy: str) -> None:
-    if needed > (usable := usable_memory()):
+    if needed > (usable := machine.usable_memory()):
         raise UsageError(
             f"{what} need {needed / 1e9:,.1f} GB of memory, and there are {usable / 1e9:,.1f} GB. "
             f"Use {remedy}."

@@ -1,6 +1,5 @@
 """Asks workers to close their envs and end, and waits for that within bounds."""
 
-import select
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,7 +11,7 @@ from stepwell._pool import deadlines
 from stepwell._pool.deadlines import Deadlines, WorkerClock
 from stepwell._pool.notices import MOST_WAITING
 from stepwell._pool.rows import Blocks
-from stepwell._pool.waiting import poll
+from stepwell._system import pipes
 from stepwell._system.clock import RunningClock
 from stepwell._transport.messages import Close, EnvsClosed, Notice
 from stepwell._transport.status import STOP, Doing
@@ -79,5 +78,5 @@ def close_workers(links: Mapping[int, Link], blocks: Blocks) -> list[Callable[[]
     remaining = everyone
     while remaining := [closing for closing in remaining if not closing.is_over()]:
         descriptors = (closing.link.read_descriptor for closing in remaining)
-        poll([(each, select.POLLIN) for each in descriptors if each is not None], 0.01)
+        pipes.poll([(each, pipes.READABLE) for each in descriptors if each is not None], 0.01)
     return [notice for closing in everyone for notice in closing.notices]

@@ -11,7 +11,7 @@ from stepwell._pool.limits import check_board_fits
 from stepwell._pool.rows import Blocks
 from stepwell._pool.stalls import StallTimer
 from stepwell._pool.supervisor import Supervisor
-from stepwell._pool.waiting import poll
+from stepwell._system import pipes
 from stepwell._transport.board import Board
 from stepwell._transport.messages import (
     Assignment,
@@ -103,7 +103,7 @@ class Startup:
                 rows = [row for worker in sorted(self._pending) for row in self._blocks[worker]]
                 what = f"{name_envs(rows)} to be built"
                 warn(supervisor.describe_stall(what, rows, _name, seconds), StallWarning)
-            poll(supervisor.waiters.watched, max(supervisor.next_patrol - monotonic(), 0.0))
+            pipes.poll(supervisor.waiters.watched, max(supervisor.next_patrol - monotonic(), 0.0))
 
     def _advice(self) -> str:
         unexplained = any(

@@ -1,8 +1,6 @@
 """Starts, watches, stops and replaces the workers, and carries messages to and from them."""
 
 import math
-import os
-import select
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -20,8 +18,9 @@ from stepwell._pool.deadlines import Deadlines, WorkerClock
 from stepwell._pool.faults import Loss
 from stepwell._pool.rows import Blocks
 from stepwell._pool.shutdown import close_workers
-from stepwell._pool.waiting import Waiters, poll
+from stepwell._pool.waiting import Waiters
 from stepwell._seeding import derive_seed
+from stepwell._system import pipes, processes
 from stepwell._system.clock import RunningClock
 from stepwell._system.signals import CriticalSection, DeferredSignals
 from stepwell._transport.messages import Assignment, Reply, Request, Setter
@@ -153,9 +152,9 @@ class Supervisor:
         for worker, link in enumerate(self.links):
             if link is not None and worker not in self._borrowed:
                 if link.read_descriptor is not None:
-                    watched.append((link.read_descriptor, select.POLLIN))
+                    watched.append((link.read_descriptor, pipes.READABLE))
                 if link.write_descriptor is not None and worker in self.blocked:
-                    watched.append((link.write_descriptor, select.POLLOUT))
+                    watched.append((link.write_descriptor, pipes.WRITABLE))
         self.waiters.watch([] if self.refusal else watched)
 
     # Events
@@ -168,7 +167,7 @@ class Supervisor:
         self.flush()
         with self.critical.lock:
             self.check_open()
-            ready, now = poll(self.waiters.watched, 0.0), monotonic()
+            ready, now = pipes.poll(self.waiters.watched, 0.0), monotonic()
             if patrols := now >= self.next_patrol:
                 self.next_patrol = now + _PATROL_INTERVAL * (_RARER if self.patrols_rarely else 1)
             links = {w: link for w in range(len(self.links)) if (link := self._available(w))}
@@ -364,4 +363,4 @@ def _disown_all() -> None:
         supervisor.disown()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+processes.after_fork(_disown_all)

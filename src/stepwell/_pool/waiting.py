@@ -2,14 +2,14 @@
 
 import itertools
 import math
-import select
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from stepwell._pool.notices import Catch
 from stepwell._pool.rows import Rows, Scope
+from stepwell._system import pipes
 from stepwell._transport.alarm import Bell
 
 NEVER_ENOUGH = 2**40  # As `Wait.wanted`, for a wait that only its `until` ends.
@@ -70,7 +70,7 @@ class Waiters:
         self.listener: int | None = None  # The listening thread's id.
         self.sleepers: list[threading.Lock] = []
         self.watched: list[tuple[int, int]] = []  # The workers' descriptors, with their events.
-        self.epoll: Any = None  # Of those and the bell, once a listener has made it.
+        self.epoll: Any = None  # Of those and the bell, once made, where the system has one.
         self.epoll_descriptor = -1
 
     def watch(self, watched: list[tuple[int, int]]) -> None:
@@ -115,7 +115,7 @@ class Waiters:
                     sleeper = threading.Lock()
                     sleeper.acquire()
                     self.sleepers.append(sleeper)
-                if not sleeper and not self.epoll and self.bell.is_a_counter:
+                if not sleeper and not self.epoll:
                     self._make_epoll()
             if sleeper:
                 sleeper.acquire(timeout=seconds)
@@ -127,25 +127,13 @@ class Waiters:
                 self.wake_sleepers()
 
     def _make_epoll(self) -> None:
-        """Make an epoll, whose waits cost the same for any number of workers."""
-        epoll = select.epoll()
-        epoll.register(self.bell.read_descriptor, select.EPOLLIN | select.EPOLLET)
-        for descriptor, event in self.watched:
-            epoll.register(descriptor, event)
-        self.epoll_descriptor, self.epoll = epoll.fileno(), epoll
+        if epoll := pipes.epoll(self.bell.read_descriptor, self.watched):
+            self.epoll_descriptor, self.epoll = epoll.fileno(), epoll
 
     def _listen(self, seconds: float) -> set[int]:
         if epoll := self.epoll:
             return {descriptor for descriptor, _ in epoll.poll(seconds, 2)}
-        found = poll([*self.watched, (self.bell.read_descriptor, select.POLLIN)], seconds)
+        found = pipes.poll([*self.watched, (self.bell.read_descriptor, pipes.READABLE)], seconds)
         if self.bell.read_descriptor in found:
             self.bell.silence()
         return found
-
-
-def poll(watched: Iterable[tuple[int, int]], seconds: float) -> set[int]:
-    """Return the descriptors that are ready. Unlike `select`, this takes those above 1023."""
-    poller = select.poll()
-    for descriptor, event in watched:
-        poller.register(descriptor, event)
-    return {descriptor for descriptor, _ in poller.poll(seconds * 1000)}

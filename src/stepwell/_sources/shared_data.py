@@ -5,12 +5,11 @@ import os
 import sys
 import weakref
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepwell._system.platform import LINUX
+from stepwell._system import mappings
 from stepwell._values.pickling import ValuePickler
 
 
@@ -47,13 +46,11 @@ class SharingPickler(ValuePickler):
 
     def _still_has_name(self, file: Any) -> bool:
         """Another file may have been saved under it since it was mapped."""
-        if not os.path.isfile(file or ""):
-            return False
-        return os.fsencode(os.path.realpath(file)) + b" (deleted)\n" not in self._mappings
+        return os.path.isfile(file or "") and os.path.realpath(file) not in self._replaced_files
 
     @cached_property
-    def _mappings(self) -> bytes:
-        return Path("/proc/self/maps").read_bytes() if LINUX else b""
+    def _replaced_files(self) -> set[str]:
+        return mappings.replaced_files()
 
 
 _maps: "weakref.WeakValueDictionary[_Region, np.memmap[Any, Any]]" = weakref.WeakValueDictionary()

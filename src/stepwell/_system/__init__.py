@@ -1,1 +1,20 @@
-"""All that differs between operating systems: processes, shared memory, waiting and signals."""
+"""All that differs between operating systems. No other package asks which one it runs on.
+
+Each module that is named here exists twice, in `posix` and in `windows`, with the same interface.
+The docstrings in `posix` say what it means. The other modules of this package serve both.
+"""
+
+import sys
+
+if sys.platform == "win32":
+    from stepwell._system.windows import interrupts, machine, mappings, pipes, processes
+else:
+    from stepwell._system.posix import interrupts, machine, mappings, pipes, processes
+
+__all__ = [
+    "interrupts",  # Signals and their handlers.
+    "machine",  # Cores and memory.
+    "mappings",  # Shared memory, and mapped files.
+    "pipes",  # Bytes between processes, and waiting for them.
+    "processes",  # Starting and ending them.
+]

@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from time import monotonic
 
-from stepwell._system.signals import all_blocked
+from stepwell._system import interrupts
 
 _TICK = 0.05
 _STANDSTILL = 4 * _TICK  # A gap between two ticks that is longer than this.
@@ -25,7 +25,7 @@ class RunningClock:
         self._last_tick = monotonic()
         self._standstills: deque[tuple[float, float]] = deque(maxlen=1000)
         if ticks_itself:
-            with all_blocked():  # Signals are for the program's own threads.
+            with interrupts.all_blocked():  # Signals are for the program's own threads.
                 _thread.start_new_thread(_keep_ticking, (weakref.ref(self),))
 
     def since(self, start: float) -> float:

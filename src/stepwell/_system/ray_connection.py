@@ -4,6 +4,8 @@ import json
 import os
 import sys
 
+from stepwell._system import processes
+
 _forked_from_a_member = False
 
 
@@ -20,7 +22,7 @@ def _note_fork() -> None:
     _forked_from_a_member = getattr(worker, "connected", False)
 
 
-os.register_at_fork(after_in_child=_note_fork)
+processes.after_fork(_note_fork)
 
 
 def joining_variables(argv: list[str]) -> dict[str, str]:

@@ -7,40 +7,26 @@ afterwards. The native hot path needs none of this: handlers never run within a 
 
 # `signal` wraps these in enum look-ups, which cost more than a small step.
 import _signal  # type: ignore[import-not-found]
-import ctypes
-import os
-import socket
 import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import compress
 from types import FrameType
 from typing import Any, Self, TypeVar
 
+from stepwell._system import interrupts, processes
+
 T = TypeVar("T")
 
-# A flag for `send`. A program may have restored the default of SIGPIPE, which would end it.
-NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
+# Python notices a signal that comes just before it sleeps only afterwards, so waits come in slices.
+LONGEST_SLEEP = 0.25
 
 _SIGNALS = tuple(_signal.valid_signals())
-_sigaction = ctypes.PyDLL(None).sigaction
-_Action = ctypes.c_size_t * 64  # Room for any system's `struct sigaction`.
 
 _main_thread = threading.main_thread().ident
 _latest: "DeferredSignals | None" = None
-
-
-def _install(number: int, handler: Any) -> None:
-    """Change Python's handler alone. C code may have put its own in front, as faulthandler does."""
-    action = _Action()
-    _sigaction(number, None, action)
-    try:
-        _signal.signal(number, handler)
-    finally:
-        _sigaction(number, action, None)
 
 
 class DeferredSignals:
@@ -60,7 +46,7 @@ class DeferredSignals:
         try:
             for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
                 self._handlers[number] = _signal.getsignal(number)
-                _install(number, self)
+                interrupts.swap_handler(number, self)
         except BaseException as error:
             self.restore()
             if "main thread of the main interpreter" not in str(error):  # That one gets no signals.
@@ -102,7 +88,7 @@ class DeferredSignals:
     def restore(self) -> None:
         for number, handler in self._handlers.items():
             if _signal.getsignal(number) is self:  # The program may have set another meanwhile.
-                _install(number, handler)
+                interrupts.swap_handler(number, handler)
 
     def _run_handlers(self) -> None:
         if self._caught:
@@ -172,15 +158,4 @@ def _after_fork() -> None:
         section.after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
-
-
-@contextmanager
-def all_blocked() -> Iterator[None]:
-    """A process or thread that is started meanwhile begins with every signal blocked."""
-    before = _signal.pthread_sigmask(_signal.SIG_BLOCK, [])
-    try:
-        _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)
-        yield
-    finally:
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
+processes.after_fork(_after_fork)

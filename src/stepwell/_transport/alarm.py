@@ -5,13 +5,12 @@ worker that reaches it turns the alarm off and rings. A ring that comes too soon
 """
 
 import contextlib
-import os
 import threading
 
 import numpy as np
 
-from stepwell._system.memory import fence
-from stepwell._system.platform import LINUX
+from stepwell._system import pipes
+from stepwell._system.fence import fence
 from stepwell._values.spaces import Array
 
 OFF = 2**63 - 1
@@ -79,22 +78,15 @@ class Alarm:
 
 def ring(descriptor: int) -> None:
     """Ring the bell that has this `write_descriptor`."""
-    with contextlib.suppress(BlockingIOError):  # It is ringing already.
-        os.write(descriptor, _RING)
+    with contextlib.suppress(BlockingIOError, ConnectionError):  # It is ringing, or closed.
+        pipes.write(descriptor, _RING)
 
 
 class Bell:
     """Wakes a thread that polls `read_descriptor`. Once closed, it does nothing."""
 
     def __init__(self) -> None:
-        self.is_a_counter = LINUX and hasattr(os, "eventfd")  # A pipe would fill up.
-        if self.is_a_counter:
-            self.read_descriptor = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-            self.write_descriptor = self.read_descriptor
-        else:
-            self.read_descriptor, self.write_descriptor = os.pipe()
-            os.set_blocking(self.read_descriptor, False)
-            os.set_blocking(self.write_descriptor, False)
+        self.read_descriptor, self.write_descriptor = pipes.bell_pipe()
         # A thread that outlives its pool must not use a number that is another file's by now.
         self._lock = threading.RLock()
         self._closed = False
@@ -108,7 +100,7 @@ class Bell:
         """Stop the ringing, and return whether there was any."""
         with self._lock:
             try:
-                return not self._closed and bool(os.read(self.read_descriptor, 4096))
+                return not self._closed and bool(pipes.read(self.read_descriptor, 4096))
             except BlockingIOError:
                 return False
 
@@ -116,4 +108,4 @@ class Bell:
         with self._lock:
             self._closed = True
             for descriptor in {self.read_descriptor, self.write_descriptor}:
-                os.close(descriptor)
+                pipes.close(descriptor)

@@ -3,12 +3,12 @@
 A message is its size in eight bytes, and then a pickle. A negative size announces a packed `Work`.
 """
 
-import os
 import pickle
 import struct
 from collections import deque
 from typing import Any, get_args
 
+from stepwell._system import pipes
 from stepwell._transport.messages import Reply, Request, Work
 
 READ_BYTES = 65536
@@ -40,21 +40,21 @@ class Channel:
         backlog = self.backlog
         try:
             while backlog:
-                written = os.write(self.write_descriptor, backlog[0])
+                written = pipes.write(self.write_descriptor, backlog[0])
                 if written == len(backlog[0]):
                     backlog.popleft()
                 else:
                     backlog[0] = memoryview(backlog[0])[written:]
         except BlockingIOError:
             pass
-        except BrokenPipeError:  # The other end is gone, which reading will tell.
+        except ConnectionError:  # The other end is gone, which reading will tell.
             backlog.clear()
         return not backlog
 
     def receive(self) -> list[Any] | None:
         """Read once and return the messages that this completes, or None if nothing was there."""
         try:
-            return self.decode(os.read(self.read_descriptor, READ_BYTES))
+            return self.decode(pipes.read(self.read_descriptor, READ_BYTES))
         except BlockingIOError:
             return None
 

@@ -10,13 +10,12 @@ the slot only when the pipe is empty, and empties it before it reads the pipe ag
 writes to the pipe says so in the slot, which is then not used until the worker has looked.
 """
 
-import os
-import select
 from collections.abc import Callable
 from time import monotonic
 from typing import TypeAlias
 
-from stepwell._system.platform import has_cores_to_spare, wait_for_input
+from stepwell._system import machine, pipes
+from stepwell._system.signals import LONGEST_SLEEP
 from stepwell._transport.channel import READ_BYTES
 from stepwell._transport.messages import Assignment
 
@@ -34,23 +33,23 @@ class Inbox:
         self.descriptor, self.slot = descriptor, slot
         self.awake_seconds = 0.0
         self.came_soon = False
-        self._poll = select.poll()
-        self._poll.register(descriptor, select.POLLIN)
+        self._has_input = pipes.watch(descriptor)
 
     def note_assignment(self, assignment: Assignment) -> None:
         """Only a worker with a core of its own stays awake."""
         _, workers = assignment.place
-        self.awake_seconds = _LONGEST_AWAKE if has_cores_to_spare(workers) else 0.0
+        self.awake_seconds = _LONGEST_AWAKE if machine.has_cores_to_spare(workers) else 0.0
 
     def read(self) -> bytes:
         """Wait for the next bytes. There are none once the caller is gone."""
         until = monotonic() + self.awake_seconds
         while self.came_soon and monotonic() < until:
-            if self._poll.poll(0):
+            if self._has_input(0):
                 break
-            os.sched_yield()
+            machine.yield_core()
         else:
-            wait_for_input(self.descriptor)
-        data = os.read(self.descriptor, READ_BYTES)
+            while not self._has_input(LONGEST_SLEEP * 1000):
+                pass
+        data = pipes.read(self.descriptor, READ_BYTES)
         self.came_soon = monotonic() < until
         return data

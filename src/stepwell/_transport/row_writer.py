@@ -8,7 +8,8 @@ from types import CoroutineType
 from typing import Any
 
 from stepwell._seeding import derive_seed
-from stepwell._system.memory import REORDERS_WRITES, fence
+from stepwell._system import machine
+from stepwell._system.fence import fence
 from stepwell._system.signals import DeferredSignals, pass_on_if_from_handler
 from stepwell._transport.alarm import Alarm, ring
 from stepwell._transport.board import BlobColumn, Board, cells
@@ -176,7 +177,7 @@ class RowWriter:
             self.answer_by_message.remove(row)
             self.send(Answered(self.ticket, row))
         else:
-            if REORDERS_WRITES:
+            if machine.REORDERS_WRITES:
                 fence()
             self._answered[row] = int(self.status[TICKET])
             self._unreported += 1

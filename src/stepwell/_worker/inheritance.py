@@ -3,18 +3,16 @@
 import io
 import multiprocessing
 import os
-import pickle
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from stepwell._sources.registry import export_registrations
-from stepwell._system.platform import PINNING
+from stepwell._system import interrupts
+from stepwell._system.launch import PINNING, Bounds
 from stepwell._system.ray_connection import joining_variables
-from stepwell._system.warden import Bounds
 from stepwell._values.settings import Settings, note_worker_env
 from stepwell._values.user_modules import find_by_file
-from stepwell._worker import signals
 from stepwell._worker.debugger import refuse_breakpoints
 from stepwell._worker.output import OutputSettings
 from stepwell._worker.script_functions import send_by_value
@@ -51,34 +49,22 @@ class Inheritance(NamedTuple):
             registrations=export_registrations(),
             output=OutputSettings.here(),
             authkey=bytes(multiprocessing.current_process().authkey),
-            handled_signals=signals.handled_here(),
+            handled_signals=interrupts.handled_here(),
             caller=os.getpid(),
             bounds=bounds,
         )
 
-    def write(self, file: int, descriptors: Sequence[int], tracker: int | None) -> None:
-        with open(file, "wb", closefd=False) as stream:
-            pickle.dump((self, list(descriptors), tracker), stream)
-
-    @staticmethod
-    def receive() -> tuple["Inheritance", list[int]]:
+    def apply(self) -> None:
         """Apply all but `registrations` and `output`. The new process calls this."""
-        passed = [int(number) for number in sys.argv[1].split(",")]
-        for descriptor in passed:
-            os.set_inheritable(descriptor, False)
-        with open(passed[0], "rb") as stream:
-            stream.seek(0)
-            inheritance, descriptors, tracker = pickle.load(stream)
-        sys.argv = inheritance.argv
+        sys.argv = self.argv
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # A killed worker's prints are not lost.
-        signals.outlive(inheritance.handled_signals, inheritance.caller)
-        find_by_file(inheritance.settings.files, first=inheritance.caller is not None)
-        inheritance.settings.apply()
-        _join_family(inheritance.authkey, tracker)
+        interrupts.outlive(self.handled_signals, self.caller)
+        find_by_file(self.settings.files, first=self.caller is not None)
+        self.settings.apply()
+        multiprocessing.current_process().authkey = self.authkey  # As in a child that it spawns.
         refuse_breakpoints(only_in_worker_threads=False)
         send_by_value()
-        return inheritance, descriptors
 
 
 def _absolute(entry: str, directory: str) -> str:
@@ -93,15 +79,6 @@ def working_directory() -> str:
         return os.getcwd()
     except FileNotFoundError:
         return ""
-
-
-def _join_family(authkey: bytes, tracker: int | None) -> None:
-    """Set up `multiprocessing` as it does itself in a child that it spawns."""
-    multiprocessing.current_process().authkey = authkey
-    if tracker is not None:
-        from multiprocessing import resource_tracker
-
-        resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 def worker_environment(own: Mapping[str, str], argv: list[str]) -> dict[str, str]:

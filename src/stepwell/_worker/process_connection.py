@@ -4,8 +4,8 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from stepwell._system.memory import SharedMemory
 from stepwell._transport.channel import Channel
 from stepwell._transport.inbox import Inbox
 from stepwell._transport.messages import Assignment, EnvsClosed, Notice, Reply
@@ -27,14 +27,12 @@ class _NoFinalizers:
 
 
 class Connection:
-    def __init__(self, descriptors: Sequence[int], settle_in: Callable[[], None]) -> None:
-        requests, replies, self.status_file, memory, bell = descriptors
-        status = WorkerStatus(SharedMemory(self.status_file).map(STATUS_BYTES))
+    def __init__(self, shared: Sequence[Any], settle_in: Callable[[], None]) -> None:
+        requests, replies, status_memory, memory, bell = shared
+        status = WorkerStatus(status_memory.map(STATUS_BYTES))
         self._channel, self._inbox = Channel(requests, replies), Inbox(requests, status.slot)
         self.writer = RowWriter(status, self._send, bell)
-        self._worker = Worker(
-            self.writer, SharedMemory(memory).map, remote=True, settle_in=settle_in
-        )
+        self._worker = Worker(self.writer, memory.map, remote=True, settle_in=settle_in)
         # An env may print from any thread, from a forked child, or from a signal handler.
         self._sending = threading.RLock()
         self._pid = os.getpid()

@@ -8,8 +8,6 @@ keeps the GIL can be looked at only as its worker dies, by its last words.
 import _thread
 import contextlib
 import gc
-import os
-import select
 import socket
 import sys
 import threading
@@ -17,7 +15,7 @@ import traceback
 from collections.abc import Callable
 from time import monotonic
 
-from stepwell._system.signals import NO_SIGPIPE, all_blocked
+from stepwell._system import interrupts, pipes
 from stepwell._worker.last_words import MOST_THREADS
 
 _ANSWER_WAIT = 0.25
@@ -36,11 +34,10 @@ class StackReader:
     def ask(self) -> str:
         deadline = monotonic() + _ANSWER_WAIT
         with contextlib.suppress(OSError, EOFError):  # The worker has ended.
-            self._line.send(b"?", NO_SIGPIPE)
+            self._line.send(b"?", pipes.NO_SIGPIPE)
             self.unanswered += 1
-            poll = select.poll()
-            poll.register(self._line, select.POLLIN)
-            while poll.poll(max(deadline - monotonic(), 0) * 1000):
+            has_input = pipes.watch(self._line.fileno())
+            while has_input(max(deadline - monotonic(), 0) * 1000):
                 # The answers to earlier questions come first, and tell of the past.
                 answer = self._read()
                 if not self.unanswered:
@@ -61,14 +58,14 @@ def _encode(text: str) -> bytes:
 
 def answer_questions(line: int, waits: Callable[[], str]) -> None:
     """Start answering for this thread's stack. `waits` says what `async def` envs await."""
-    os.set_blocking(line, True)
-    with all_blocked():  # Signals are for the env's threads, and `threading` need not list this.
+    # Signals are for the env's threads, and `threading` need not list this one.
+    with interrupts.all_blocked():
         _thread.start_new_thread(_answer, (line, threading.get_ident(), waits))
 
 
 def _answer(line: int, main: int, waits: Callable[[], str]) -> None:
     with contextlib.suppress(OSError):
-        while questions := os.read(line, 4096):
+        while questions := pipes.read(line, 4096):
             # A collection would run the env's finalizers here, in the wrong thread.
             collects = gc.isenabled()
             gc.disable()
@@ -79,7 +76,7 @@ def _answer(line: int, main: int, waits: Callable[[], str]) -> None:
             finally:
                 if collects:
                     gc.enable()
-            os.write(line, _END * (len(questions) - 1) + _encode(text) + _END)
+            pipes.write(line, _END * (len(questions) - 1) + _encode(text) + _END)
 
 
 def _describe(main: int, waits: Callable[[], str]) -> str:

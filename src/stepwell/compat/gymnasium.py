@@ -23,7 +23,7 @@ from stepwell._errors import UsageError
 from stepwell._pool.arguments import check_count
 from stepwell._pool.calls import function_of
 from stepwell._sources.registry import find_spec
-from stepwell._system.platform import LONGEST_SLEEP
+from stepwell._system.signals import LONGEST_SLEEP
 from stepwell._transport.messages import Op
 from stepwell.compat._adapted import (
     POOL_OPTIONS,

@@ -1,6 +1,5 @@
 """The caller's end of a worker on a Ray node."""
 
-import select
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
@@ -13,6 +12,7 @@ from stepwell._backends.ray import wire
 from stepwell._backends.ray.calls import ActorCalls
 from stepwell._backends.ray.starvation import NO_ACTOR_YET
 from stepwell._backends.ray.wire import Ask, Forward, Message, News
+from stepwell._system import pipes
 from stepwell._system.ray_connection import is_connected
 from stepwell._transport.messages import Assignment, Close, Op, Open, Reply, Request, Work
 from stepwell._transport.status import Activity, Doing, WorkerStatus
@@ -142,11 +142,9 @@ class RayLink(Link):
 
     def _ask(self, question: Ask, answered: Callable[[], bool], seconds: float) -> None:
         deadline = monotonic() + seconds
-        poll = select.poll()
-        poll.register(self.read_descriptor, select.POLLIN)
         self._send([question])
         while self.is_alive() and not answered() and monotonic() < deadline:
-            poll.poll(20)
+            pipes.poll([(self.read_descriptor, pipes.READABLE)], 0.02)
             self._listen()
             self._keep_a_call_waiting()
         self._calls.bell.ring()  # For what was taken in meanwhile.

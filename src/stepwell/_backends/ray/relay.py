@@ -1,7 +1,6 @@
 """Stands in for the caller on a Ray node: requests to the worker there, and its rows back."""
 
 import os
-import select
 from time import monotonic
 
 import numpy as np
@@ -10,7 +9,8 @@ from stepwell._backends.base import Shared
 from stepwell._backends.process_link import ProcessLink
 from stepwell._backends.ray import wire
 from stepwell._backends.ray.wire import Forward, Message, News, Shipment
-from stepwell._system.memory import fence
+from stepwell._system import pipes
+from stepwell._system.fence import fence
 from stepwell._transport.alarm import Alarm, Bell
 from stepwell._transport.board import Board
 from stepwell._transport.messages import (
@@ -87,13 +87,11 @@ class Relay:
         return self._news()
 
     def _wait(self) -> set[int]:
-        poll = select.poll()
-        for each in (self._link, self._shared.bell, self._another_call):
-            poll.register(each.read_descriptor, select.POLLIN)
+        sources = self._link, self._shared.bell, self._another_call
+        watched = [(each.read_descriptor, pipes.READABLE) for each in sources]
         if not self._link.flush():
-            poll.register(self._link.write_descriptor, select.POLLOUT)
-        seconds = _LOOK_INTERVAL if self._owed.any() else _HEARTBEAT
-        return {descriptor for descriptor, _ in poll.poll(seconds * 1000)}
+            watched.append((self._link.write_descriptor, pipes.WRITABLE))
+        return pipes.poll(watched, _LOOK_INTERVAL if self._owed.any() else _HEARTBEAT)
 
     def _is_idle(self) -> bool:
         activity = self._link.status.read()

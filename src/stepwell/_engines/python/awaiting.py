@@ -11,7 +11,7 @@ which the task suspends while it awaits the env's coroutine.
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import Context
 from functools import partial
 from typing import Any
@@ -209,11 +209,10 @@ class AsyncEnvs:
 
     def _run(self, is_done: Callable[[], bool], interruption: int | None = None) -> None:
         """Until a call ends and `is_done`, or until the descriptor is readable."""
-        if interruption is not None:
-            self._loop.add_reader(interruption, self._loop.stop)
+        watching = nullcontext() if interruption is None else self._loop.stopped_by(interruption)
         try:
             self._is_done = is_done
-            with self._calls.in_loop():
+            with watching, self._calls.in_loop():
                 while not (is_done() or self._escaped):
                     self._loop.run_forever()
                     if interruption is not None:
@@ -226,8 +225,6 @@ class AsyncEnvs:
             raise
         finally:
             self._is_done = bool
-            if interruption is not None:
-                self._loop.remove_reader(interruption)
         if (escaped := self._escaped) is not None:
             self._escaped = None
             raise escaped

@@ -7,8 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
-from stepwell._system.platform import LONGEST_SLEEP
-from stepwell._system.subprocesses import kill_tree
+from stepwell._system import processes
+from stepwell._system.event_loop import SystemLoop
+from stepwell._system.signals import LONGEST_SLEEP
 
 
 class Owner:
@@ -29,7 +30,7 @@ class Owner:
     def kill_processes(self, *, of_all_calls: bool) -> None:
         for process, call in self.processes.items():
             if process.get_returncode() is None and (of_all_calls or call is self.call):
-                kill_tree(process.get_pid())
+                processes.kill_tree(process.get_pid())
 
     def threads_of_call(self) -> list[Future[Any]]:
         return [thread for thread, call in self.threads.copy().items() if call is self.call]
@@ -38,7 +39,7 @@ class Owner:
 _owner: ContextVar[Owner | None] = ContextVar("owner", default=None)
 
 
-class EventLoop(asyncio.SelectorEventLoop):
+class EventLoop(SystemLoop):
     def __init__(self) -> None:
         super().__init__()
         self.set_default_executor(_ThreadPerJob())

@@ -17,7 +17,7 @@ from stepwell._engines.python.module_state import ModuleWatch
 from stepwell._errors import SpacesDiffer, UsageError
 from stepwell._seeding import derive_seed
 from stepwell._state.copying.copier import Copier
-from stepwell._system.platform import resident_memory, usable_memory
+from stepwell._system import machine
 from stepwell._transport.messages import Description, Failure, Setter, Spaces
 from stepwell._transport.row_writer import RowWriter
 from stepwell._transport.status import Doing
@@ -132,7 +132,7 @@ class Roster:
         for row in range(len(self._factories)):
             self._check_spaces(self.member(row).env)
             if row < _ENVS_TO_WEIGH:
-                sizes.append(resident_memory())
+                sizes.append(machine.resident_memory())
             if row == _ENVS_TO_WEIGH - 1:
                 _check_memory(min(b - a for a, b in pairwise(sizes)), num_envs)
 
@@ -262,9 +262,9 @@ def _identity(env: Env) -> int:
 
 
 def _check_memory(bytes_per_env: int, num_envs: int) -> None:
-    if bytes_per_env * num_envs > usable_memory() and bytes_per_env > 2**20:
+    if bytes_per_env * num_envs > (usable := machine.usable_memory()) and bytes_per_env > 2**20:
         raise UsageError(
             f"each env takes {bytes_per_env / 1e6:,.0f} MB, so {num_envs:,} envs need "
-            f"{bytes_per_env * num_envs / 1e6:,.0f} MB, and there are {usable_memory() / 1e6:,.0f} "
+            f"{bytes_per_env * num_envs / 1e6:,.0f} MB, and there are {usable / 1e6:,.0f} "
             "MB of memory. Use fewer envs."
         )

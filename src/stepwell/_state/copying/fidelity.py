@@ -18,7 +18,7 @@ import numpy as np
 from stepwell._state.copying import caches, memory
 from stepwell._state.copying.own_code import library_of
 from stepwell._state.copying.paths import reachable
-from stepwell._system.platform import is_mapped_from_file
+from stepwell._system import mappings
 
 _PICKLING = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
 # The pickles of these libraries are known to keep all that their objects share with others.
@@ -133,4 +133,6 @@ def is_stateless(value: Any) -> bool:
 
 
 def _has_file(mapped: mmap.mmap) -> bool:
-    return not mapped.closed and is_mapped_from_file(np.frombuffer(mapped, "u1").ctypes.data)
+    return not mapped.closed and mappings.is_mapped_from_file(
+        np.frombuffer(mapped, "u1").ctypes.data
+    )

@@ -16,7 +16,7 @@ from stepwell._pool.arguments import check_count
 from stepwell._seeding import as_python
 from stepwell._sources import compiled
 from stepwell._sources.registry import suggest
-from stepwell._system.platform import usable_cores
+from stepwell._system import machine
 from stepwell._transport.messages import Op
 from stepwell._values.spaces import Leaf
 from stepwell.compat._adapted import POOL_OPTIONS, Adapted
@@ -62,7 +62,7 @@ class Setup:
         seeds = config["env_seed"] or range(config["seed"], config["seed"] + config["num_envs"])
         # By default a compiled engine has threads that claim rows, which beat fixed shares.
         is_compiled = self.source.startswith(compiled.PREFIX)
-        takes_all_cores = is_compiled and config["num_threads"] >= usable_cores()
+        takes_all_cores = is_compiled and config["num_threads"] >= machine.usable_cores()
         options = {
             "num_envs": config["num_envs"],
             "seed": [seed % 2**32 for seed in seeds],  # EnvPool takes negative ones too.

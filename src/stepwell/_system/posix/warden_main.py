@@ -25,6 +25,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
+assert sys.platform != "win32"
+
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _TRACKER_GRACE = 2.0
 _EXIT_WAIT = 4.0  # A killed process can linger in the kernel, on a dead disk or a wedged GPU.
@@ -61,7 +63,6 @@ def fork_worker(
         finally:
             os._exit(0)
     lifeline.close()
-    os.close(report)
     os.setpgid(0, 0)  # An env that signals its own group must not hit the warden.
     if linux:
         _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
@@ -90,7 +91,7 @@ def _leave_terminal() -> None:
 class _Warden:
     def __init__(self, worker: int, lifeline: socket.socket, report: int, *, adopts: bool) -> None:
         self._worker, self._lifeline, self._adopts = worker, lifeline, adopts
-        self._report = report
+        self._report, self._told = report, b""
         self._code: int | None = None
         self._child_ended, ring = os.pipe()
         os.set_blocking(ring, False)
@@ -113,8 +114,9 @@ class _Warden:
         self._lifeline.shutdown(socket.SHUT_RDWR)
 
     def _tell(self, *numbers: int) -> None:
+        self._told += b"%d\n" * len(numbers) % numbers
         with contextlib.suppress(OSError):  # With no memory left, the worker must still be ended.
-            os.write(self._report, b"%d\n" * len(numbers) % numbers)
+            os.pwrite(self._report, self._told, 0)  # The file's position is the worker's.
 
     def _wait(self, milliseconds: int | None, *others: int) -> list[int]:
         poll = select.poll()

@@ -1,0 +1,45 @@
+"""Memory that the caller and its workers share, and files that are mapped into memory."""
+
+import contextlib
+import mmap
+import os
+import sys
+from typing import Any
+
+assert sys.platform == "win32"
+
+
+class SharedMemory:
+    """The processes find the memory by a name, which goes with the last one that has mapped it."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self._name = name or f"stepwell-{os.urandom(16).hex()}"
+        self._mapping: mmap.mmap | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedMemory, (self._name,)
+
+    def map(self, size: int) -> mmap.mmap:
+        """A page that is never written takes no memory, but counts against the paging file."""
+        if self._mapping is None:
+            self._mapping = mmap.mmap(-1, size, tagname=self._name)
+        return self._mapping
+
+    def stop_sharing(self) -> None:
+        """Do nothing: a name costs nothing."""
+
+    def close(self) -> None:
+        if self._mapping is not None:
+            # While an array still points into it, the mapping lives on and goes with that array.
+            with contextlib.suppress(BufferError):
+                self._mapping.close()
+            self._mapping = None
+
+
+def is_mapped_from_file(address: int) -> bool:
+    return False
+
+
+def replaced_files() -> set[str]:
+    """Return none: Windows lets nobody delete or replace a file that Python has mapped."""
+    return set()
