@@ -14,15 +14,25 @@ def test_page(page, tmp_path):
     assert_page_runs(page, tmp_path)
 
 
+def _anchors(page):
+    """What GitHub makes of a page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links():
-    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
     links = [
-        (page, target)
-        for page in pages
-        for target in re.findall(r"\[[^]\n]*\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text("utf-8"))
+        (page.name, page.parent / path if path else page, anchor)
+        for page in [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8"))
     ]
     assert links
-    assert [(page.name, to) for page, to in links if not (page.parent / to).exists()] == []
+    broken = [
+        (name, target.name, anchor)
+        for name, target, anchor in links
+        if not target.exists() or (anchor and anchor not in _anchors(target))
+    ]
+    assert broken == []
 
 
 def test_async_rounds_example(tmp_path):

@@ -7,9 +7,12 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from tianshou.algorithm import DQN
 from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
+from tianshou.algorithm.optim import AdamOptimizerFactory
 from tianshou.data import Collector, VectorReplayBuffer
 from tianshou.env import DummyVectorEnv
+from tianshou.trainer import OffPolicyTrainerParams
 from tianshou.utils.net.common import Net
 
 from stepwell.compat import envpool
@@ -43,3 +46,24 @@ def test_the_buffer_equals_that_of_a_dummy_vector_env(name, amount):
     assert theirs.done.sum() >= 7
     for field in ("obs", "act", "rew", "done", "truncated", "obs_next"):
         np.testing.assert_allclose(ours[field], theirs[field], atol=1e-6, err_msg=field)
+
+
+def test_its_trainer_runs():
+    envs, test_envs = (envpool.make_gymnasium("CartPole-v1", num_envs=4, seed=s) for s in (0, 4))
+    net = Net(state_shape=(4,), action_shape=2, hidden_sizes=[8])
+    policy = DiscreteQLearningPolicy(model=net, action_space=envs.action_space, eps_training=0.1)
+    dqn = DQN(policy=policy, optim=AdamOptimizerFactory(lr=1e-3), target_update_freq=100)
+    buffer = VectorReplayBuffer(2_000, len(envs))
+    with closing(envs), closing(test_envs):
+        params = OffPolicyTrainerParams(
+            training_collector=Collector(dqn, envs, buffer, exploration_noise=True),
+            test_collector=Collector(dqn, test_envs),
+            max_epochs=1,
+            epoch_num_steps=240,
+            collection_step_num_env_steps=80,
+            update_step_num_gradient_steps_per_sample=0.1,
+            test_step_num_episodes=4,
+            show_progress=False,
+        )
+        assert dqn.run_training(params).best_reward > 0
+    assert len(buffer) == 240

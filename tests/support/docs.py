@@ -1,4 +1,7 @@
-"""Runs the manual's Python blocks. Those of one page run in order, as one script."""
+"""Runs the manual's Python blocks. Those of one page run in order, as one script.
+
+A `diff` block is applied, and its result is part of that script.
+"""
 
 import re
 
@@ -8,9 +11,12 @@ from tests.support.processes import ROOT, run_script
 
 
 def _code(page):
-    return "\n".join(
-        re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-    )
+    blocks = re.findall(r"(?ms)^```(python|diff)\n(.*?)^```", page.read_text("utf-8"))
+    return "\n".join(text if kind == "python" else _applied(text) for kind, text in blocks)
+
+
+def _applied(diff):
+    return "".join(f"{line[1:]}\n" for line in diff.splitlines() if not line.startswith("-"))
 
 
 def _environment(page):

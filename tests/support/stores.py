@@ -1,7 +1,7 @@
 """Envs, comparisons and shortcuts for the tests of the episode store."""
 
 import dataclasses
-import re
+import runpy
 import struct
 import zipfile
 
@@ -55,9 +55,7 @@ def store_as_agents(folder, units):
 
 
 def reader_in_the_docs():
-    page, names = (ROOT / "docs" / "store.md").read_text("utf-8"), {}
-    exec(re.search(r"import base64.*?(?=\n\[episode\] =)", page, re.DOTALL)[0], names)
-    return names["read_episodes"]
+    return runpy.run_path(str(ROOT / "examples" / "read_store.py"))["read_episodes"]
 
 
 def command(capsys, *arguments):
