@@ -277,10 +277,10 @@ def test_a_reset_that_waits_takes_over_from_another_threads_wait():
 def test_a_pool_lives_as_long_as_one_of_its_seats():
     seat = MultiAgentPool(Pair, 1, backend="thread").seat("a")
     assert len(seat.reset()) == 2
-    driver = seat._internals.base.driver
+    scope = seat._internals.base.scope
     del seat
     with pytest.raises(Closed):
-        driver.check_open()
+        scope.check_open()
 
 
 def test_pools_share_no_state():

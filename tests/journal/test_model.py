@@ -17,13 +17,14 @@ from stepwell._pool.calls import PendingCall, call_method
 from stepwell._pool.dispatch import Dispatch
 from stepwell._pool.faults import Loss
 from stepwell._pool.ledger import Ledger, State
+from stepwell._pool.oldest import oldest_rows
 from stepwell._pool.replay.recovery import Recovery
 from stepwell._pool.rows import Blocks, Scope
 from stepwell._pool.snapshots import Codec
 from stepwell._sources import resolve
 from stepwell._sources.base import Recipe
 from stepwell._transport.board import Board
-from stepwell._transport.messages import Assignment, Description, Op
+from stepwell._transport.messages import Assignment, Call, Description, Op
 from stepwell._transport.row_writer import Abandoned, RowWriter
 from stepwell._transport.status import Doing, WorkerStatus
 from stepwell._values.pickling import Sealed
@@ -32,7 +33,7 @@ from stepwell._worker.worker import Worker
 from tests.journal.envs import BehindHandle, Drift
 
 COUNT, OWNER = 3, -1
-SCOPE = Scope(np.arange(COUNT), OWNER)
+SCOPE = Scope(np.arange(COUNT))
 IDS = st.lists(st.integers(0, COUNT - 1), unique=True, min_size=1)
 KINDS = [Drift, BehindHandle, Drift]
 
@@ -130,7 +131,8 @@ class Machine(RuleBasedStateMachine):
         self.envs[i].blow(0.25)
         self.calls.append(PendingCall())
         function = Sealed(partial(call_method, "blow", (0.25,), {}), remote=False)
-        self.dispatch.post_call(self.calls[-1], [i], [function], None, False)
+        call = Call(next(self.ledger.numbers), [i], {i: function}, None, False)
+        self.dispatch.post_queries(self.calls[-1], {0: call})
 
     @rule()
     def checkpoint(self):
@@ -138,7 +140,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def take(self):
-        rows, board = self.ledger.oldest_rows(SCOPE.all, OWNER, COUNT), self.board
+        rows, board = oldest_rows(self.ledger, SCOPE.all, OWNER, COUNT), self.board
         values = (each[rows.numbers] for each in (board.rewards, board.terminated, board.truncated))
         self.ledger.take(rows, results := self.ledger.results(rows, *values))
         self.dispatch.last_good.copy_observations_from(board.now, rows.index)

@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 import stepwell
 from stepwell._pool.faults import Loss
 from stepwell._pool.ledger import Cut, Ledger, Send, State
+from stepwell._pool.oldest import oldest_rows
 from stepwell._pool.rows import Blocks, Rows
 from stepwell._transport.messages import Failure, Op
 from stepwell._transport.status import Activity, Doing
@@ -88,7 +89,7 @@ class Machine(RuleBasedStateMachine):
             assert env.owner == owner
             assert not self.restart or env.failures >= 3
             env.state, env.owner = "FAILED", None
-        rows = self.ledger.oldest_rows(ALL, owner, COUNT)
+        rows = oldest_rows(self.ledger, ALL, owner, COUNT)
         ends = self.terminated[rows.index].copy(), np.zeros(len(rows.ids), bool)
         results = self.ledger.results(rows, np.ones(len(rows.ids)), *ends)
         self.ledger.take(rows, results)

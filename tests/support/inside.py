@@ -36,7 +36,7 @@ def lock(pool):
 
 def attend(pool):
     """Read the workers' messages, but take no reply."""
-    driver(pool).supervisor.attend(dispatch(pool), driver(pool).seconds_waited[0])
+    driver(pool).supervisor.attend(dispatch(pool), driver(pool).wait_loop.seconds_waited[0])
     time.sleep(0.0005)
 
 
@@ -46,19 +46,19 @@ def has_listener(pool):
 
 
 def has_pending_call(pool):
-    return bool(dispatch(pool)._calls)
+    return bool(dispatch(pool).calls.by_ticket)
 
 
 def post_call(pool, function):
     """Have every env run `function`. The reply is read only when the result is called."""
     scope = pool._scope
-    call = driver(pool).call(scope.all, [Sealed(function, remote=True)] * pool.num_envs)
-    return lambda: driver(pool).wait_until(scope, call.is_over)
+    call = driver(pool).queries.call(scope.all, [Sealed(function, remote=True)] * pool.num_envs)
+    return lambda: driver(pool).queries.wait(scope, call)
 
 
 def set_stall_after(pool, seconds):
     """For a limit so short that it would fire while the pool starts."""
-    driver(pool).stall_after = seconds
+    driver(pool).wait_loop.stall_after = seconds
 
 
 def has_waiting_seat(multi_agent_pool):

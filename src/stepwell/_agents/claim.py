@@ -62,7 +62,7 @@ class Claim:
                 self.root.owned[world] |= slots
 
     def check_open(self) -> None:
-        self.hub.driver.check_open()
+        self.hub.check_open()
         if self.root.closed:
             raise Closed(f"the seat {self.name!r} was given up. Take it again with pool.seat().")
         if self.closed:

@@ -37,7 +37,7 @@ def play_fallback(hub: Hub, roles: set[int], worlds: Iterable[int]) -> None:
             error.add_note(f"Raised by the fallback of the role {role_rows.role.name!r}.")
             raise
         with hub.critical:
-            hub.driver.check_open()
+            hub.check_open()
             # While the policy ran, a world may have been reset, or a seat may have come and gone.
             fresh = [
                 world

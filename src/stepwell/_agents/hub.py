@@ -31,7 +31,7 @@ from stepwell._agents.role_rows import RoleRows
 from stepwell._batch import Batch, columns_of, infos_of
 from stepwell._envs.view import ViewInternals
 from stepwell._pool.driver import Replies
-from stepwell._pool.faults import Fault
+from stepwell._pool.faults import WAS_REPLACED, Fault
 from stepwell._system.clock import RunningClock
 from stepwell._system.signals import CriticalSection
 from stepwell._transport.messages import Op
@@ -84,6 +84,7 @@ class Hub:
         self.worlds, self.roles, self.seat_timeout = worlds, roles, seat_timeout
         self.clock = RunningClock(ticks_itself=seat_timeout is not None)
         self.driver, self._scope = worlds.driver, worlds.scope
+        self.check_open = worlds.scope.check_open
         self._scope.noun = "world"
         self.critical = CriticalSection()
         agents = [frozenset(role.slots) for role in roles]
@@ -198,7 +199,7 @@ class Hub:
         """Tell those who wait for this role's replies from a world that they will not come."""
         barrier = self.barriers[world]
         if not self.seating.agents[role].isdisjoint(barrier.with_errors()):
-            self.driver.warn_of_replaced(self.faults[world], world)
+            self._warn_of_unheard(self.faults[world], world)
         for wait in self.waits:
             if wait.owner.role == role and (own := wait.owner.slots.get(world)):
                 wait.replaced |= not own.isdisjoint({*barrier.asked, *barrier.ready})
@@ -252,8 +253,13 @@ class Hub:
         heard = {fault for world, fault in faults.items() if self.barriers[world].fail() & seated}
         for world, fault in faults.items():
             if not self.restoring.pop(world, None) and fault not in heard:
-                self.driver.warn_of_replaced(fault, world)
+                self._warn_of_unheard(fault, world)
         self.advance(faults)
+
+    def _warn_of_unheard(self, fault: Fault, world: int) -> None:
+        """Make a warning of an error that no seat is left to get."""
+        if message := fault.as_warning(WAS_REPLACED):
+            self.driver.notices.warn([world], message)
 
     def _name(self, world: int, slots: Slots) -> str:
         role = self.rows_of[slot := min(slots)].role

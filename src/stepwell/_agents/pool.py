@@ -155,7 +155,7 @@ class MultiAgentPool:
         """
         hub, number = self._hub, self._number(role)
         with hub.critical:
-            hub.driver.check_open()
+            hub.check_open()
             if number in hub.seating.taken:
                 raise UsageError(
                     f"the seat {role!r} is taken. Use the seat that you have, or close it first."
@@ -187,7 +187,7 @@ class MultiAgentPool:
             policy, "policy", Callable, "a function from a batch to actions, 'random' or None"
         )
         with hub.critical:
-            hub.driver.check_open()
+            hub.check_open()
             if policy is None:
                 hub.fallbacks.pop(number, None)
             else:

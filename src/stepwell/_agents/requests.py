@@ -106,7 +106,7 @@ class Requests:
                 return
             claim.close(how)
             with suppress(UsageError):  # The pool may have been closed first.
-                hub.driver.check_open()
+                hub.check_open()
                 hub.advance_all()
 
     def select(self, ids: Ids | None) -> Array:

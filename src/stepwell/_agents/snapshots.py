@@ -25,8 +25,8 @@ _SEATS, _SEATS_PYTHON = "seats", "seats.python"  # The names of these parts are 
 def take_snapshots(hub: Hub, ids: Ids | None) -> list[bytes]:
     worlds = hub.worlds.scope.select(ids).ids.tolist()
     with _at_rest(hub, worlds):
-        pending = hub.worlds.driver.snapshot(hub.worlds.scope, hub.worlds.scope.select(worlds))
-        hub.driver.wait_until(hub.worlds.scope, pending.call.is_over, pending.rows)
+        pending = hub.driver.queries.snapshot(hub.worlds.scope, hub.worlds.scope.select(worlds))
+        hub.driver.queries.wait(hub.worlds.scope, pending.call, pending.rows)
         with hub.critical:
             pickles = [dump_by_value(_save(hub, world)) for world in worlds]
     return [_with_seats(*each) for each in zip(pending.result(), pickles, strict=True)]
@@ -67,7 +67,7 @@ def _at_rest(hub: Hub, worlds: list[int]) -> Iterator[None]:
             if is_paused:
                 hub.paused.subtract(worlds)
                 hub.paused = +hub.paused
-                hub.driver.check_open()
+                hub.check_open()
                 hub.advance(worlds)
     hub.flush()
 

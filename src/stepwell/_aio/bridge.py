@@ -12,8 +12,6 @@ from collections import defaultdict
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-import numpy as np
-
 from stepwell._aio.requests import LeaseRequest, Release
 from stepwell._aio.traffic import Answer, Traffic
 from stepwell._pool.driver import Driver
@@ -26,7 +24,7 @@ class Bridge:
     """Serves all of a pool's views and event loops. Its thread runs while any env is held."""
 
     def __init__(self, driver: Driver) -> None:
-        self._driver, self._scope = driver, driver.new_scope(np.arange(driver.blocks.num_envs))
+        self._driver, self._scope = driver, driver.scope.part()
         self._turns: dict[AbstractEventLoop, list[LeaseRequest | Release]] = {}
         self._inbox: SimpleQueue[list[LeaseRequest | Release]] = SimpleQueue()
         self._is_running = self._is_in_driver = False

@@ -94,7 +94,7 @@ async def holding_all(view: ViewState) -> AsyncIterator[None]:
 
 
 def _ask_for_env(view: ViewState, bridge: Bridge) -> Acquire:
-    _check_open(view)
+    view.scope.check_open()
     request = Acquire(Lease(view.scope), get_running_loop().create_future())
     bridge.post(request, get_running_loop())
     return request
@@ -142,7 +142,7 @@ class AcquiredEnv:
         """Call a method by its name, or a function of the env, as the pool's `call` does."""
         function, what = function_of(method, args, kwargs)
         driver, rows = self._view.driver, self._lease.scope.select([self.id])
-        post = partial(driver.call, rows, [seal(function, what, remote=driver.remote)])
+        post = partial(driver.queries.call, rows, [seal(function, what, remote=driver.remote)])
         call = await self._ask(CallRequest(self._lease, self._new_future(), post))
         return open_result(call.results[self._lease.row], self.id, what)
 
@@ -152,7 +152,7 @@ class AcquiredEnv:
         scope = self._view.scope
 
         def post() -> PendingCall:
-            posted.append(self._view.driver.snapshot(scope, scope.select([self.id])))
+            posted.append(self._view.driver.queries.snapshot(scope, scope.select([self.id])))
             return posted[0].call
 
         await self._ask(CallRequest(self._lease, self._new_future(), post))
@@ -192,7 +192,7 @@ class AcquiredEnv:
                 f"env {self.id} was given back when its `async with` block ended. "
                 "Use it within the block, or acquire another."
             )
-        _check_open(self._view)
+        self._view.scope.check_open()
         self._bridge.post(request, request.future.get_loop())
         return request.future
 
@@ -218,8 +218,3 @@ def copied(action: Any) -> Any:
 def _listed(seed: int | None) -> list[int | None] | None:
     """Put a seed in a list, so that it reaches the env unchanged."""
     return None if seed is None else [seed]
-
-
-def _check_open(view: ViewState) -> None:
-    view.driver.check_open()
-    view.scope.check_open()

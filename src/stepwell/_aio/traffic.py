@@ -108,7 +108,9 @@ class Traffic:
         future = self._acquiring.pop(lease).future
         self._standstills.note_use(lease.row)
         if self._driver.states.is_broken(lease.row):
-            self._call(RebuildRequest(lease, future, partial(self._driver.rebuild, lease.row)))
+            self._call(
+                RebuildRequest(lease, future, partial(self._driver.queries.rebuild, lease.row))
+            )
         else:
             self._answers.append((future, _unless_closed(lease, None)))
 
@@ -148,7 +150,7 @@ class Traffic:
     def receive(self, until: Callable[[], bool]) -> list[Answer]:
         """Wait for a reply, if any is expected, or for `until`, which each `wake` asks."""
         try:
-            self._driver.check_open()
+            self._scope.check_open()
             if monotonic() >= self._next_patrol:
                 self._patrol()
             # One that is unsent need not wait if the request ahead of it was refused.

@@ -115,9 +115,9 @@ def _take_changed_variables(env: object) -> list[str]:
 def _renew(pool: Pool, row: int, is_spoilt: bool) -> None:
     """Close an env and build it again. The next holder of one that was killed starts its worker."""
     base = internals(pool).base
-    base.driver.wait_until(base.scope, base.driver.rebuild(row).is_over)
+    base.driver.queries.wait(base.scope, base.driver.queries.rebuild(row))
     if is_spoilt:
-        base.driver.kill(base.scope.select([row]))
+        base.driver.workers.kill(base.scope.select([row]))
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any, Literal
 
-import numpy as np
 from gymnasium import Space
 
 from stepwell._backends import Backend, BackendOptions, backend_class
@@ -199,7 +198,7 @@ class Pool(View):
                 stall_after=stall_after,
             )
             op = step_op(autoreset)
-            internals = ViewInternals(driver, np.arange(count), description.open(), origin, op)
+            internals = ViewInternals(driver, driver.scope, description.open(), origin, op)
             weakref.finalize(internals, driver.close)  # When the pool is dropped, or at exit.
         except BaseException:
             startup.abandon()

@@ -23,7 +23,7 @@ from stepwell._pool.driver import Driver
 from stepwell._pool.faults import Fault
 from stepwell._pool.hot_path import Options, Seeds
 from stepwell._pool.origin import Origin
-from stepwell._pool.rows import Ids
+from stepwell._pool.rows import Ids, Scope
 from stepwell._pool.snapshots import Snapshots
 from stepwell._pool.standing import standing_rows
 from stepwell._seeding import Seed, seeds_for
@@ -86,8 +86,8 @@ class View(CommonCalls):
         return self._driver.exchange(self._scope, ids, self._internals.op, actions, None, None)
 
     def snapshot(self, ids: Ids | None = None) -> list[bytes]:
-        pending = self._driver.snapshot(self._scope, self._scope.select(ids))
-        self._driver.wait_until(self._scope, pending.call.is_over, pending.rows)
+        pending = self._driver.queries.snapshot(self._scope, self._scope.select(ids))
+        self._driver.queries.wait(self._scope, pending.call, pending.rows)
         return pending.result()
 
     def restore(self, snapshots: Snapshots, ids: Ids | None = None, *, seed: Seed = None) -> Batch:
@@ -123,12 +123,13 @@ class ViewInternals(PoolInternals):
     def __init__(
         self,
         driver: Driver,
-        numbers: Array,
+        scope: Scope,
         description: Description,
         origin: Origin,
         op: Op,
         parent: "ViewInternals | None" = None,
     ) -> None:
+        numbers = scope.all.numbers
         self.num_envs = len(numbers)
         usual = Spaces(description.observation_space, description.action_space)
         own = driver.own_spaces
@@ -137,7 +138,7 @@ class ViewInternals(PoolInternals):
         self.own_action_spaces = {
             i: each.action_space for i, each in enumerate(spaces) if each is not first
         }
-        self.driver, self.scope, self.op = driver, driver.new_scope(numbers), op
+        self.driver, self.scope, self.op = driver, scope, op
         self.description, self.metadata, self.origin = description, description.metadata, origin
         self._parent = parent  # A pool is closed when nothing refers to its internals any more.
 
@@ -149,8 +150,8 @@ class ViewInternals(PoolInternals):
             sealed = [seal(functions, what, remote=remote)] * len(rows.ids)
         else:
             sealed = [seal(function, what, remote=remote) for function in functions]
-        call = self.driver.call(rows, sealed, sets, isinstance(functions, Reading))
-        self.driver.wait_until(self.scope, call.is_over, rows)
+        call = self.driver.queries.call(rows, sealed, sets, isinstance(functions, Reading))
+        self.driver.queries.wait(self.scope, call, rows)
         call.raise_faults(self.scope)
         return [
             open_result(call.results[row], env_id, what)
@@ -162,8 +163,8 @@ class ViewInternals(PoolInternals):
         self.scope.advice_if_replaced = "Reset to go on."
 
     def fixed_view(self, op: Op, ids: Ids | None = None) -> View:
-        numbers = self.scope.select(ids).numbers
-        return View(ViewInternals(self.driver, numbers, self.description, self.origin, op, self))
+        scope = self.scope.part(ids)
+        return View(ViewInternals(self.driver, scope, self.description, self.origin, op, self))
 
     def send_or_reset(
         self,
@@ -207,7 +208,7 @@ class ViewInternals(PoolInternals):
         self, snapshots: Snapshots, ids: Ids | None, seed: Seed
     ) -> tuple[Seeds, Options]:
         rows = self.scope.select(ids)
-        saved = self.driver.codec.decode_all(snapshots, rows, with_seed=seed is not None)
+        saved = self.driver.queries.codec.decode_all(snapshots, rows, with_seed=seed is not None)
         return self.reset_arguments(ids, seed, None)[0], saved
 
     def recv_at_least(self, n: int) -> Batch:

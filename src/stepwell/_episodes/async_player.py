@@ -49,7 +49,7 @@ class AsyncPlayer(Player[T]):
         self._seat = worlds.internals.seat
         side.attach(worlds.envs)
         if self._call_limit and self._base.driver.remote:
-            self._base.driver.limit_calls(self._base.scope, self._call_limit)
+            self._base.driver.workers.limit(self._base.scope.all, self._call_limit)
 
     def proceed(self, starts: Mapping[int, Start]) -> None:
         """A clock begins with the reset, unless that waits for other seats or for a new env."""
@@ -74,7 +74,7 @@ class AsyncPlayer(Player[T]):
 
     def close(self) -> None:
         if self._call_limit:
-            self._base.driver.limit_calls(self._base.scope, None)
+            self._base.driver.workers.limit(self._base.scope.all, None)
 
     def _decide(self, batch: Batch, ids: Array, steps: Array, starts: Mapping[int, Start]) -> None:
         if self._side.policy is None:
@@ -181,7 +181,7 @@ class AsyncPlayer(Player[T]):
     def _run_clocks(self, worlds: Iterable[int]) -> None:
         """An episode gets its time anew if another env hung, and held up their worker."""
         for world in worlds:
-            kills = self._base.driver.kills.item(self._base.scope.all.numbers.item(world))
+            kills = self._base.driver.workers.kills.item(self._base.scope.all.numbers.item(world))
             if self._kills_by_start.get(world) != kills:
                 self._clocks.stop(world)
             self._kills_by_start[world] = kills

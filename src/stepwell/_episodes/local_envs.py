@@ -84,7 +84,7 @@ class LocalEnvs:
         self.returns = np.zeros((len(own), *board.reward_shape))
         self.lengths = np.zeros(len(own), np.int64)
         self._runner, self._board, self._ids = runner, board, outline.ids
-        self.all = Scope(np.array(own), 0).all
+        self.all = Scope(np.array(own)).all
         self._checker = ActionChecker(
             board.action_layout, outline.own_action_spaces, lambda env: board.now.has_nan(own[env])
         )

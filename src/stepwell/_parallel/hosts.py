@@ -13,6 +13,7 @@ from stepwell._errors import EnvError, EnvTimeout, Error, UsageError, WorkerDied
 from stepwell._parallel.host import ROOM, HostSource, Outcome, hand_over
 from stepwell._system.signals import DeferredSignals, pass_on_if_from_handler
 from stepwell._transport.messages import Unsendable
+from stepwell._transport.status import Limit
 from stepwell._values.pickling import Sealed, dump_by_value
 
 
@@ -44,10 +45,18 @@ class Hosts:
         self._pool = Pool(source, count, workers=count, stall_after=None, **options)
         view = internals(self._pool)
         self._driver, self._scope = view.driver, view.scope
-        self.limit_calls = view.driver.limit_steps
+        self._limit: float | None = None
         self.running: set[int] = set()
         self._ready: set[int] = set()  # The others need a reset, which starts a dead one again.
         self._after_reset: dict[int, bytes] = {}
+
+    def limit_calls(self, seconds: float | None) -> None:
+        """Set how long each call may take. None may be running."""
+        if seconds != self._limit:
+            with DeferredSignals():
+                limit = None if seconds is None else Limit("timeout", seconds)
+                self._driver.workers.limit(self._scope.all, limit)
+                self._limit = seconds
 
     def start(self, host: int, prepare: Callable[..., Callable[[], Any]], *arguments: Any) -> None:
         """Begin a call on a host that is not running one. The arguments are plain data."""
@@ -62,7 +71,7 @@ class Hosts:
     def _send(self, host: int, request: bytes) -> None:
         if len(request) > ROOM:
             function: Any = Sealed(partial(hand_over, request), remote=True)
-            self._driver.call(self._scope.select([host]), [function])
+            self._driver.queries.call(self._scope.select([host]), [function])
             request = b""
         self._pool.send(np.frombuffer(request.ljust(ROOM), np.uint8)[None], [host])
 
@@ -99,7 +108,7 @@ class Hosts:
     def kill(self, hosts: list[int]) -> None:
         """The next call on each of these starts a new process."""
         with DeferredSignals():
-            self._driver.kill(self._scope.select(hosts))
+            self._driver.workers.kill(self._scope.select(hosts))
             self._ready.difference_update(hosts)
 
     def close(self) -> None:

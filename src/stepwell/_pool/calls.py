@@ -1,7 +1,7 @@
 """Runs functions on envs inside their workers: `call`, `get_attr`, `set_attr` and `render`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,9 +9,9 @@ from typing import Any, TypeAlias, cast
 
 from stepwell._errors import EnvError, UsageError, did_you_mean, warn
 from stepwell._pool.faults import Fault, compose_error
-from stepwell._pool.rows import Scope
+from stepwell._pool.rows import Blocks, Scope
 from stepwell._state.copying.copier import layers
-from stepwell._transport.messages import Failure, Query, Unsendable
+from stepwell._transport.messages import Called, Failure, Query, Unsendable
 from stepwell._values.pickling import Sealed, Unloadable
 
 Function: TypeAlias = Sealed[Callable[..., Any]]
@@ -34,6 +34,53 @@ class PendingCall:
     def raise_faults(self, scope: Scope) -> None:
         if self.faults:
             raise compose_error(self.faults, scope.ids_of, scope.name, scope.advice)
+
+
+class PendingCalls:
+    """Keeps the queries that workers have yet to answer, as the ledger does for rows. No I/O.
+
+    A call stays here if its wait is left, so that a `set_attr` is still remembered.
+    """
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._ranges = blocks.ranges
+        self.by_ticket: dict[int, PendingCall] = {}  # The oldest first.
+
+    def add(self, call: PendingCall, by_worker: Mapping[int, Query]) -> None:
+        for worker, query in by_worker.items():
+            call.requests[worker], self.by_ticket[query.ticket] = query, call
+
+    def query(self, worker: int, ticket: int) -> Query:
+        return self.by_ticket[ticket].requests[worker]
+
+    def queries_to(self, worker: int) -> list[Query]:
+        return [c.requests[worker] for c in self.by_ticket.values() if worker in c.requests]
+
+    def unanswered(self) -> Iterator[tuple[list[int], int]]:
+        """Yield the rows and the ticket of each query."""
+        for ticket, call in self.by_ticket.items():
+            for worker, query in call.requests.items():
+                yield [self._ranges[worker][row] for row in query.rows], ticket
+
+    def answer(self, worker: int, reply: Called) -> None:
+        call, block = self.by_ticket[reply.ticket], self._ranges[worker]
+        call.results |= {block[row]: result for row, result in reply.results.items()}
+        query = call.requests[worker]
+        if left := [row for row in query.rows if row not in reply.results]:
+            call.requests[worker] = query._replace(rows=left)
+        else:
+            self._remove(worker, reply.ticket)
+
+    def fail(self, worker: int, query: Query, fault: Fault) -> None:
+        block = self._ranges[worker]
+        self.by_ticket[query.ticket].faults |= {block[row]: fault for row in query.rows}
+        self._remove(worker, query.ticket)
+
+    def _remove(self, worker: int, ticket: int) -> None:
+        requests = self.by_ticket[ticket].requests
+        del requests[worker]
+        if not requests:
+            del self.by_ticket[ticket]
 
 
 def function_of(

@@ -5,10 +5,12 @@ So the clock stands while nothing is asked of the worker, while the whole job is
 while the worker's output waits for a caller that is busy elsewhere. Nothing else stops it.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 
 from stepwell._pool.arguments import check_seconds
-from stepwell._transport.status import Activity, Doing, Limit
+from stepwell._transport.status import WHOLE_BLOCK, Activity, Doing, Limit
+from stepwell._values.spaces import Array
 
 _LIMIT_OF = {
     Doing.STEPPING: "step_timeout",
@@ -34,17 +36,40 @@ class Deadlines:
     """A pool's time limits. `limits` has those that are set, by the name of the pool's option."""
 
     def __init__(self, **limits: float | None) -> None:
-        self.limits: dict[str, float] = {}
-        self.change(**limits)
-
-    def change(self, **limits: float | None) -> None:
-        checked = self.limits | {name: check_seconds(limits[name], name) for name in limits}
+        checked = {name: check_seconds(seconds, name) for name, seconds in limits.items()}
         self.limits = {name: seconds for name, seconds in checked.items() if seconds is not None}
         self.by_doing = {
             doing: Limit(name, self.limits[name])
             for doing, name in _LIMIT_OF.items()
             if name in self.limits
         }
+
+
+class CallLimits:
+    """Further limits for the resets and steps of some envs, which a client sets for a while."""
+
+    def __init__(self) -> None:
+        self.by_row: dict[int, tuple[Limit, float]] = {}  # With the last ticket that it holds for.
+
+    def set(self, rows: Iterable[int], limit: Limit) -> None:
+        self.by_row.update(dict.fromkeys(rows, (limit, math.inf)))
+
+    def lift(self, rows: Iterable[int], unanswered: Array) -> None:
+        """Keep each limit only for the env's `unanswered` ticket, which is 0 if it has none."""
+        for row in rows:
+            if (was := self.by_row.pop(row, None)) and unanswered[row]:
+                self.by_row[row] = was[0], unanswered.item(row)
+
+    def of(self, block: range, activity: Activity) -> Limit | None:
+        """Return the limit for what the worker of this block is doing."""
+        if self.by_row and activity.doing in _LEAST_SILENCE:  # It may be frozen between calls.
+            limits = filter(None, map(self.by_row.get, block))
+            return next((limit for limit, ticket in limits if ticket == math.inf), None)
+        if activity.doing not in (Doing.RESETTING, Doing.STEPPING):
+            return None
+        row = block[0 if activity.row == WHOLE_BLOCK else activity.row]
+        limit, last_ticket = self.by_row.get(row, (None, 0))
+        return limit if (activity.ticket or 0) <= last_ticket else None
 
 
 class WorkerClock:

@@ -4,13 +4,11 @@ All of it runs in the critical section.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
-from stepwell._errors import warn
-from stepwell._pool.calls import Function, PendingCall
+from stepwell._pool.calls import Function, PendingCall, PendingCalls
 from stepwell._pool.faults import NAN_IS_TOLD_ONCE, Fault, Loss
 from stepwell._pool.ledger import Cut, Effect, Ledger, Send, Warn
 from stepwell._pool.notices import Notices
@@ -95,7 +93,7 @@ class Dispatch:
                 "last good",
             )
         self._blocks, self._description = supervisor.blocks, description
-        self._calls: dict[int, PendingCall] = {}  # By ticket, the oldest first.
+        self.calls = PendingCalls(supervisor.blocks)
         self._has_warned_of_nan = False
 
     # Steps, resets and restores
@@ -121,7 +119,7 @@ class Dispatch:
                 frame.copy_observations_from(self.last_good, np.array([effect.row]))
                 frame.infos.sizes[effect.row] = 0
             else:
-                self.notices.add(effect.rows, partial(warn, effect.message))
+                self.notices.warn(*effect)
 
     def _send(self, send: Send, eager: bool, objects: Objects) -> None:
         if send.op is Op.RESTORE:
@@ -181,89 +179,40 @@ class Dispatch:
         lost = self.ledger.lost
         return PendingCall(faults={row: lost[row] for row in rows.numbers.tolist() if row in lost})
 
-    def post_call(
-        self,
-        call: PendingCall,
-        rows: list[int],
-        functions: Sequence[Function],
-        sets: str | None,
-        only_reads: bool,
-    ) -> None:
-        by_row = dict(zip(rows, functions, strict=True))
-
-        def make(block: range, ticket: int, own: list[int]) -> Call:
-            return Call(ticket, own, {row: by_row[block[row]] for row in own}, sets, only_reads)
-
-        self._post_queries(call, rows, make)
-
     def post_query(
         self, call: PendingCall, rows: list[int], kind: Callable[[int, list[int]], Query]
     ) -> None:
         """Send each worker the query that `kind` makes of the ticket and that worker's rows."""
-        self._post_queries(call, rows, lambda _, ticket, own: kind(ticket, own))
-
-    def _post_queries(
-        self, call: PendingCall, rows: list[int], make: Callable[[range, int, list[int]], Query]
-    ) -> None:
         ticket = next(self.ledger.numbers)
-        shares: dict[int, list[int]] = {}
-        for worker, row in map(self._blocks.locate, rows):
-            shares.setdefault(worker, []).append(row)
-        for worker, own in shares.items():
-            call.requests[worker] = make(self._blocks.ranges[worker], ticket, own)
-        for worker, query in call.requests.items():
-            # It stays pending if its wait is left, so that a `set_attr` is still remembered.
-            self._calls[ticket] = call
+        shares = self._blocks.by_worker(rows)
+        self.post_queries(call, {worker: kind(ticket, own) for worker, own in shares.items()})
+
+    def post_queries(self, call: PendingCall, by_worker: dict[int, Query]) -> None:
+        self.calls.add(call, by_worker)
+        for worker, query in by_worker.items():
             if not (self.recovery and self.recovery.holds(worker, query)):
                 self.post(worker, query)
 
-    def query(self, worker: int, ticket: int) -> Query:
-        return self._calls[ticket].requests[worker]
-
-    def queries_to(self, worker: int) -> list[Query]:
-        """Return those that the worker has yet to answer, in order."""
-        return [call.requests[worker] for call in self._calls.values() if worker in call.requests]
-
-    def fail_query(self, worker: int, query: Query, fault: Fault) -> None:
-        block = self._blocks.ranges[worker]
-        self._calls[query.ticket].faults |= {block[row]: fault for row in query.rows}
-        self._remove_query(query.ticket, worker)
-
     def _on_called(self, worker: int, reply: Called) -> None:
-        call = self._calls[reply.ticket]
-        query = call.requests[worker]
-        for row, result in reply.results.items():
-            number = self._blocks.ranges[worker][row]
-            call.results[number] = result
-            if type(query) is Call and query.sets and not isinstance(result, Failure):
-                self.supervisor.setters(number)[query.sets] = query.functions[row]
-        if left := [row for row in query.rows if row not in reply.results]:
-            call.requests[worker] = query._replace(rows=left)
-        else:
-            self._remove_query(reply.ticket, worker)
-
-    def _remove_query(self, ticket: int, worker: int) -> None:
-        requests = self._calls[ticket].requests
-        del requests[worker]
-        if not requests:
-            del self._calls[ticket]
+        query, block = self.calls.query(worker, reply.ticket), self._blocks.ranges[worker]
+        if type(query) is Call and query.sets:
+            for row, result in reply.results.items():
+                if not isinstance(result, Failure):
+                    self.supervisor.setters(block[row])[query.sets] = query.functions[row]
+        self.calls.answer(worker, reply)
 
     # What is owed
 
     def awaits(self, worker: int) -> bool:
         block = self._blocks.ranges[worker]
         owes_rows = count_nonzero(self.ledger.unanswered(slice(block.start, block.stop)))
-        return bool(owes_rows) or any(worker in call.requests for call in self._calls.values())
+        return bool(owes_rows) or bool(self.calls.queries_to(worker))
 
     def owed(self) -> Array:
         """Return for each env the oldest ticket that it has yet to answer, or 0."""
         owed: Array = self.ledger.tickets * self.ledger.unanswered(slice(None))
-        others = [
-            (np.add(query.rows, self._blocks.ranges[worker].start), ticket)
-            for ticket, call in self._calls.items()
-            for worker, query in call.requests.items()
-        ]
-        for rows, ticket in (*others, *(self.recovery.aside.items() if self.recovery else ())):
+        replayed = self.recovery.aside.items() if self.recovery else ()
+        for rows, ticket in (*self.calls.unanswered(), *replayed):
             owed[rows] = np.where(owed[rows] == 0, ticket, np.minimum(owed[rows], ticket))
         return owed
 
@@ -293,6 +242,6 @@ class Dispatch:
             self.recovery.on_loss(loss)
             return
         fault = loss.fault()
-        for query in self.queries_to(loss.worker):
-            self.fail_query(loss.worker, query, fault)
+        for query in self.calls.queries_to(loss.worker):
+            self.calls.fail(loss.worker, query, fault)
         self.carry_out(self.ledger.on_loss(loss, fault))

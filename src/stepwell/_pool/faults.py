@@ -16,6 +16,7 @@ _MOST_DETAILS = 3
 _MOST_HEADLINES = 20
 
 NAN_IS_TOLD_ONCE = "It is passed on, and the pool will not say so again."
+WAS_REPLACED = "A reset had replaced that request, and builds the env again."
 JUST_RESET = "Call reset() to go on: it builds what failed again."
 TRY_INITIALIZER = (
     "A worker process does not run your script. If the env needs something that the script sets "
@@ -60,6 +61,13 @@ class Fault:
         if self.culprit is None:
             return self.headline
         return self.headline.replace("{env}", name(self.culprit), 1)
+
+    def as_warning(self, consequence: str) -> str | None:
+        """Return the text of a warning in place of the error, unless somebody has had either."""
+        if self.reported:
+            return None
+        self.reported = True
+        return f"{self.tell()}\n{consequence}\n\n{self.detail}".rstrip()
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from stepwell._errors import EnvError, Replaced, name_envs
 from stepwell._pool.dispatch import Dispatch
 from stepwell._pool.faults import Fault
 from stepwell._pool.ledger import Ledger
+from stepwell._pool.oldest import next_in_backlog, oldest_rows
 from stepwell._pool.rows import Ids, Rows, Scope
 from stepwell._pool.supervisor import Supervisor
 from stepwell._pool.waiting import Wait
@@ -100,7 +101,7 @@ class HotPath:
         return min(most, count_nonzero(self.ledger.in_flight(rows.index, owner)))
 
     def _is_in_backlog(self, rows: Rows, owner: int, count: int) -> bool:
-        return self.ledger.next_in_backlog(rows, owner, count) is not None
+        return next_in_backlog(self.ledger, rows, owner, count) is not None
 
     def exchange(self, *request: Any) -> Batch | Rows:
         return self.post(*request)
@@ -206,7 +207,7 @@ class HotPath:
                 supervisor.check_open()
                 if wait.news != supervisor.waiters.news:
                     self.check_not_replaced(wait)
-                rows = ledger.oldest_rows(wait.rows, wait.owner, most)
+                rows = oldest_rows(ledger, wait.rows, wait.owner, most)
                 if len(rows.ids) < wait.wanted and not wait.until and monotonic() < wait.deadline:
                     return None
                 tickets = ledger.tickets[rows.index].tobytes()

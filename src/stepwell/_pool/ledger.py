@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from stepwell._errors import UsageError, WorkerDied, name_envs
-from stepwell._pool.faults import Fault, Loss, Scene, may_restart
+from stepwell._pool.faults import WAS_REPLACED, Fault, Loss, Scene, may_restart
 from stepwell._pool.rows import Rows
 from stepwell._transport.board import Index
 from stepwell._transport.messages import Failure, Op
@@ -30,8 +30,6 @@ from stepwell._transport.results import Results, results_of, standing_results
 from stepwell._transport.status import Doing
 from stepwell._values.spaces import Array, count_nonzero
 
-# A backlog pays once it has so many rows, and lasts for so many calls.
-SHORTEST_BACKLOG, CALLS_PER_BACKLOG = 512, 16
 # How long an error waits for the other replies of its call, to be reported together with theirs.
 _GRACE, _GRACE_AFTER_DEATH = 1.0, 0.05
 
@@ -99,7 +97,7 @@ class Ledger:
     ) -> None:
         count = len(answered)
         self.answered, self.answered_at = answered, answered_at  # The workers write these two.
-        self.numbers = itertools.count(1)  # For tickets and owners.
+        self.numbers = itertools.count(1)  # For tickets.
         self.states = np.full(count, int(State.NEW), np.int8)
 
         # Each env's latest request.
@@ -126,7 +124,7 @@ class Ledger:
         self._replayed_loans = np.full(count, -1)  # The ticket of a `lend` that is `replayed`.
         # For the next reset of each env, if that is given no seed.
         self.next_seeds = {row: seed for row, seed in enumerate(first_seeds) if seed is not None}
-        self._clock, self._restart = clock, restart
+        self._clock, self.restarts_envs = clock, restart
 
     # Requests
 
@@ -134,7 +132,7 @@ class Ledger:
         """Return a mask of the envs for which `Op.STEP_OR_RESET` is a reset."""
         states = self.states[rows.index]
         mask: Array = (states != 0) & (states != _BUSY)
-        if self.lost and not self._restart:
+        if self.lost and not self.restarts_envs:
             mask |= np.isin(rows.numbers, [row for row, f in self.lost.items() if f.reported])
         return mask
 
@@ -175,7 +173,7 @@ class Ledger:
         hit = [row for row in rows.numbers.tolist() if row in self.lost] if self.lost else []
         effects = _send_but(hit, ticket, op, rows)
         for row in hit:
-            if self._restart:
+            if self.restarts_envs:
                 effects += self._recover(row, step_is_whole=False)
             else:
                 self._answer_with_error(row, self.lost[row])
@@ -201,7 +199,7 @@ class Ledger:
             self._note_arguments(row, options[place] if options else None)
             self.cut.discard(row)
             if error := self.errors.pop(row, None):
-                effects += self.warn_of_replaced(error, [row])
+                effects += _warn(error, [row], WAS_REPLACED)
             is_broken = error is not None or states[place] == _FAILED
             if row in self.lost and not self.lost[row].reported and not is_broken:
                 self._answer_with_error(row, self.lost[row])  # Nobody knows of the loss yet.
@@ -259,7 +257,7 @@ class Ledger:
             self.cut.discard(row)
             faults = self.errors.pop(row, None), self.lost.pop(row, None)
             for fault in filter(None, faults):
-                effects += self.warn_of_replaced(fault, [row])
+                effects += _warn(fault, [row], WAS_REPLACED)
             self.restarts[row] += any(faults) or state == _FAILED
         return effects
 
@@ -284,7 +282,7 @@ class Ledger:
     def _warn_of_recovery(self, fault: Fault, rows: Sequence[int]) -> list[Effect]:
         if all(self._replayed_loans[row] == self.tickets[row] for row in rows):
             return _warn(fault, rows, f"Replaying {name_envs(rows)}.")
-        return _warn_of_restart(fault, rows) if self._restart else []
+        return _warn_of_restart(fault, rows) if self.restarts_envs else []
 
     # What is in flight
 
@@ -316,42 +314,6 @@ class Ledger:
         return any(self._clock() >= self._raise_at[row] for row in self.errors_of(owner))
 
     # Replies
-
-    def oldest_rows(self, rows: Rows, owner: int, most: int) -> Rows:
-        """Return the `most` oldest of `rows` that are ready for `owner`, in the order of `rows`.
-
-        If many are left over, their positions and tickets are kept as `rows.backlog`, oldest first.
-        Later calls take from there, so their cost follows the rows that they take.
-        """
-        if (positions := self.next_in_backlog(rows, owner, most)) is not None:
-            return rows.at(np.sort(positions))
-        rows.backlog = None
-        ready = self.ready(rows.index, owner)
-        if self.errors:
-            ready &= ~np.isin(rows.numbers, list(self.errors))
-        positions = ready.nonzero()[0]
-        if len(positions) > most:
-            by_age = positions[self.answered_at[rows.numbers[positions]].argsort(kind="stable")]
-            positions, left = np.sort(by_age[:most]), by_age[most:]
-            if len(left) >= max(SHORTEST_BACKLOG, CALLS_PER_BACKLOG * most):
-                rows.backlog = np.stack([left, self.tickets[rows.numbers[left]]], axis=1)
-        return rows.at(positions)
-
-    def next_in_backlog(self, rows: Rows, owner: int, most: int) -> Array | None:
-        """Return the positions of the first `most` that are still ready, if there are so many."""
-        backlog, span = rows.backlog, 2 * most
-        while backlog is not None and 0 < most <= len(backlog):
-            positions, tickets = backlog[:span].T
-            numbers = rows.numbers[positions]
-            current = self.ready(numbers, owner) & (self.tickets[numbers] == tickets)
-            if self.errors:
-                current &= ~np.isin(numbers, list(self.errors.copy()))
-            if len(places := current.nonzero()[0][:most]) == most:
-                rows.backlog = backlog[places[0] :]
-                found: Array = positions[places]
-                return found
-            backlog, span = backlog if span < len(backlog) else None, 4 * span
-        return None
 
     def results(self, rows: Rows, rewards: Array, terminated: Array, truncated: Array) -> Results:
         """Work out the results of rows from the board. Nothing changes until `take`."""
@@ -438,7 +400,7 @@ class Ledger:
     ) -> list[Effect]:
         fault = replace(Fault.raised(rows[0], failure), scene=scene)
         current = [row for row in rows if self.tickets[row] == ticket]
-        effects = self.warn_of_replaced(fault, rows) if len(current) < len(rows) else []
+        effects = _warn(fault, rows, WAS_REPLACED) if len(current) < len(rows) else []
         current = [row for row in current if self.answered[row] != ticket]
         return effects + self._resolve(current, fault, current, failure.doing)
 
@@ -459,7 +421,7 @@ class Ledger:
         elif loss.was_working and doing not in (Doing.IMPORTING, Doing.CALLING):
             blamed = [row for row in suspects if self.tickets[row] == ticket]
             if not blamed and any(map(self._is_resetting, suspects)):
-                effects += self.warn_of_replaced(fault, suspects)
+                effects += _warn(fault, suspects, WAS_REPLACED)
         return effects + self._resolve(waiting, fault, blamed, doing)
 
     def on_not_brought_back(self, row: int, fault: Fault) -> list[Effect]:
@@ -485,7 +447,7 @@ class Ledger:
                 self.strikes[row] = self.strikes.get(row, 0) + 1
             if self.ops[row] == _RESTORE and fault.failure and row in blamed:
                 self._answer_with_error(row, fault)  # A new env would refuse the snapshot too.
-            elif self._restart and may_restart(self.strikes.get(row, 0)):
+            elif self.restarts_envs and may_restart(self.strikes.get(row, 0)):
                 restarted.append(row)
                 is_whole = row in blamed and doing is Doing.AUTORESETTING
                 effects += self._recover(row, step_is_whole=is_whole)
@@ -527,10 +489,6 @@ class Ledger:
         self._raise_at[row] = self._clock() + grace
         self._answer(row)
 
-    @staticmethod
-    def warn_of_replaced(fault: Fault, rows: Sequence[int]) -> list[Effect]:
-        return _warn(fault, rows, "A reset had replaced that request, and builds the env again.")
-
     def detach(self) -> None:
         """Let go of the shared memory."""
         self.answered, self.answered_at = self.answered.copy(), self.answered_at.copy()
@@ -545,7 +503,5 @@ def _warn_of_restart(fault: Fault, rows: Sequence[int]) -> list[Effect]:
 
 
 def _warn(fault: Fault, rows: Sequence[int], consequence: str) -> list[Effect]:
-    if fault.reported:
-        return []
-    fault.reported = True
-    return [Warn(rows, f"{fault.tell()}\n{consequence}\n\n{fault.detail}".rstrip())]
+    message = fault.as_warning(consequence)
+    return [Warn(rows, message)] if message else []

@@ -54,7 +54,7 @@ class Loan:
         self._supervisor = driver.supervisor
         recovery = self._dispatch.recovery
         self.remote = driver.remote
-        self.restarts, self.has_journal = driver.restarts_envs, recovery is not None
+        self.restarts, self.has_journal = driver.ledger.restarts_envs, recovery is not None
         self.replays = recovery is not None and recovery.replays
 
     def lend(self, rows: Rows, *, running: bool = False, replayed: bool = False) -> None:
@@ -73,7 +73,7 @@ class Loan:
         """End the loan of a share, unless it was lost meanwhile. Then return that fault."""
         rows, dispatch = share.rows, self._dispatch
         with self._supervisor.critical:
-            self._driver.check_open()
+            self._supervisor.check_open()
             if lost := dispatch.new_call(rows).faults:
                 return next(iter(lost.values()))
             dispatch.board.now.write(rows.numbers, standing.rows)
@@ -91,7 +91,7 @@ class Loan:
         """
         play = partial(Play, function=Sealed(function, remote=False))
         with self._supervisor.critical:
-            self._driver.check_open()
+            self._supervisor.check_open()
             if not (call := self._dispatch.new_call(share.rows)).faults:
                 self._dispatch.post_query(call, share.rows.numbers[:1].tolist(), play)
         return call
@@ -100,7 +100,9 @@ class Loan:
         supervisor, scope = self._supervisor, self._scope
         try:
             supervisor.patrols_rarely = len(scope.all.ids) == supervisor.blocks.num_envs
-            self._driver.wait_until(scope, lambda: any(map(PendingCall.is_over, calls.values())))
+            self._driver.wait_loop.until(
+                scope, lambda: any(map(PendingCall.is_over, calls.values()))
+            )
         finally:
             supervisor.patrols_rarely = False
 
@@ -115,7 +117,7 @@ class Loan:
             return
         try:
             calls = give()
-            self._driver.wait_until(self._scope, lambda: all(map(PendingCall.is_over, calls)))
+            self._driver.wait_loop.until(self._scope, lambda: all(map(PendingCall.is_over, calls)))
             results = [next(iter(call.results.values()), None) for call in calls]
             yield all(isinstance(result, Sealed) and result.open() for result in results)
         finally:

@@ -5,8 +5,10 @@ on the envs that they concern, so that no other view pays for them.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
+from stepwell._errors import warn
 from stepwell._pool.rows import Rows
 from stepwell._system.signals import CriticalSection
 
@@ -24,6 +26,9 @@ class Notices(list[_Waiting]):
 
     def add(self, rows: Sequence[int], issue: Callable[[], None]) -> None:
         self.append((rows, issue))
+
+    def warn(self, rows: Sequence[int], message: str) -> None:
+        self.add(rows, partial(warn, message))
 
     def issue(self, rows: Rows | None, catch: Catch | None = None) -> None:
         """Issue those that are about `rows`, or all."""

@@ -1,7 +1,8 @@
 """Which envs a call is about: in the caller's numbering, in the pool's, and in each worker's."""
 
+import itertools
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -15,6 +16,10 @@ from stepwell._values.spaces import Array, count_nonzero
 Ids: TypeAlias = Sequence[int] | Array
 
 VIEW_IS_CLOSED = "this view is closed. Its pool is not: make a new view."
+
+OWNERS = itertools.count(
+    1
+)  # Gives each scope, and each call that waits for its own rows, a number.
 
 
 class Blocks:
@@ -33,6 +38,13 @@ class Blocks:
         """Return a row's worker, and its number there."""
         worker = self.worker_of[row]
         return worker, row - self.ranges[worker].start
+
+    def by_worker(self, rows: Iterable[int]) -> dict[int, list[int]]:
+        """Return each worker's own numbers for these rows, in the order given."""
+        shares: dict[int, list[int]] = {}
+        for worker, row in map(self.locate, rows):
+            shares.setdefault(worker, []).append(row)
+        return shares
 
     def split(self, index: Index) -> Iterable[tuple[int, Sequence[int] | None]]:
         """Return the workers of these rows, each with its own numbers for them or None for all."""
@@ -58,7 +70,7 @@ class Rows:
         ids: Their numbers in the caller's pool or view.
         numbers: Their rows on the board, which are their numbers in the whole pool.
         index: Selects those rows from an array. It is a slice where it can be, which is faster.
-        backlog: Is kept by `Ledger.oldest_rows`.
+        backlog: Ready rows that a call has left over, which `oldest.py` keeps.
     """
 
     __slots__ = ("backlog", "ids", "index", "numbers")
@@ -82,7 +94,10 @@ class Rows:
 
 
 class Scope:
-    """The envs of one pool or view, and the owner of the requests that it sends."""
+    """The envs of one pool or view, and the owner of the requests that it sends.
+
+    `check_pool` raises if their pool can no longer be used.
+    """
 
     __slots__ = ("__dict__", "__weakref__", "all", "closed")  # The C reads the last two.
 
@@ -90,8 +105,8 @@ class Scope:
     advice = "The pool still works. Reset {ids} to go on: async_reset(error.ids), then recv()."
     advice_if_replaced = "The other rows of this call can be had from recv()."
 
-    def __init__(self, numbers: Array, owner: int) -> None:
-        self.owner = owner
+    def __init__(self, numbers: Array, check_pool: Callable[[], None] = lambda: None) -> None:
+        self.owner, self._check_pool = next(OWNERS), check_pool
         self.closed = False
         self.receivers: list[int] = []  # The calls of `recv` under way. Only the first may go on.
         listed = numbers.tolist()
@@ -109,12 +124,19 @@ class Scope:
         return frozenset(self.all.numbers.tolist())
 
     def check_open(self) -> None:
+        self._check_pool()
         if self.closed:
             raise Closed(VIEW_IS_CLOSED)
 
+    def part(self, ids: Ids | None = None) -> "Scope":
+        """Return a new scope of these envs, with replies of its own."""
+        self.check_open()
+        return Scope(self.select(ids).numbers, self._check_pool)
+
     def select(self, ids: Ids | None) -> Rows:
         """Check the caller's ids, and return those envs. None stands for all."""
-        self.check_open()
+        if self.closed:
+            raise Closed(VIEW_IS_CLOSED)
         if ids is None:
             return self.all
         array = check_ids(ids, len(self.all.ids))

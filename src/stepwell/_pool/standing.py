@@ -21,11 +21,11 @@ def after_replays(driver: Driver, scope: Scope) -> Iterator[None]:
 
     while True:
         with driver.supervisor.critical:
-            driver.check_open()
+            driver.supervisor.check_open()
             if are_back():
                 yield
                 return
-        driver.wait_until(scope, are_back)
+        driver.wait_loop.until(scope, are_back)
 
 
 def standing_rows(driver: Driver, scope: Scope) -> Batch:

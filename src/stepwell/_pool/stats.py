@@ -63,7 +63,7 @@ def read_stats(driver: Driver, seconds: float) -> Stats:
     board, ledger = driver.board, driver.ledger
     starts = [block.start for block in driver.supervisor.blocks.ranges]
     with driver.supervisor.critical:
-        driver.check_open()
+        driver.supervisor.check_open()
         return Stats(
             steps=ledger.steps.copy(),
             episodes=ledger.episodes.copy(),
@@ -71,7 +71,7 @@ def read_stats(driver: Driver, seconds: float) -> Stats:
             reset_seconds=board.reset_seconds.copy(),
             restarts=ledger.restarts.copy(),
             worker_load=np.add.reduceat(board.step_seconds + board.reset_seconds, starts) / seconds,
-            wait_seconds=driver.seconds_waited[0],
+            wait_seconds=driver.wait_loop.seconds_waited[0],
             seconds=seconds,
             native=driver.is_native,
         )

@@ -14,7 +14,7 @@ from stepwell._backends import Backend
 from stepwell._backends.base import Link, LocalLink, UnstartedLink
 from stepwell._backends.ray.starvation import explain_stall
 from stepwell._errors import Closed, UsageError
-from stepwell._pool.deadlines import Deadlines, WorkerClock
+from stepwell._pool.deadlines import CallLimits, Deadlines, WorkerClock
 from stepwell._pool.faults import Loss
 from stepwell._pool.rows import Blocks
 from stepwell._pool.shutdown import close_workers
@@ -24,7 +24,7 @@ from stepwell._system import pipes, processes
 from stepwell._system.clock import RunningClock
 from stepwell._system.signals import CriticalSection, DeferredSignals
 from stepwell._transport.messages import Assignment, Reply, Request, Setter
-from stepwell._transport.status import WHOLE_BLOCK, Activity, Doing, Limit
+from stepwell._transport.status import WHOLE_BLOCK, Doing
 from stepwell._values.spaces import Array
 
 # A waiting thread patrols this often: it looks for late workers, for dead ones whose pipes a child
@@ -66,8 +66,7 @@ class Supervisor:
         self.next_patrol, self.patrols_rarely = 0.0, False
         self._assignments, self._deadlines = assignments, deadlines
         self._running_clock = RunningClock(ticks_itself=bool(deadlines.limits))
-        # By row: a limit for its resets and steps, and the last ticket for which that holds.
-        self.call_limits: dict[int, tuple[Limit, float]] = {}
+        self.call_limits = CallLimits()
         self.kills = np.zeros(blocks.num_envs, np.int64)  # By row: of its worker, for being late.
         self._clocks: dict[int, WorkerClock] = {}
         self._held_up = np.zeros(len(assignments), np.bool_)
@@ -181,12 +180,11 @@ class Supervisor:
         for worker in sorted(heard):
             if not self._hear(worker, links[worker], listener):
                 self._end_worker(worker, links[worker], None, listener)
-        for worker, link in (
-            links.items() if patrols and (self._deadlines.limits or self.call_limits) else ()
-        ):
-            if limit := self._overrun(worker, link, listener, waited):
-                self.kills[self.blocks.ranges[worker]] += 1
-                self._end_worker(worker, link, limit, listener)
+        if patrols and (self._deadlines.limits or self.call_limits.by_row):
+            for worker, link in links.items():
+                if limit := self._overrun(worker, link, listener, waited):
+                    self.kills[self.blocks.ranges[worker]] += 1
+                    self._end_worker(worker, link, limit, listener)
 
     def _overrun(self, worker: int, link: Link, listener: Listener, waited: float) -> str | None:
         with self.critical.lock:
@@ -194,20 +192,8 @@ class Supervisor:
                 return None
             clock, now, owes = self._clocks[worker], monotonic(), listener.awaits(worker)
             activity = link.status.read()
-            own = self._call_limit(worker, activity) if self.call_limits else None
+            own = self.call_limits.of(self.blocks.ranges[worker], activity)
             return clock.overrun(now, waited, activity, owes=owes, also=own)
-
-    def _call_limit(self, worker: int, activity: Activity) -> Limit | None:
-        if activity.doing in (Doing.STARTING, Doing.WAITING):  # It may be frozen between calls.
-            limits = map(self.call_limits.get, self.blocks.ranges[worker])
-            return next(
-                (limit for limit, ticket in filter(None, limits) if ticket == math.inf), None
-            )
-        if activity.doing not in (Doing.RESETTING, Doing.STEPPING):
-            return None
-        row = self.blocks.ranges[worker][0 if activity.row == WHOLE_BLOCK else activity.row]
-        limit, last_ticket = self.call_limits.get(row, (None, 0))
-        return limit if (activity.ticket or 0) <= last_ticket else None
 
     def take_held_up(self) -> Array:
         """Return a mask of the envs whose workers have been held up by the caller of late."""
@@ -255,11 +241,6 @@ class Supervisor:
                     self.backlogged.add(worker)
                     self._watch()
                 returned.release()
-
-    def set_limit(self, name: str, seconds: float | None) -> None:
-        if self._deadlines.limits.get(name) != seconds:
-            with self.critical:
-                self._deadlines.change(**{name: seconds})
 
     def kill(self, worker: int, listener: Listener) -> None:
         if link := self.links[worker]:

@@ -7,7 +7,7 @@ import numpy as np
 from stepwell._backends.process_link import ProcessLink
 from stepwell._batch import Batch, Finals
 from stepwell._pool.hot_path import HotPath
-from stepwell._pool.ledger import CALLS_PER_BACKLOG, SHORTEST_BACKLOG
+from stepwell._pool.oldest import CALLS_PER_BACKLOG, SHORTEST_BACKLOG
 from stepwell._pool.replay.recovery import Recovery
 from stepwell._pool.rows import Rows, Scope
 from stepwell._pool.supervisor import Supervisor

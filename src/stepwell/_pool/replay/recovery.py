@@ -88,14 +88,14 @@ class Recovery:
         return False
 
     def _release_queries(self, worker: int, before: float = math.inf) -> None:
-        for query in self._dispatch.queries_to(worker):
+        for query in self._dispatch.calls.queries_to(worker):
             is_due = query.ticket < before and (query.ticket, worker) in self._held
             if is_due and not self.holds(worker, query):
                 self._dispatch.post(worker, query)
 
     def _fail_query(self, worker: int, query: Query, fault: Fault) -> None:
         self._held.discard((query.ticket, worker))
-        self._dispatch.fail_query(worker, query, fault)
+        self._dispatch.calls.fail(worker, query, fault)
 
     # Replies and faults
 
@@ -112,7 +112,10 @@ class Recovery:
 
     def _on_called(self, worker: int, reply: Called) -> Called:
         """Drop the results that came from envs which had just failed, to ask for them again."""
-        start, query = self._blocks.ranges[worker].start, self._dispatch.query(worker, reply.ticket)
+        start, query = (
+            self._blocks.ranges[worker].start,
+            self._dispatch.calls.query(worker, reply.ticket),
+        )
         results = {row: got for row, got in reply.results.items() if start + row not in self.aside}
         if len(results) < len(reply.results) and type(query) is not TakeCheckpoint:
             self._held.add((reply.ticket, worker))
@@ -145,7 +148,7 @@ class Recovery:
         self._journaling.on_loss(loss)
         fault, worker, hopeless = loss.fault(), loss.worker, set(self._tries.to_give_up(loss))
         again = [row for row in loss.rows if self._can_replay(row) and row not in hopeless]
-        for query in self._dispatch.queries_to(worker):
+        for query in self._dispatch.calls.queries_to(worker):
             is_of_use = again and not isinstance(query, Play | TakeCheckpoint)
             if is_of_use and self._tries.call_has_another(loss, query.ticket):
                 self._held.add((query.ticket, worker))
@@ -216,7 +219,7 @@ class Recovery:
     def _give_up(self, worker: int, rows: list[int], fault: Fault) -> None:
         self._take_back(rows)
         own = {row - self._blocks.ranges[worker].start for row in rows}
-        for query in self._dispatch.queries_to(worker):
+        for query in self._dispatch.calls.queries_to(worker):
             # Such a query would save a new env in place of the old one.
             is_held = (query.ticket, worker) in self._held
             if is_held and type(query) is not Call and own.intersection(query.rows):
