@@ -185,6 +185,36 @@ def test_a_step_that_was_put_into_one_of_gymnasiums_envs_has_its_own_generators(
         assert pool.step([0, 0]).rewards == pytest.approx([random.Random(5).random()] * 2)
 
 
+@pytest.mark.parametrize("later", [False, True])
+def test_so_has_any_other_function_also_if_a_call_puts_it_in(later):
+    def patch(env):
+        env.unwrapped._get_obs = lambda: np.float32([random.random(), 0, 0])
+        return env
+
+    def make():
+        return (lambda env: env if later else patch(env))(gymnasium.make("Pendulum-v1"))
+
+    with Pool(make, 2, backend="inline") as pool:
+        pool.reset(seed=[1, 2])
+        if later:
+            pool.call(patch)
+        seen = [pool.reset(seed=[5, 6]).obs[:, 0], pool.step([[0], [0]]).obs[:, 0]]
+    alone = [random.Random(5), random.Random(6)]
+    np.testing.assert_allclose(seen, [[each.random() for each in alone] for _ in seen], rtol=1e-6)
+
+
+def test_a_step_and_a_reset_that_a_call_puts_in_are_the_ones_that_run():
+    def patch(env):
+        env.step = lambda action: (np.zeros(2), 7, True, False, {})
+        env.reset = lambda **arguments: (np.ones(2), {})
+
+    with Pool(Global, 1, backend="inline") as pool:
+        pool.reset()
+        pool.call(patch)
+        batch = pool.step([0])
+    assert (batch.rewards.tolist(), batch.obs.tolist()) == ([7], [[1, 1]])
+
+
 def test_a_reset_seeds_the_generators_of_an_env_that_draws_only_in_calls():
     def draw(env):
         return random.random(), np.random.random()

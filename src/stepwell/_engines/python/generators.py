@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from importlib import import_module
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -37,6 +37,7 @@ _WITH_OWN_GENERATORS = (
     "gymnasium.envs.toy_text.",
     "gymnasium.wrappers.common",
 )
+_GLOBAL_KINDS = {ModuleType, np.random.RandomState}
 _HEAD = 32  # Any draw or new seed changes these first bytes of a state that has just been seeded.
 _get_bit_generator, _to_bytes = mtrand.get_bit_generator, memoryview.tobytes
 
@@ -212,8 +213,17 @@ def may_draw(layers: Iterable[Any], method: str) -> bool:
     for layer in layers:
         if method == "reset" and hasattr(type(layer), "reset_model"):  # MuJoCo's hook for users.
             return True
-        function = getattr(getattr(layer, method), "__func__", None)
-        homes = type(layer).__module__, getattr(function, "__globals__", {}).get("__name__", "")
+        kind, held = type(layer), getattr(layer, "__dict__", {}).values()
+        if not kind.__module__.startswith(_WITH_OWN_GENERATORS):
+            return True
+        # As Gymnasium makes them, they hold no function and no global generator.
+        if any(map(callable, held)) or not _GLOBAL_KINDS.isdisjoint(map(type, held)):
+            return True
+        functions = (each for each in vars(kind).values() if type(each) is FunctionType)
+        homes = {
+            getattr(each, "__globals__", {}).get("__name__", "")
+            for each in (*functions, getattr(kind, method))
+        }
         if not all(home.startswith(_WITH_OWN_GENERATORS) for home in homes):
             return True
     return False

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from time import monotonic, thread_time
 from typing import Any
 
@@ -65,7 +65,7 @@ class EnvLoop(Engine):
         return self._roster.member(row).env
 
     def as_call_of(self, row: int, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        return self._roster.member(row).around(function)
+        return partial(self._roster.member(row).call, function)
 
     def identity(self, row: int) -> str:
         member = self._roster.member(row)

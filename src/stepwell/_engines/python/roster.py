@@ -35,6 +35,7 @@ class Member:
 
     reset: Callable[..., Any]
     step: Callable[[Any], Any]
+    _resets: list[Callable[..., Any]]  # The one that `reset` leads to, however that is wrapped.
 
     def __init__(
         self,
@@ -53,22 +54,35 @@ class Member:
     def take_on(self, env: Env) -> None:
         self.env, self.is_async = env, make_blocking(env)
         self.calls_back = False  # Whether `reset` is wrapped, for `save_before_resets`.
+        self._resets = resets = []
+        self.reset = lambda **arguments: resets[0](**arguments)
+        self._find_methods()
+
+    def _find_methods(self) -> None:
+        env = self.env
         # What `reset` here adds for an env that declares none.
         defaults = _reset_defaults(getattr(env.reset, "__func__", None))
-        calls: list[Any] = [partial(env.reset, **defaults) if defaults else env.reset, env.step]
-        self._may_draw = False
+        reset: Callable[..., Any] = partial(env.reset, **defaults) if defaults else env.reset
+        step, self._may_draw = env.step, False
         if self.generators:
             draws_in_step = may_draw(layers(env), "step")
             self._may_draw = draws_in_step or may_draw(layers(env), "reset")
             if self._may_draw:
-                calls[0] = self.generators.entering(calls[0])
+                reset = self.generators.entering(reset)
             if draws_in_step:
-                calls[1] = self.generators.entering(calls[1])
-        self.reset, self.step = calls
+                step = self.generators.entering(step)
         if self._watch is not None:
-            self.reset = partial(self._watched, self._watch, "reset", calls[0])
-            self.step = partial(self._watched, self._watch, "step", calls[1])
-            self._unwatched_step = calls[1]
+            self._unwatched_step = step
+            reset = partial(self._watched, self._watch, "reset", reset)
+            step = partial(self._watched, self._watch, "step", step)
+        self._resets[:], self.step = [reset], step
+
+    def call(self, function: Callable[[Any], Any], env: Env) -> Any:
+        """Run a function of the user's, which may put other methods into the env."""
+        try:
+            return self.around(function)(env)
+        finally:
+            self._find_methods()
 
     def seed_generators(self, seed: int) -> None:
         """This takes as long as several small steps, so it is put off if nothing will draw."""
@@ -212,7 +226,7 @@ class Roster:
         gl_contexts.keep_apart()
         self.members[row] = member = Member(env, row, identity, generators, self._watch)
         for setter in self._setters.get(row, {}).values():
-            member.around(setter.open())(env)
+            member.call(setter.open(), env)
 
     def _claim(self, env: Env) -> int:
         identity, claim = _identity(env), [env]
