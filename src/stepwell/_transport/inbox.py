@@ -36,9 +36,10 @@ class Inbox:
         self._has_input = pipes.watch(descriptor)
 
     def note_assignment(self, assignment: Assignment) -> None:
-        """Only a worker with a core of its own stays awake."""
+        """Only a worker with a core of its own stays awake. On a cluster its actor needs that."""
         _, workers = assignment.place
-        self.awake_seconds = _LONGEST_AWAKE if machine.has_cores_to_spare(workers) else 0.0
+        has_a_core = assignment.envs_on_machine is None and machine.has_cores_to_spare(workers)
+        self.awake_seconds = _LONGEST_AWAKE if has_a_core else 0.0
 
     def read(self) -> bytes:
         """Wait for the next bytes. There are none once the caller is gone."""

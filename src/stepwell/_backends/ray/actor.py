@@ -14,11 +14,11 @@ from stepwell._backends.base import Shared
 from stepwell._backends.process import WorkerProcess
 from stepwell._backends.process_link import ProcessLink
 from stepwell._backends.ray.relay import Relay
-from stepwell._backends.ray.wire import Message
+from stepwell._backends.ray.wire import Message, News, cut
 from stepwell._transport.alarm import Bell
 from stepwell._worker.inheritance import Inheritance, worker_environment
 
-THREADS = 2  # One for the call that waits for news, and one for the call that takes its place.
+THREADS = 4  # One for each call that may wait for news, and one to take in a further call.
 
 
 class StepwellWorker:
@@ -39,31 +39,35 @@ class StepwellWorker:
         self._arrived: dict[int, list[Message]] = {}
         self._next_number = 0
 
-    def exchange(self, pickled: bytes) -> bytes:
-        """Pass messages on, and return the next `News`: at once if another call comes.
+    def exchange(self, *pieces: bytes) -> bytes | list[bytes]:
+        """Pass messages on, and return the next `News`, in as many pieces as the caller asks for.
 
-        So the caller can always send, and a step costs one call. Ray keeps no order among the
-        calls of an actor with threads, which is why messages and news are numbered.
+        Calls wait here in turn, so news needs no call of its own. If all threads are taken, one
+        returns at once, so the caller can always send. Ray keeps no order among the calls of an
+        actor with threads, which is why messages and news are numbered.
         """
-        number, messages = pickle.loads(pickled)
+        number, count, messages = pickle.loads(b"".join(pieces))
         self._arrived[number] = messages
         self._calls_inside.add(number)
-        self._ring_if_crowded()
+        if len(self._calls_inside) > 1:
+            self._another_call.ring()
         with self._turn:
             try:
-                self._another_call.silence()
-                self._ring_if_crowded()
-                while self._next_number in self._arrived:
-                    for message in self._arrived.pop(self._next_number):
-                        self._relay.handle(message)
-                    self._next_number += 1
-                return pickle.dumps(self._relay.wait_for_news(), pickle.HIGHEST_PROTOCOL)
+                news = self._next_news()
             finally:
                 self._calls_inside.remove(number)
+        pickled = pickle.dumps(tuple(news), pickle.HIGHEST_PROTOCOL)
+        return pickled if count == 1 else cut(pickled, count)
 
     def ping(self) -> None:
         """Do nothing. The caller learns from its failure that the actor is lost."""
 
-    def _ring_if_crowded(self) -> None:
-        if len(self._calls_inside) > 1:
-            self._another_call.ring()
+    def _next_news(self) -> News:
+        while True:
+            while self._next_number in self._arrived:
+                for message in self._arrived.pop(self._next_number):
+                    self._relay.handle(message)
+                self._next_number += 1
+            if len(self._calls_inside) == THREADS or self._relay.wait_for_news():
+                return self._relay.take_news()
+            self._another_call.silence()

@@ -5,13 +5,11 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-import numpy as np
-
 from stepwell._backends.base import Backend, Link
 from stepwell._backends.ray import wire
 from stepwell._backends.ray.calls import ActorCalls
 from stepwell._backends.ray.starvation import NO_ACTOR_YET
-from stepwell._backends.ray.wire import Ask, Forward, Message, News
+from stepwell._backends.ray.wire import Ask, Message, News
 from stepwell._system import pipes
 from stepwell._system.ray_connection import is_connected
 from stepwell._transport.messages import Assignment, Close, Op, Open, Reply, Request, Work
@@ -19,7 +17,6 @@ from stepwell._transport.status import Activity, Doing, WorkerStatus
 
 _NEWS_DELAY = 2.0  # A relay that is silent for longer than this may be stuck itself.
 _KILL_WAIT = 5.0
-_QUIET = 0.02  # After so long with no request, a call waits in the actor for whatever may come.
 
 
 class _ReportedStatus(WorkerStatus):
@@ -48,20 +45,18 @@ class RayLink(Link):
         self._backend, self._calls = backend, ActorCalls(launch)
         self.read_descriptor = self._calls.bell.read_descriptor
         self._news: list[tuple[News, float]] = []  # With when it came, until `receive`.
-        self._expects_more = True
         self._stack: str | None = None
         self._ending: str | None = None
 
     def flush(self) -> bool:
         messages: list[Message] = []
         while self.outbox:
-            request = self.next_request()
-            self.outbox.popleft()
+            request, as_queued = self.next_request(), self.outbox.popleft()
             if type(request) is Assignment:
                 self._rows = request.rows
             elif type(request) is Close and not self._has_started():
                 self._ending = self._ending or "was never started"
-            messages.append(Forward(request, self._inputs(request)))
+            messages.append((as_queued, self._inputs(request)))
         if messages:
             self._send(messages)
         return True
@@ -72,17 +67,13 @@ class RayLink(Link):
         return self._calls.has_answered
 
     def _inputs(self, request: Request) -> list[bytes]:
-        board, block = (
-            getattr(self._backend, "board", None),
-            slice(self._rows.start, self._rows.stop),
-        )
+        board = getattr(self._backend, "board", None)
         if board is None or board.released:
             return []
         if type(request) is Open:
-            return wire.dump_rows(wire.carried_over(board), block)
+            return wire.dump_rows(wire.carried_over(board), wire.locate(None, self._rows))
         if type(request) is Work and request.op is not Op.RESET:
-            rows = block if request.rows is None else np.add(request.rows, block.start)
-            return wire.dump_rows(board.actions, rows)
+            return wire.dump_rows(board.actions, wire.locate(request.rows, self._rows))
         return []
 
     def _send(self, messages: list[Message]) -> None:
@@ -95,30 +86,25 @@ class RayLink(Link):
         self._listen()
         self._keep_a_call_waiting()
         arrived, self._news = self._news, []
-        for news, heard_at in arrived:
-            self._unload(news, heard_at)
+        for news, came_at in arrived:
+            self._unload(news, came_at)
         if arrived:
             return [reply for news, _ in arrived for reply in news.replies]
         if not self.is_alive():
             raise EOFError
         return None
 
-    def _unload(self, news: News, heard_at: float) -> None:
+    def _unload(self, news: News, came_at: float) -> None:
         board = getattr(self._backend, "board", None)
         if board is not None and not board.released:
             for shipment in news.shipments:
-                rows = np.add(shipment.rows, self._rows.start)
-                wire.unload(board, shipment, rows)
-                if shipment.part == wire.ANSWER:
-                    board.answered_at[rows] += heard_at - news.clock
+                wire.unload(board, shipment, self._rows, came_at)
 
     def _listen(self) -> None:
         """Take in all that has arrived."""
-        for news in self._calls.take():
-            now = monotonic()
-            self._news.append((news, now))
-            self.status.report, self.status.heard_at = news.activity, now
-            self._expects_more = news.expects_more
+        for news, came_at in self._calls.take():
+            self._news.append((news, came_at))
+            self.status.report, self.status.heard_at = news.activity, monotonic()
             if news.stack is not None:
                 self._stack = news.stack
             self._ending = self._ending or news.ending
@@ -127,8 +113,7 @@ class RayLink(Link):
         """Keep a call to the actor open, since news comes only as the result of a call."""
         quiet = monotonic() - max(self._calls.sent_at, self.status.heard_at)
         if not self._calls.under_way:
-            if self._expects_more or quiet > _QUIET:
-                self._send([])
+            self._send([])
         elif quiet > _NEWS_DELAY and (self._calls.has_answered or not is_connected()):
             # A machine that loses power closes no connection, and Ray leaves its calls pending.
             # A new call fails once Ray has given the node up.

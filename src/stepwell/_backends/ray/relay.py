@@ -8,11 +8,11 @@ import numpy as np
 from stepwell._backends.base import Shared
 from stepwell._backends.process_link import ProcessLink
 from stepwell._backends.ray import wire
-from stepwell._backends.ray.wire import Forward, Message, News, Shipment
+from stepwell._backends.ray.wire import Ask, Message, News, Shipment
 from stepwell._system import pipes
 from stepwell._system.fence import fence
 from stepwell._transport.alarm import Alarm, Bell
-from stepwell._transport.board import Board
+from stepwell._transport.board import Board, Index
 from stepwell._transport.messages import (
     Answered,
     Assignment,
@@ -21,14 +21,17 @@ from stepwell._transport.messages import (
     Op,
     Open,
     Reply,
+    Request,
     Work,
 )
 from stepwell._transport.status import STOP, WHOLE_BLOCK, Activity, Doing
-from stepwell._values.spaces import Array, Layout
+from stepwell._values.spaces import Array, Layout, count_nonzero
 
-_LOOK_INTERVAL = 0.02  # For finished rows that a slow env keeps its worker from announcing.
+# Each `News` costs an actor call. So the rows of a request travel together, unless that takes long,
+# and a worker whose calls are quick is reported less often than one that may be stuck.
+_LOOK_INTERVAL = 0.02
 _HEARTBEAT = 0.1
-_REPORT_EVERY = 0.01  # Each report of rows costs an actor call.
+_HEARTBEAT_IF_QUICK = 0.5
 
 
 class Relay:
@@ -43,12 +46,14 @@ class Relay:
         self._shipments: list[Shipment] = []
         self._stack: str | None = None
         self._ending: str | None = None
-        self._has_ended = self._latest_was_work = False
+        self._has_ended = False
         self._told, self._news_told = link.status.read(), 0
+        self._told_at = self._next_look = self._next_heartbeat = monotonic()
         self._raylet = os.getppid()
         self._expect(0)
 
     def _expect(self, count: int) -> None:
+        self._all_rows = range(count)
         self._owed = np.zeros(count, np.bool_)
         self._stepping = np.zeros(count, np.bool_)
         self._tickets = np.zeros(count, np.int64)  # Of each row's latest request.
@@ -56,64 +61,71 @@ class Relay:
     def handle(self, message: Message) -> None:
         if self._has_ended:
             return
-        if isinstance(message, Forward):
-            self._forward(message)
-        else:
+        if isinstance(message, Ask):
             self._has_ended = message.kill
             self._stack = self._link.stack() if message.stack and self._link.is_alive() else ""
+        else:
+            self._forward(*message)
 
-    def wait_for_news(self) -> News:
-        """Return once there is something to tell, or `another_call` rings."""
-        next_heartbeat = monotonic() + _HEARTBEAT
-        must_tell = not self._news_told or self._stack is not None
-        while not (must_tell or self._has_ended):
+    def wait_for_news(self) -> bool:
+        """Return True once there is something to tell, or False if `another_call` rings first."""
+        while self._news_told and self._stack is None and not self._has_ended:
             ready = self._wait()
-            if self._shared.bell.read_descriptor in ready:
+            if has_rung := self._shared.bell.read_descriptor in ready:
                 self._shared.bell.silence()
-                if self._owed.any():  # Else the worker is stepping envs by itself.
+                if count_nonzero(self._owed):  # Else the worker is stepping envs by itself.
                     self._alarm.set(0)  # So that every report rings.
-            if self._link.read_descriptor in ready:
+            if has_spoken := self._link.read_descriptor in ready:
                 self._hear()
-            self._ship_answers()
-            must_tell = self._another_call.read_descriptor in ready
-            if monotonic() >= next_heartbeat:
-                next_heartbeat = monotonic() + _HEARTBEAT
-                # Ray lets an actor whose node is dead finish its call, and this one might never.
-                self._has_ended |= not self._link.is_alive() or os.getppid() != self._raylet
-                must_tell |= not self._is_idle()
-            must_tell |= bool(self._shipments or self._replies)
-        if self._has_ended and self._ending is None:
-            self._end()
-        return self._news()
+            now = monotonic()
+            if now >= self._next_look or self._replies:
+                self._ship_answers()
+            elif has_rung or has_spoken:
+                self._ship_answers(of_finished_requests=True)
+            if self._shipments or self._replies or self._is_heartbeat_due(now):
+                break
+            if self._another_call.read_descriptor in ready:
+                return False
+        return True
 
     def _wait(self) -> set[int]:
         sources = self._link, self._shared.bell, self._another_call
         watched = [(each.read_descriptor, pipes.READABLE) for each in sources]
         if not self._link.flush():
             watched.append((self._link.write_descriptor, pipes.WRITABLE))
-        return pipes.poll(watched, _LOOK_INTERVAL if self._owed.any() else _HEARTBEAT)
+        return pipes.poll(watched, _LOOK_INTERVAL if count_nonzero(self._owed) else _HEARTBEAT)
 
-    def _is_idle(self) -> bool:
+    def _is_heartbeat_due(self, now: float) -> bool:
+        if now < self._next_heartbeat:
+            return False
+        self._next_heartbeat = now + _HEARTBEAT
+        # Ray lets an actor whose node is dead finish its call, and this one might never.
+        if not self._link.is_alive() or os.getppid() != self._raylet:
+            self._has_ended = True
+            return True
         activity = self._link.status.read()
-        return activity == self._told and activity.doing in (Doing.STARTING, Doing.WAITING)
+        if activity.doing in (Doing.STARTING, Doing.WAITING):
+            return activity != self._told
+        return now - activity.since > _LOOK_INTERVAL or now - self._told_at > _HEARTBEAT_IF_QUICK
 
-    def _forward(self, message: Forward) -> None:
-        request = message.request
-        self._latest_was_work = type(request) is Work
+    def _forward(self, request: Request | bytes, columns: list[bytes]) -> None:
+        if isinstance(request, bytes):
+            request = Work.unpack(request)
         if type(request) is Work:
-            rows = slice(None) if request.rows is None else np.array(request.rows)
+            if not count_nonzero(self._owed):
+                self._next_look = monotonic() + _LOOK_INTERVAL
+            rows = wire.locate(request.rows, self._all_rows)
             self._owed[rows], self._tickets[rows] = True, request.ticket
             self._alarm.set(0)
             self._stepping[rows] = request.op is not Op.RESET
-            if message.rows:
-                count = len(request.rows or self._owed)
-                wire.load_rows(self.board.actions, rows, count, message.rows)
+            if columns:
+                wire.load_rows(self.board.actions, rows, columns)
         elif type(request) is Assignment:
             self._assignment = request = request._replace(
-                place=(0, 1), envs_on_machine=len(request.rows), report_every=_REPORT_EVERY
+                place=(0, 1), envs_on_machine=len(request.rows), report_every=_LOOK_INTERVAL
             )
         elif type(request) is Open:
-            self._open(request, message.rows)
+            self._open(request, columns)
         elif type(request) is Close:
             self._link.status.cells[STOP] = 1
         self._link.post(request)
@@ -129,11 +141,10 @@ class Relay:
             assignment.rows,
             self._shared.memory.map,
         )
-        wire.load_rows(
-            wire.carried_over(self.board), slice(None), len(assignment.rows), carried_over
-        )
-        self._alarm = Alarm(self.board.alarm_cells, 1)
         self._expect(len(assignment.rows))
+        every_row = wire.locate(None, self._all_rows)
+        wire.load_rows(wire.carried_over(self.board), every_row, carried_over)
+        self._alarm = Alarm(self.board.alarm_cells, 1)
 
     def _hear(self) -> bool:
         """Read from the worker once, and return whether there may be more."""
@@ -156,41 +167,44 @@ class Relay:
             self._replies.append(reply)
         return replies is not None
 
-    def _news(self) -> News:
+    def take_news(self) -> News:
+        if self._has_ended and self._ending is None:
+            self._end()
         self._told, now = self._link.status.read(), monotonic()
+        self._told_at, self._next_heartbeat = now, now + _HEARTBEAT
         if self._told.doing is Doing.AUTORESETTING:
             self._ship_steps(self._autoresetting(self._told))
         doing, row, since, ticket, held, _ = self._told
+        activity = int(doing), row, now - since, ticket, held
         news = News(
-            self._news_told,
-            self._shipments,
-            self._replies,
-            (int(doing), row, now - since, ticket, held),
-            now,
-            self._stack,
-            self._ending,
-            expects_more=not self._latest_was_work or bool(self._owed.any()),
+            self._news_told, self._shipments, self._replies, activity, self._stack, self._ending
         )
         self._shipments, self._replies, self._stack = [], [], None
         self._news_told += 1
         return news
 
-    def _ship_answers(self) -> None:
-        if self._owed.any():
-            rows = (self._owed & (self.board.answered == self._tickets)).nonzero()[0]
-            if len(rows):
-                fence()
-                self._owed[rows] = False
-                self._ship_steps(rows)
-                self._shipments.append(wire.ship(self.board, wire.ANSWER, rows))
+    def _ship_answers(self, *, of_finished_requests: bool = False) -> None:
+        if not (owed := count_nonzero(self._owed)):
+            return
+        ready = self._owed & (self.board.answered == self._tickets)
+        if of_finished_requests and count_nonzero(ready) < owed:
+            ready &= self._tickets != self._tickets[self._owed & ~ready].min()
+        if len(rows := ready.nonzero()[0]):
+            fence()
+            self._owed ^= ready
+            self._ship_steps(rows)
+            self._ship(wire.ANSWER, rows)
+            self._next_look = monotonic() + _LOOK_INTERVAL
 
     def _ship_steps(self, rows: Array) -> None:
         rows = rows[self._stepping[rows]]
+        self._ship(wire.OUTCOME, rows)
+        self._ship(wire.FINAL, rows[(self.board.terminated | self.board.truncated)[rows]])
+
+    def _ship(self, part: str, rows: Array) -> None:
         if len(rows):
-            self._shipments.append(wire.ship(self.board, wire.OUTCOME, rows))
-            done = rows[self.board.terminated[rows] | self.board.truncated[rows]]
-            if len(done):
-                self._shipments.append(wire.ship(self.board, wire.FINAL, done))
+            index: Index = slice(None) if len(rows) == len(self._all_rows) else rows
+            self._shipments.append(wire.ship(self.board, part, index))
 
     def _autoresetting(self, activity: Activity) -> Array:
         """Return the rows whose steps are complete, if this activity shows their autoreset."""
