@@ -2,7 +2,7 @@
 
 A release copies today's three lists into `surface/release_VERSION.txt`, which is never rewritten.
 `test_surface.py` and `integration/test_manual.py` hold the code to today's lists. What releases
-stored is opened by the files `test_format_*.py` under `tests/` and `integration/`.
+stored is opened by the files `test_format*.py` under `tests/` and `integration/`.
 """
 
 import ast

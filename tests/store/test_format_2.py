@@ -71,6 +71,16 @@ def test_rewards_with_several_objectives(tmp_path):
         assert len(stepwell.collect(pool, idle, episodes=2, store=folder, resume=True)) == 2
 
 
+def test_a_failed_decision_and_an_agent_that_earned_without_moving():
+    failed, idler = stepwell.EpisodeStore(FIXTURE.with_name("unfinished"))
+    decision = stepwell.Decision(np.int64(1), {"value": np.float32(0.5)})
+    assert_same(
+        [failed],
+        [dataclasses.replace(expected(2), agent="a", index=0, group=0, failed_decision=decision)],
+    )
+    assert (idler.agent, len(idler), idler.total_reward) == ("b", 0, 2.5)
+
+
 def test_it_resumes(tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "copy")
     file_of(folder, 2).unlink()
