@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from stepwell._errors import UsageError
 from stepwell._values.copies import with_own_objects
+from stepwell._values.hints import NoneIfUnasked
 from stepwell._values.infos import Info, Infos
 from stepwell._values.spaces import Array, Layout
 
@@ -42,18 +43,20 @@ def with_rows(columns: list[Array], positions: Array, rows: list[Array]) -> list
 
 
 class Batch:
-    """One row per reply. The arrays belong to the caller: no later call changes them.
+    """What a call on envs returns: one row per reply. No later call changes its arrays.
+
+    `len(batch)` counts the rows. A mask, a slice or a list of positions selects some of them.
 
     Attributes:
         ids: Which env each row is.
-        obs: What to act on now, batched as Gymnasium batches it.
-        rewards: Of the step, as float64 in the pool's `reward_shape`; 0 in the reply to a reset.
+        obs: What to act on now: an array, or for a nested space a dict or tuple of arrays.
+        rewards: What the step paid, in the pool's `reward_shape`; 0 in the reply to a reset.
         terminated: The step reached a terminal state.
         truncated: The step ended the episode in some other way.
-        done: Either of those.
+        done: The step ended the episode, as `terminated | truncated`.
         first: `obs` begins an episode.
-        episode_returns: Of the episode so far, this step included.
-        episode_lengths: Likewise.
+        episode_returns: The episode's sum of rewards so far, this step included.
+        episode_lengths: The episode's number of steps so far, this step included.
         interrupted: The episode was cut from outside, and the action had no effect.
         episode_ids: Each row's episode index, for the policy of `collect` or `evaluate`. Else None.
     """
@@ -105,7 +108,7 @@ class Batch:
         self.interrupted = interrupted
         self.episode_returns = episode_returns
         self.episode_lengths = episode_lengths
-        self.episode_ids: NDArray[np.int64] | None = None
+        self.episode_ids: NDArray[np.int64] | NoneIfUnasked = None
         self._layout = layout
         self._columns = columns
         self._infos = infos
@@ -141,7 +144,7 @@ class Batch:
 
     @property
     def step_state(self) -> Any:
-        """Likewise, to go with `step_obs`."""
+        """The world's `state()` to go with `step_obs`, or None as for `state`."""
         return self._states and self._states.layout.batch(self._states.step_columns)
 
     def __len__(self) -> int:

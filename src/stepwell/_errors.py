@@ -32,15 +32,16 @@ class SeveralAgents(UsageError):
 
 
 class EnvError(Error):
-    """An env failed. `ids` lists the envs that now need a reset.
+    """An env failed. The pool still works: reset `ids` to go on.
 
     The message holds the worker's traceback. The original exception is the `__cause__`,
     where it could be unpickled.
 
     Attributes:
+        ids: The envs that now need a reset.
         culprits: Those of `ids` whose own call failed. The others only shared their worker.
         snapshot: With a journal, the failing env just before the step that failed. Else None.
-        action: Likewise, that step's action.
+        action: With a journal, the action of the step that failed. Else None.
     """
 
     snapshot: bytes | None = None
@@ -53,7 +54,7 @@ class EnvError(Error):
 
 
 class WorkerDied(EnvError):
-    """A worker ended, and its envs with it."""
+    """A worker crashed or was killed, and its envs, `ids`, went with it. A reset rebuilds them."""
 
 
 class EnvTimeout(EnvError):
@@ -61,7 +62,11 @@ class EnvTimeout(EnvError):
 
 
 class SeatError(Error):
-    """The seat of `role` was given up, or did not act in time."""
+    """Another learner has given its seat up, or did not act in time.
+
+    Attributes:
+        role: The role of that seat.
+    """
 
     def __init__(self, message: str, role: str = "") -> None:
         super().__init__(message)
@@ -69,7 +74,7 @@ class SeatError(Error):
 
 
 class StoreError(Error):
-    """A file of an episode store is damaged, is too new, or cannot be written. It is named."""
+    """A file of an episode store is damaged, too new or cannot be written. The message names it."""
 
 
 class StallWarning(RuntimeWarning):

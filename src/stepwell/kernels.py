@@ -40,7 +40,7 @@ class Env:
         state_size: Makes `state` an array of so many float64, which are zero at a reset.
         observation_space: A `Box`, `Discrete`, `MultiDiscrete` or `MultiBinary`, or a `Dict` of
             those, whose keys are attributes.
-        action_space: Likewise.
+        action_space: One of the kinds that `observation_space` may be.
         max_episode_steps: Episodes are truncated at this length. `env_kwargs` may replace it.
         params: Each instance's own values, read as `params.name`, which last through resets.
             `env_kwargs` and `set_attr` may replace them, and a reset's `options` for one episode.
@@ -53,6 +53,9 @@ class Env:
         render: `render(state, params)`, which runs as plain Python and returns a frame.
         mujoco: The path of a MuJoCo model. `state.data` and `state.model` are then the instance's
             own, and `state.step(n)`, `forward()` and `rne_post_constraint()` call MuJoCo on them.
+
+    Raises:
+        UsageError: A function has the wrong arguments, or a space or a field is of another kind.
     """
 
     reset: Callable[..., None]

@@ -19,7 +19,7 @@ from stepwell._agents.snapshots import restore_snapshots, take_snapshots
 from stepwell._agents.world import NEEDS_ISOLATION, OWN_METADATA, ROLES, World, build_world
 from stepwell._batch import Batch
 from stepwell._envs.internals import internals
-from stepwell._envs.pool import EnvSource, Pool
+from stepwell._envs.pool import BackendName, EnvSource, OnError, Pool
 from stepwell._errors import EnvError, UsageError
 from stepwell._pool.arguments import (
     WorkerEnv,
@@ -40,6 +40,9 @@ from stepwell._sources.kaggle_env import GAME_KEY, UNSAFE_IN_THREADS
 class MultiAgentPool:
     """Many multi-agent worlds, in which each role is played by a learner of its own.
 
+    Each learner takes a `seat`. Use the pool in a `with` block, or call `close`. The arguments
+    that are not listed here, and the errors, are those of `Pool`, with a world for an env.
+
     Args:
         env: A factory of PettingZoo envs, RLlib-style dict envs or AI Economist simulations, the
             Gymnasium id of a dict env, "kaggle/<name>", "textarena/<id>", or a list with one per
@@ -49,10 +52,8 @@ class MultiAgentPool:
             named after the first.
         seat_timeout: Seconds that a world may wait for one seat before the others get `SeatError`.
         state: Whether each row also has its world's `state()`, as for a central critic.
-        observation_space: By role, in place of the env's own.
-        action_space: Likewise.
-
-    The other arguments are those of `Pool`, with a world for an env.
+        observation_space: A space by role, to use in place of the env's own.
+        action_space: A space by role, to use in place of the env's own.
 
     Attributes:
         num_envs: How many worlds there are.
@@ -74,9 +75,9 @@ class MultiAgentPool:
         reward_shape: tuple[int, ...] = (),
         seed: Seed = None,
         workers: int | None = None,
-        backend: str | None = None,
+        backend: BackendName | None = None,
         autoreset: bool = True,
-        on_error: Literal["raise", "restart", "replay"] = "raise",
+        on_error: OnError = "raise",
         step_timeout: float | None = None,
         reset_timeout: float | None = None,
         call_timeout: float | None = None,
@@ -149,9 +150,10 @@ class MultiAgentPool:
         self.roles = {role.name: list(role.agents) for role in self._hub.roles}
 
     def seat(self, role: str) -> Seat:
-        """Take a role's seat, which is yours until you close it or leave its `with` block.
+        """Take a role's seat: an `Envs` with a row for each of the role's agents in each world.
 
-        A role that was played before goes on from where it stands, until you reset it.
+        It is yours until you close it or leave its `with` block. A role that was played before goes
+        on from where it stands, until you reset it. An unknown or taken role is a `UsageError`.
         """
         hub, number = self._hub, self._number(role)
         with hub.critical:
@@ -196,9 +198,10 @@ class MultiAgentPool:
             hub.advance_all()
 
     def snapshot(self, ids: Ids | None = None) -> list[bytes]:
-        """Save each world, with whose turn it is, the actions given and the rewards still owed.
+        """Return bytes for each world of `ids`, by default all, from which `restore` goes on.
 
-        This is legal at any time after a reset. It first waits for steps that have begun.
+        They also hold whose turn it is, the actions given and the rewards still owed. This is legal
+        at any time after a reset, and first waits for steps that have begun.
         """
         return take_snapshots(self._hub, ids)
 
@@ -210,7 +213,7 @@ class MultiAgentPool:
         restore_snapshots(self._hub, snapshots, ids, seed)
 
     def stats(self) -> Stats:
-        """As `Pool.stats`, with a world for an env."""
+        """Return what `Pool.stats` does, with a world for an env."""
         return self._core.stats()
 
     def close(self) -> None:

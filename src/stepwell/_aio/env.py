@@ -125,13 +125,19 @@ class AcquiredEnv:
     async def reset(
         self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Begin an episode, and return its observation and info. A failed env is built again."""
+        """Begin an episode, and return its observation and info. A failed env is built again.
+
+        `seed` and `options` reach the env's own `reset` as they are.
+        """
         check_type(options, "options", Mapping, "a dict")
         arguments = self._view.reset_arguments([self.id], _listed(seed), options)
         return await self._begin(Op.RESET, *arguments)
 
     async def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        """Step the env, as Gymnasium's `step` does. The action is copied."""
+        """Return `(obs, reward, terminated, truncated, info)` of one step. The action is copied.
+
+        If the env fails, this raises `EnvError`, and the env needs a reset.
+        """
         action = copied(tuple(action) if self._takes_tuples else action)
         batch, place = await self._exchange(
             RowRequest(self._lease, self._new_future(), Op.STEP, action)
@@ -161,7 +167,10 @@ class AcquiredEnv:
     async def restore(
         self, snapshot: bytes, *, seed: int | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Return the observation and info that the env last gave. A `seed` makes it a branch."""
+        """Put the env where `snapshot` was taken, and return the observation and info there.
+
+        `seed` gives its generators a new seed, so that branches differ.
+        """
         read = partial(self._view.restore_arguments, snapshot, [self.id], _listed(seed))
         return await self._begin(Op.RESTORE, *await to_thread(read))
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from gymnasium import Space
 
+from stepwell import kernels
 from stepwell._backends import Backend, BackendOptions, backend_class
 from stepwell._envs.view import View, ViewInternals, step_op
 from stepwell._errors import UsageError
@@ -35,43 +36,55 @@ from stepwell._transport.messages import Assignment
 from stepwell._values.pickling import seal
 
 EnvSource = str | Callable[..., Any]
+BackendName = Literal["process", "thread", "inline", "ray"]
+OnError = Literal["raise", "restart", "replay"]
 
 
 class Pool(View):
-    """Many environments, stepped together or as they become ready.
+    """Many environments, stepped together or as they become ready. `Envs` has its calls.
+
+    It returns once every env is built. Use it in a `with` block, or call `close`.
 
     Args:
-        env: An id, a factory that is called with `env_kwargs`, or a list with one per env.
-        num_envs: Required unless `env` is a list.
-        env_kwargs: For `gymnasium.make` or the factory.
-        wrappers: Applied to each env, in order.
-        observation_space: In place of the env's own.
-        action_space: In place of the env's own.
+        env: An id, a class or other factory, a list with one of those per env, or a `kernels.Env`.
+        num_envs: How many envs there are. It is required unless `env` is a list.
+        env_kwargs: Keyword arguments for `gymnasium.make` or the factory.
+        wrappers: Functions from an env to a wrapped one, which are applied in order.
+        observation_space: A space to use in place of the env's own.
+        action_space: A space to use in place of the env's own.
         reward_shape: `(k,)` for rewards with k objectives. Returns then have that last axis too.
         seed: For each env's first reset. An integer is spread over the envs; a list is passed on.
-        workers: By default the usable cores, and never more than `num_envs`.
-        backend: "process", "thread", "inline" or "ray". By default the best for the env.
+        workers: How many share the envs. By default the usable cores, and at most `num_envs`.
+        backend: Where the envs run. By default in processes, or threads for most compiled envs.
+            "inline" runs them in the calling thread, where a debugger works.
         autoreset: Whether an env whose episode ends is reset in the same step.
-        on_error: "raise"; "restart" to build a failed env again and cut its episode; or "replay"
-            to bring it back to where it stood, which implies `journal`.
-        step_timeout: Seconds that one env's own step may take. Then its worker is killed, or
-            the step alone is cancelled if it is `async def`.
-        reset_timeout: The same for its construction or reset.
-        call_timeout: The same for `call`, `get_attr`, `set_attr` and `render`.
-        stall_after: Seconds of waiting before a `StallWarning`. None is silent.
-        isolate_rng: False has a worker's envs share `random`, `numpy.random` and torch's generator.
-        initializer: Called in each worker process, before anything of the env's is unpickled.
+        on_error: What an env's failure does. "raise" gives an `EnvError`; "restart" builds the env
+            again and cuts its episode; "replay" brings it back to where it stood, by a `journal`.
+        step_timeout: Seconds that one env's step may take. Then it fails with `EnvTimeout`: its
+            worker is killed, or the step alone is cancelled if it is `async def`.
+        reset_timeout: Seconds for one env's construction, reset, snapshot or restore.
+        call_timeout: Seconds for one env's share of `call`, `get_attr`, `set_attr` or `render`.
+        stall_after: Seconds that an env may stand still before a `StallWarning`. None is silent.
+        isolate_rng: Whether each env has its own `random`, `numpy.random` and torch generator.
+            By default it has, except on threads.
+        initializer: Called with no arguments in each worker process, before any env is built.
         worker_env: Environment variables for workers, or a function from a worker's index to them.
-        ray_options: Options of each Ray actor.
-        journal: Whether to keep each env's latest checkpoint and the requests since.
+        ray_options: Options of each Ray actor, such as `num_cpus`.
+        journal: Whether to keep each env's latest checkpoint and the requests since, so that an
+            env that cannot be copied has snapshots too, and an `EnvError` has one.
         scratch: Whether each worker has a temporary directory of its own, as `tempfile`'s default.
             It is removed when the worker ends, in whatever way.
         memory_limit: Bytes for a worker and its descendants. Past that it is killed.
+
+    Raises:
+        UsageError: The id is unknown, or an argument is wrong or does not suit the backend. Time
+            limits and the options for worker processes need "process" or "ray".
+        EnvError: An env's constructor, or the `initializer`, failed.
     """
 
     def __init__(
         self,
-        env: EnvSource | Sequence[EnvSource],
+        env: EnvSource | Sequence[EnvSource] | kernels.Env,
         num_envs: int | None = None,
         *,
         env_kwargs: Mapping[str, Any] | None = None,
@@ -81,9 +94,9 @@ class Pool(View):
         reward_shape: tuple[int, ...] = (),
         seed: Seed = None,
         workers: int | None = None,
-        backend: str | None = None,
+        backend: BackendName | None = None,
         autoreset: bool = True,
-        on_error: Literal["raise", "restart", "replay"] = "raise",
+        on_error: OnError = "raise",
         step_timeout: float | None = None,
         reset_timeout: float | None = None,
         call_timeout: float | None = None,

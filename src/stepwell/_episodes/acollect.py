@@ -75,7 +75,10 @@ async def acollect(
     resume: bool = False,
     progress: bool = False,
 ) -> Sequence[Episode]:
-    """Gather the episodes of `astream`, and return them as `collect` does."""
+    """Play episodes with an `async def` policy, and return them as `collect` does.
+
+    The arguments are those of `astream`, which yields the same episodes as they end.
+    """
     folder = None if store is None else check_folder(store)
     stream = astream(
         envs, policy, episodes=episodes, seed=seed, tasks=tasks, group_size=group_size,
@@ -106,13 +109,16 @@ async def astream(
 ) -> AsyncGenerator[Episode, None]:
     """Play the episodes that `collect` would, and yield each as it ends.
 
-    The policy is `async def`, and is given one row at a time, for all envs at once. `tasks` may be
-    an async iterator. No episode begins while as many wait to be taken as there are envs.
+    The arguments that are not listed here, and the errors, are those of `collect`. The backend
+    cannot be "inline". No episode begins while as many wait to be taken as there are envs.
 
     On a pool or a view it first waits in line for every env, as `acquire` does for one. When it
     is left, is cancelled or fails, the policy's calls are cancelled, and the store can be resumed.
 
     Args:
+        policy: An `async def` function from a `Batch` of one row to a list of one action, or to a
+            `Decision`. The calls for all envs run at once. None acts at random.
+        tasks: As for `collect`, or an async iterator, which is read as envs come free.
         episode_timeout: Seconds for a whole episode, its reset and the policy's
             included. A worker whose env spends that long in one reset or step is killed.
         on_failure: "record" also keeps an episode whose policy raised, or whose time ran out.

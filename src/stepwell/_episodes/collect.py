@@ -99,6 +99,14 @@ def collect(
         store: A folder. Each episode is written there as it ends, and is not kept in memory.
         resume: Whether to add what is missing to a `store` that holds episodes, with its seed.
         progress: Whether to show a bar on stderr.
+
+    Returns:
+        The `Episode`s, one for each agent on a seat. With `store` they are an `EpisodeStore`.
+
+    Raises:
+        EnvError: An episode has used up its tries, under `on_failure="raise"`.
+        StoreError: The store is damaged or cannot be written.
+        UsageError: An argument is wrong, or `store` has episodes and cannot be resumed with these.
     """
     check_players(envs, policy)
     policy = check_pad(envs, policy, pad)

@@ -35,11 +35,11 @@ def evaluate(
     pad: bool = False,
     progress: bool = False,
 ) -> Evaluation:
-    """Play the episodes that `collect` would with these arguments, but keep no observations.
+    """Play the episodes that `collect` would, and return only their returns and lengths.
 
-    The returns are sums of the rewards that the outermost wrapper pays. But where a source clips
-    rewards or ends an episode with each life, as Atari's can, they are the unclipped scores of
-    whole games.
+    The arguments and the errors are those of `collect`. A return is the sum of the rewards that the
+    outermost wrapper pays. But where a source clips rewards or ends an episode with each life, as
+    Atari's can, it is the unclipped score of a whole game.
     """
     check_players(envs, policy)
     policy = check_pad(envs, policy, pad)

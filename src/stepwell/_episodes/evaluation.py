@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwell._store.episode import plain, spell
+from stepwell._values.hints import Reward
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,9 +20,9 @@ class Evaluation:
     Where rewards have several objectives, the statistics are arrays with one entry for each.
 
     Attributes:
-        returns: The sums of the rewards, as the outermost wrapper paid them.
-        lengths: The numbers of steps.
-        final_infos: The last info of each, which is empty if its reset failed.
+        returns: Each episode's sum of rewards.
+        lengths: Each episode's number of steps.
+        final_infos: Each episode's last info, which is empty if its reset failed.
         errors: By episode index, what ended an episode early under `on_failure="record"`.
     """
 
@@ -32,20 +33,21 @@ class Evaluation:
     _groups: NDArray[np.int64] | None = None  # Of each return. None if each stands alone.
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Reward:
         """The mean return."""
         return plain(self.returns.mean(0))
 
     @property
-    def std(self) -> Any:
+    def std(self) -> Reward:
         """The standard deviation of the returns, as `returns.std(0)` gives it."""
         return plain(self.returns.std(0))
 
     @property
-    def interval(self) -> tuple[Any, Any]:
-        """Student's 95% confidence interval of the mean. One episode leaves it unbounded.
+    def interval(self) -> tuple[Reward, Reward]:
+        """Student's 95% confidence interval of the mean, `(low, high)`.
 
-        The agents of an episode count as one sample, and so do the episodes of a group.
+        The agents of an episode count as one sample, and so do the episodes of a group. One sample
+        leaves it unbounded.
         """
         mean = self.returns.mean(0)
         with np.errstate(invalid="ignore"):

@@ -40,12 +40,12 @@ def isolate(
     object is lost: calls raise `EnvTimeout` or `WorkerDied`, until `reset` builds it again.
 
     Args:
-        cls: Its arguments, and those of its methods and their results, are pickled.
+        cls: The class. The arguments and results of its constructor and methods are pickled.
         call_timeout: Seconds for the constructor and for each call. Then the process is killed.
         if_lost: What these methods or attributes give, in place of the error of a lost object.
-        scratch: As for `Pool`.
-        memory_limit: As for `Pool`.
-        initializer: As for `Pool`.
+        scratch: Whether each process has a temporary directory of its own, which goes with it.
+        memory_limit: Bytes for a process and its descendants. Past that it is killed.
+        initializer: Called with no arguments in each process, before the object is built.
     """
     if not isinstance(cls, type):
         raise UsageError(f"isolate takes a class, not {cls!r:.80}.")

@@ -4,9 +4,9 @@ import math
 import pickle
 import reprlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, overload
 
 from stepwell._errors import UsageError
 from stepwell._parallel.host import Outcome
@@ -26,15 +26,53 @@ Result = TypeVar("Result")
 _MOST_NAMED = 4
 
 
+class _RayFunction(Protocol):
+    @property
+    def remote(self) -> Callable[..., Any]: ...
+
+
+_Function: TypeAlias = Callable[[Item], Awaitable[Result] | Result]
+
+
+@overload
 def parallel_map(
-    function: Callable[[Item], Result],
+    function: _Function[Item, Result],
     items: Iterable[Item],
     *,
     workers: int | None = None,
     timeout: float | None = None,
     item_timeout: float | None = None,
+    return_exceptions: Literal[False] = False,
+) -> list[Result]: ...
+@overload
+def parallel_map(
+    function: _Function[Item, Result],
+    items: Iterable[Item],
+    *,
+    workers: int | None = None,
+    timeout: float | None = None,
+    item_timeout: float | None = None,
+    return_exceptions: bool,
+) -> list[Result | Exception]: ...
+@overload
+def parallel_map(
+    function: _RayFunction,
+    items: Iterable[Any],
+    *,
+    workers: int | None = None,
+    timeout: float | None = None,
+    item_timeout: float | None = None,
     return_exceptions: bool = False,
-) -> list[Result]:
+) -> list[Any]: ...
+def parallel_map(
+    function: Any,
+    items: Iterable[Any],
+    *,
+    workers: int | None = None,
+    timeout: float | None = None,
+    item_timeout: float | None = None,
+    return_exceptions: bool = False,
+) -> list[Any]:
     """Return `[function(item) for item in items]`, computed in other processes.
 
     In a process that is connected to Ray the items run as tasks that ask for no CPU, outside any

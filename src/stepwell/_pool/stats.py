@@ -12,17 +12,29 @@ _MOST_ROWS = 16
 
 @dataclass(frozen=True, repr=False)
 class Stats:
-    """The arrays have one entry per env, but for `worker_load`, which has one per worker."""
+    """What a pool has done since it was made. It prints as a table.
+
+    Attributes:
+        steps: For each env, how many steps it has taken.
+        episodes: For each env, how many episodes it has ended.
+        step_seconds: For each env, the time inside its `step`.
+        reset_seconds: For each env, the time inside its `reset`.
+        restarts: For each env, how often it was built again.
+        worker_load: For each worker, the share of `seconds` that it spent in its envs.
+        wait_seconds: How long callers have waited for replies.
+        seconds: How long the pool has run.
+        native: Whether the pool's own work in a step is done in C.
+    """
 
     steps: NDArray[np.int64]
     episodes: NDArray[np.int64]
     step_seconds: NDArray[np.float64]
     reset_seconds: NDArray[np.float64]
     restarts: NDArray[np.int64]
-    worker_load: NDArray[np.float64]  # The share of `seconds` that a worker spent in its envs.
+    worker_load: NDArray[np.float64]
     wait_seconds: float
     seconds: float
-    native: bool = False  # Whether the hot path runs in C, and not only on the general path.
+    native: bool = False
 
     def __repr__(self) -> str:
         """Return a table. Of a large pool it shows the envs that took the most time."""

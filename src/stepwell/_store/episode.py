@@ -1,11 +1,13 @@
 """One whole episode."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from stepwell._values.hints import NoneIfUnasked, Reward
 
 _ALONE = -1  # As a `group`: the episode is a group of its own.
 
@@ -13,6 +15,8 @@ _ALONE = -1  # As a `group`: the episode is a group of its own.
 @dataclass(frozen=True)
 class Decision:
     """A policy's actions, with arrays to record beside them, such as values or log-probabilities.
+
+    A policy returns one in place of the bare actions. `Episode` and `Rollout` then have `extras`.
 
     Attributes:
         actions: One per row of the batch.
@@ -29,16 +33,16 @@ class Episode:
     """An episode of T steps; `len(episode)` is T. Time is the first axis of every array.
 
     Attributes:
-        index: Its number, from 0.
+        index: Its number in the run, from 0. The agents of one episode share it.
         seed: What the env was reset with, or None for an env that takes no seeds.
         obs: T + 1 observations, nested as Gymnasium batches them. None if the reset failed.
         infos: T + 1 dicts, to go with `obs`.
-        actions: T actions, nested likewise.
+        actions: T actions, nested as Gymnasium batches them.
         rewards: T rewards.
         extras: By name, T rows of what the policy returned in its `Decision`.
         terminated: The last step reached a terminal state.
         truncated: The last step ended the episode in some other way.
-        agent: Whose episode it is, when it was played on a seat.
+        agent: Whose episode it is, if it was played on a seat. Else None.
         group: The number of its group, whose episodes share a seed and a task.
         task: The `options` of its reset, or None.
         error: What ended it early under `on_failure="record"`, or None.
@@ -54,9 +58,9 @@ class Episode:
     extras: Mapping[str, Any]
     terminated: bool
     truncated: bool
-    agent: Hashable | None = None
+    agent: Any = None
     group: int = _ALONE
-    task: Mapping[str, Any] | None = None
+    task: Mapping[str, Any] | NoneIfUnasked = None
     error: str | None = None
     failed_decision: Decision | None = None
 
@@ -65,7 +69,7 @@ class Episode:
             object.__setattr__(self, "group", self.index)
 
     @property
-    def total_reward(self) -> Any:
+    def total_reward(self) -> Reward:
         """The sum of `rewards`: a float, or an array with one for each objective."""
         return plain(self.rewards.sum(0))
 
@@ -89,12 +93,12 @@ class EpisodeWithoutMoves(Episode):
     earned: Any = 0.0
 
     @property
-    def total_reward(self) -> Any:
+    def total_reward(self) -> Reward:
         return plain(self.earned)
 
 
-def plain(reward: Any) -> Any:
-    """A Python float, unless there are several objectives."""
+def plain(reward: Any) -> Reward:
+    """Return a Python float, unless there are several objectives."""
     return reward if np.ndim(reward) else float(reward)
 
 

@@ -32,8 +32,15 @@ class EpisodeStore(Sequence[Episode]):
     then, and leaves the others readable. A slice is another `EpisodeStore`. Reading runs no code
     from the store, and is safe while `collect` writes to it.
 
+    Args:
+        path: A folder that `collect(store=...)` or `stepwell run --out` has written.
+
     Attributes:
-        path: The folder.
+        path: That folder, as a `Path`.
+
+    Raises:
+        UsageError: There is no store at `path`.
+        StoreError: The store has a newer format than this release reads.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -83,12 +90,18 @@ class EpisodeStore(Sequence[Episode]):
         return f"<EpisodeStore of {len(self):,} episodes in {str(self.path)!r}>"
 
     def to_jsonl(self, path: str | os.PathLike[str]) -> None:
-        """Write a line of plain JSON for each episode. The file appears whole, or not at all."""
+        """Write these episodes to the file `path`, each as a line of plain JSON.
+
+        The file appears whole. If that fails, with `StoreError`, what was there is unchanged.
+        """
         with exporting(path) as file:
             write_jsonl(self, file)
 
     def to_parquet(self, path: str | os.PathLike[str]) -> None:
-        """Write a row for each episode, with pyarrow. The file appears whole, or not at all."""
+        """Write these episodes to the file `path`, each as a row. It needs the extra `parquet`.
+
+        The file appears whole. If that fails, with `StoreError`, what was there is unchanged.
+        """
         with exporting(path) as file:
             write_parquet(self, Manifest.read(self.path), file)
 
@@ -98,6 +111,9 @@ class EpisodeStore(Sequence[Episode]):
         Args:
             dataset_id: Such as "cartpole/random-v0".
             metadata: For `minari.create_dataset_from_buffers`: `author`, `description`, `env`...
+
+        Raises:
+            UsageError: The extra `minari` is missing, the id is taken, or Minari lacks a space.
         """
         return export(self, Manifest.read(self.path), dataset_id, metadata)
 

@@ -22,19 +22,25 @@ Path: TypeAlias = tuple[str | int, ...]
 
 
 class ObjectSpace(Space[Any]):
-    """The space of an env that declares none. It holds any value that can be pickled."""
+    """The space of an env that declares none. It holds any value that can be pickled.
+
+    A batch has such values as a tuple, with one per row.
+    """
 
     def __init__(self) -> None:
         super().__init__()
 
     @property
     def is_np_flattenable(self) -> bool:
+        """False, since its values have no fixed size."""
         return False
 
     def contains(self, x: Any) -> bool:
+        """Return True, whatever `x` is."""
         return True
 
     def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        """Raise `NotImplementedError`. An env with such actions needs a policy of your own."""
         raise NotImplementedError("an ObjectSpace has no known values to sample from")
 
     def __eq__(self, other: object) -> bool:

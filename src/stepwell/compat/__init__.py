@@ -1,1 +1,1 @@
-"""stepwell behind other libraries' interfaces. Each module imports its own host, and no other."""
+"""stepwell behind other libraries' interfaces. Each module imports its own library alone."""

@@ -1,20 +1,50 @@
-"""Where an adapter's envs come from, and how their exceptions reach its host."""
+"""Where an adapter's envs come from, and how their exceptions reach its caller."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
+from gymnasium import Space
+
+from stepwell import kernels
 from stepwell._envs.base import Envs
 from stepwell._envs.internals import internals
-from stepwell._envs.pool import EnvSource, Pool
+from stepwell._envs.pool import BackendName, EnvSource, OnError, Pool
 from stepwell._errors import EnvError, Replaced, UsageError, warn
+from stepwell._pool.arguments import WorkerEnv
 from stepwell._pool.faults import JUST_RESET
+from stepwell._seeding import Seed
 from stepwell._transport.messages import Op
 
-EnvsOrFactories: TypeAlias = Envs | EnvSource | Iterable[EnvSource]
+EnvsOrFactories: TypeAlias = Envs | EnvSource | Iterable[EnvSource] | kernels.Env
 
-# Each host has its own rule for when an env is reset, so `autoreset` is not the caller's to give.
-POOL_OPTIONS = frozenset(inspect.signature(Pool).parameters) - {"env", "autoreset"}
+
+class PoolOptions(TypedDict, total=False):
+    """The keywords of `Pool`, but for `autoreset`: each interface has its own rule for that."""
+
+    num_envs: int | None
+    env_kwargs: Mapping[str, Any] | None
+    wrappers: Sequence[Callable[[Any], Any]]
+    observation_space: Space[Any] | None
+    action_space: Space[Any] | None
+    reward_shape: tuple[int, ...]
+    seed: Seed
+    workers: int | None
+    backend: BackendName | None
+    on_error: OnError
+    step_timeout: float | None
+    reset_timeout: float | None
+    call_timeout: float | None
+    stall_after: float | None
+    isolate_rng: bool | None
+    initializer: Callable[[], object] | None
+    worker_env: WorkerEnv | None
+    ray_options: Mapping[str, Any] | None
+    journal: bool
+    scratch: bool
+    memory_limit: float | None
+
+
+POOL_OPTIONS = PoolOptions.__optional_keys__
 
 
 class Adapted:
@@ -49,14 +79,14 @@ class Adapted:
 
 
 def rows_missing() -> Replaced:
-    """For a `recv` that has returned with no time limit, but without some of the round's rows."""
+    """Return the error for a `recv` that had no time limit, and yet lacks some envs' rows."""
     return Replaced("another thread has reset some of these envs meanwhile. Reset to go on.")
 
 
 def warn_of_fork(
     option: str, method: str | None, source: EnvsOrFactories, pool_options: Mapping[str, Any]
 ) -> None:
-    """A program that asks for a fork may count on its envs to inherit its state."""
+    """Warn a program that asks for a fork, since it may count on its envs to inherit its state."""
     if method != "fork" or isinstance(source, Envs) or pool_options.get("initializer"):
         return
     if pool_options.get("backend") not in ("thread", "inline"):
@@ -67,9 +97,9 @@ def warn_of_fork(
 
 
 def as_env_raised(error: EnvError) -> Exception:
-    """The env's own exception, which is what hosts let through, with the pool's report as a note.
+    """Return the env's own exception, as other libraries' vector envs would raise it.
 
-    A death or a timeout has none, and stays as it is.
+    The pool's report becomes a note. A death or a timeout has none, and stays as it is.
     """
     cause = error.__cause__
     if type(error) is not EnvError or not isinstance(cause, Exception):

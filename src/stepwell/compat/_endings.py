@@ -1,4 +1,4 @@
-"""The last step of the rows that ended and were reset, which hosts keep in their infos."""
+"""The last step of the rows that ended and were reset, which other libraries put in the infos."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,7 @@ from stepwell._values.infos import Info
 
 
 def endings(batch: Batch) -> Iterator[tuple[int, Any, Info]]:
-    """The position, last observation and last info of each such row."""
+    """Yield the position, last observation and last info of each such row."""
     if (finals := finals_of(batch)) is not None:
         positions, columns, infos = finals
         for row, position in enumerate(positions.tolist()):

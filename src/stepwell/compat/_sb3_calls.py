@@ -33,7 +33,7 @@ def class_name(kind: type) -> tuple[str, str]:
 
 
 def is_wrapped(wrapper_name: tuple[str, str], env: Any) -> bool:
-    """Goes by name: to unpickle the class `Monitor` is to import torch."""
+    """Compare classes by name, since unpickling SB3's `Monitor` would import torch."""
     while isinstance(env, gymnasium.Wrapper):
         if wrapper_name in map(class_name, type(env).__mro__):
             return True

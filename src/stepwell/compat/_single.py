@@ -10,7 +10,7 @@ from stepwell._errors import UsageError
 
 
 def open_single(env: Any, pool_options: Mapping[str, Any]) -> tuple[SingleEnv, Callable[[], None]]:
-    """The env, and what closes it along with any pool that the adapter now owns."""
+    """Return the env, and a function that closes it and any pool that the adapter now owns."""
     if not isinstance(env, SingleEnv | Envs):
         env = Pool(env, 1, **pool_options)
     elif pool_options:

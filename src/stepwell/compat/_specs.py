@@ -10,7 +10,7 @@ from stepwell._errors import UsageError
 
 
 def spec_of(space: Space[Any], name: str) -> Any:
-    """A spec, or a dict or tuple of them, that validates the values of `space` as they are."""
+    """Return a spec, or a dict or tuple of them, that accepts the values of `space` as they are."""
     if isinstance(space, spaces.Dict):
         return {key: spec_of(part, key) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):

@@ -1,10 +1,11 @@
 """One env of a pool as a `dm_env.Environment`."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import dm_env
 
 from stepwell._envs.internals import internals
+from stepwell.compat._adapted import PoolOptions
 from stepwell.compat._single import open_single
 from stepwell.compat._specs import spec_of
 
@@ -19,17 +20,21 @@ class Environment(dm_env.Environment):  # type: ignore[misc]
         **pool_options: Keywords of `Pool`, such as `seed`, for an id or a factory.
     """
 
-    def __init__(self, env: Any, **pool_options: Any) -> None:
+    def __init__(self, env: Any, **pool_options: Unpack[PoolOptions]) -> None:
         self._env, self._close = open_single(env, pool_options)
         self._in_episode = False
 
     def reset(self) -> dm_env.TimeStep:
+        """Begin an episode, and return its FIRST step."""
         obs, _ = self._env.reset()
         self._in_episode = True
         return dm_env.restart(obs)
 
     def step(self, action: Any) -> dm_env.TimeStep:
-        """On a fresh env, or after a LAST step, this ignores the action and resets."""
+        """Take one step. On a fresh env, or after a LAST step, ignore the action and reset.
+
+        The discount is 0 in a terminal state, and otherwise `info["discount"]` or 1.
+        """
         if not self._in_episode:
             return self.reset()
         obs, reward, terminated, truncated, info = self._env.step(action)
@@ -40,12 +45,15 @@ class Environment(dm_env.Environment):  # type: ignore[misc]
         return (dm_env.truncation if truncated else dm_env.transition)(reward, obs, discount)
 
     def observation_spec(self) -> Any:
+        """Return the observation space as a spec, or as a dict or tuple of specs."""
         return spec_of(self._env.observation_space, "observation")
 
     def action_spec(self) -> Any:
+        """Return the action space as a spec, or as a dict or tuple of specs."""
         return spec_of(self._env.action_space, "action")
 
     def reward_spec(self) -> Any:
+        """Return the spec of a reward, which has the pool's `reward_shape`."""
         shape = internals(self._env).origin.reward_shape
         return super().reward_spec().replace(shape=shape)
 

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from gymnasium import Space, spaces
 
@@ -11,6 +11,7 @@ from stepwell._errors import UsageError
 from stepwell._pool.calls import Reading
 from stepwell._seeding import check_seed
 from stepwell._sources.proxy import Proxy
+from stepwell.compat._adapted import PoolOptions
 from stepwell.compat._single import open_single
 
 __all__ = ["Env"]
@@ -25,7 +26,9 @@ class Env:
 
     Attributes:
         observation_space: Of `gym.spaces` if the program has imported gym, else Gymnasium's.
-        action_space: Likewise.
+        action_space: Of the same library as `observation_space`.
+        metadata: The real env's, with old Gym's key "render.modes".
+        spec: None.
     """
 
     observation_space: Any = None
@@ -33,7 +36,7 @@ class Env:
     metadata: Any = None
     spec: Any = None
 
-    def __init__(self, env: Any, **pool_options: Any) -> None:
+    def __init__(self, env: Any, **pool_options: Unpack[PoolOptions]) -> None:
         self._env, self._close = open_single(env, pool_options)
         self._next_seed: int | None = None
         self.observation_space = _for_gym(self._env.observation_space)
@@ -42,7 +45,7 @@ class Env:
         self.metadata = {"render.modes": modes, **self._env.metadata}
 
     def seed(self, seed: int | None = None) -> list[int | None]:
-        """Set the seed of the next reset."""
+        """Set the seed of the next reset, and return it in a list."""
         self._next_seed = None if seed is None else check_seed(seed)
         return [self._next_seed]
 
@@ -53,7 +56,7 @@ class Env:
         return_info: bool = False,
         options: dict[str, Any] | None = None,
     ) -> Any:
-        """Return the first observation."""
+        """Begin an episode. Return its observation, or `(obs, info)` with `return_info`."""
         obs, info = self._env.reset(seed=self._next_seed if seed is None else seed, options=options)
         self._next_seed = None
         return (obs, info) if return_info else obs
@@ -66,7 +69,7 @@ class Env:
         return obs, reward, terminated or truncated, info
 
     def render(self, mode: str | None = None, **kwargs: Any) -> Any:
-        """Render in the worker. With no `mode`, in the env's `render_mode`."""
+        """Return what the env renders in its worker. `mode` is by default its `render_mode`."""
         if mode in (None, self._env.render_mode) and not kwargs:
             return self._env.render()
         render = Reading(_render_in_mode, mode=mode, kwargs=kwargs)
@@ -83,6 +86,7 @@ class Env:
 
     @property
     def reward_range(self) -> Any:
+        """The real env's, or infinite if it has none."""
         return getattr(self._env, "reward_range", (-math.inf, math.inf))
 
     def __getattr__(self, name: str) -> Any:
@@ -113,7 +117,7 @@ def _render_in_mode(env: Any, mode: str | None, kwargs: dict[str, Any]) -> Any:
 
 
 def _for_gym(space: Space[Any]) -> Any:
-    """Gym's wrappers, and the programs that use it, test for Gym's own classes of spaces."""
+    """Convert a space, since Gym's wrappers and its users test for Gym's own classes."""
     old = getattr(sys.modules.get("gym"), "spaces", None)
     if old is None:
         return space

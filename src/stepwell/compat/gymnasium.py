@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from time import monotonic
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import gymnasium
 import numpy as np
@@ -29,6 +29,7 @@ from stepwell.compat._adapted import (
     POOL_OPTIONS,
     Adapted,
     EnvsOrFactories,
+    PoolOptions,
     unwrapping,
     warn_of_fork,
 )
@@ -64,7 +65,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         observation_mode: "same", "different", or the batched and the single observation space.
         autoreset_mode: "NextStep", "SameStep" or "Disabled", or the `AutoresetMode`.
         max_concurrency: The default for `workers`.
-        **pool_options: As for `stepwell.Pool`.
+        **pool_options: Keywords of `stepwell.Pool`, such as `workers` or `step_timeout`.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         observation_mode: ObservationMode = "same",
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
         max_concurrency: int | None = None,
-        **pool_options: Any,
+        **pool_options: Unpack[PoolOptions],
     ) -> None:
         if worker is not None:
             raise UsageError("a custom worker cannot be used. Put its logic in an env wrapper.")
@@ -115,7 +116,10 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         seed: int | Sequence[int | None] | None = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
-        """Reset all envs, or those of `options["reset_mask"]`. Env `i` gets `seed + i`."""
+        """Reset all envs, or those of `options["reset_mask"]`, and return `(obs, infos)`.
+
+        With an integer `seed`, env `i` gets `seed + i`.
+        """
         self.reset_async(seed, options)
         return self.reset_wait()
 
@@ -130,12 +134,18 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._pending, self._gave_up = "reset", False
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        """Wait for the reset. After a timeout it is still pending: wait again, or reset."""
+        """Wait for `reset_async`, and return what `reset` does.
+
+        After `timeout` seconds it raises `multiprocessing.TimeoutError`: wait again, or reset.
+        """
         obs, *_, info = self._wait("reset", timeout)
         return obs, info
 
     def step(self, actions: Any) -> StepResult:
-        """Step all envs. The actions are cast to the dtype of their space."""
+        """Step all envs, and return `(obs, rewards, terminations, truncations, infos)`.
+
+        The actions are cast to the dtype of their space. One that does not fit is a `UsageError`.
+        """
         if self._pending or self.closed:
             self._check_free("step")
         try:
@@ -152,16 +162,19 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._pending = "step"
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
-        """Wait for the step. After a timeout it is still pending: wait again, or reset."""
+        """Wait for `step_async`, and return what `step` does.
+
+        After `timeout` seconds it raises `multiprocessing.TimeoutError`: wait again, or reset.
+        """
         return self._wait("step", timeout)
 
     def snapshot(self) -> list[bytes]:
-        """As `Pool.snapshot`. An autoreset that is pending is part of it."""
+        """Return bytes for each env, with any autoreset that is pending. See `Envs.snapshot`."""
         self._check_free("snapshot")
         return list(self._envs.snapshot())
 
     def restore(self, snapshots: bytes | Sequence[bytes]) -> tuple[Any, dict[str, Any]]:
-        """As `Pool.restore`, but it returns what `reset` does."""
+        """Put the envs where snapshots were taken, and return `(obs, infos)` there."""
         self._check_free("restore", replaces=self._gave_up)
         try:
             result: tuple[Any, dict[str, Any]] = unwrapping(self._rounds.restore, snapshots)
@@ -170,7 +183,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return result
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's attribute `name`, or the result of calling it if it is callable."""
+        """Return each env's attribute `name`, or the result of calling it if it is callable."""
         return self._prepare_call(name, args, kwargs)()
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
@@ -180,7 +193,10 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         threading.Thread(target=_fulfil, args=(self._called, call), daemon=True).start()
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        """Wait for the call. After a timeout it is still pending: wait again, or reset."""
+        """Wait for `call_async`, and return what `call` does.
+
+        After `timeout` seconds it raises `multiprocessing.TimeoutError`: wait again, or reset.
+        """
         self._begin_wait("call")
         deadline = monotonic() + (math.inf if timeout is None else timeout)
         while not wait([self._called], min(deadline - monotonic(), LONGEST_SLEEP)).done:
@@ -190,7 +206,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return self._called.result()
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """The same as `call(name)`, as in Gymnasium: a method is called."""
+        """Return each env's attribute `name`. As in Gymnasium, a method is called."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
@@ -203,7 +219,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._envs.set_attr(name, values)
 
     def render(self) -> tuple[Any, ...]:
-        """A frame per env."""
+        """Return a frame per env."""
         return self.call("render")
 
     @property  # type: ignore[misc]
@@ -217,7 +233,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return self.get_attr("np_random_seed")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """The arguments have no effect: a pool's `close` always ends, by force if need be."""
+        """Close the pool, for `close`. The arguments have no effect, since that never hangs."""
         self._adapted.close()
 
     def __del__(self) -> None:
@@ -315,7 +331,9 @@ def make_vec(
     options = dict(vector_kwargs or {})
     options |= {key: kwargs.pop(key) for key in {*POOL_OPTIONS, "autoreset_mode"} & kwargs.keys()}
     kwargs = stored | kwargs | dict(options.pop("env_kwargs", None) or {})
-    envs = VectorEnv(source, num_envs=num_envs, env_kwargs=kwargs, wrappers=wrappers, **options)
+    envs = VectorEnv(
+        source, num_envs=num_envs, env_kwargs=kwargs, wrappers=wrappers or (), **options
+    )
     if spec is not None:
         made_with = {"num_envs": num_envs, "vector_kwargs": options, "wrappers": wrappers}
         made_with = {key: value for key, value in made_with.items() if value}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias, Unpack, cast
 
 import numpy as np
 from stable_baselines3.common import vec_env
@@ -17,6 +17,7 @@ from stepwell.compat import _sb3_calls
 from stepwell.compat._adapted import (
     Adapted,
     EnvsOrFactories,
+    PoolOptions,
     rows_missing,
     unwrapping,
     warn_of_fork,
@@ -36,11 +37,14 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
     Args:
         env_fns: A factory per env; or a pool, a view or a seat, which is closed with this object.
         start_method: Workers are always fresh interpreters, so "fork" gets a warning.
-        **pool_options: As for `stepwell.Pool`.
+        **pool_options: Keywords of `stepwell.Pool`, such as `workers` or `step_timeout`.
     """
 
     def __init__(
-        self, env_fns: EnvsOrFactories, start_method: str | None = None, **pool_options: Any
+        self,
+        env_fns: EnvsOrFactories,
+        start_method: str | None = None,
+        **pool_options: Unpack[PoolOptions],
     ) -> None:
         warn_of_fork("start_method", start_method, env_fns, pool_options)
         self._adapted: Adapted = unwrapping(Adapted, env_fns, pool_options, Op.STEP_WITH_AUTORESET)
@@ -53,7 +57,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
         self.metadata = dict(envs.metadata)
 
     def reset(self) -> Any:
-        """Reset all envs, with what `seed` and `set_options` have left for this reset."""
+        """Reset all envs as `seed` and `set_options` have asked, and return the observations."""
         if any(self._options) and len(self._options) != self.num_envs:
             raise UsageError(
                 f"set_options() got {len(self._options)} dicts for {self.num_envs} envs. "
@@ -67,17 +71,17 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
         return batch.obs
 
     def snapshot(self) -> list[bytes]:
-        """As `Pool.snapshot`."""
+        """Return bytes for each env, from which `restore` goes on. See `Envs.snapshot`."""
         return list(self._envs.snapshot())
 
     def restore(self, snapshots: bytes | Sequence[bytes]) -> Any:
-        """As `Pool.restore`, but it returns what `reset` does."""
+        """Put the envs where snapshots were taken, and return the observations there."""
         batch = unwrapping(self._envs.restore, snapshots)
         self.reset_infos = list(batch.infos)
         return batch.obs
 
     def getattr_recursive(self, name: str) -> Any:
-        """SB3's wrappers look attributes up by this. A `restore` must not pass them unnoticed."""
+        """Look an attribute up for SB3's wrappers. `restore` is refused: it would bypass them."""
         if name == "restore":
             raise UsageError(
                 "restore() would pass by the wrappers of this VecEnv, so they would neither change "
@@ -91,7 +95,10 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
         self._envs.send(actions)
 
     def step_wait(self) -> tuple[Any, Array, Array, list[dict[str, Any]]]:
-        """Wait for the step. An env that ended is reset, and its info is still the step's."""
+        """Wait for the step, and return `(obs, rewards, dones, infos)`.
+
+        An env that ended is reset. Its info is still the step's, with "terminal_observation".
+        """
         batch = unwrapping(self._envs.recv)
         if len(batch) < self.num_envs:
             raise rows_missing()
@@ -111,19 +118,19 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
         self._adapted.close()
 
     def get_images(self) -> list[Array | None]:
-        """A frame per env, if they render as arrays."""
+        """Return a frame per env. Without `render_mode="rgb_array"` it warns, and each is None."""
         if self.render_mode != "rgb_array":
             warn(f"images need render_mode='rgb_array', not {self.render_mode!r}.", UserWarning)
             return [None] * self.num_envs
         return list(self._envs.render())
 
     def has_attr(self, attr_name: str) -> bool:
-        """Whether every env has the attribute. Its value stays in the worker."""
+        """Return whether every env has the attribute. Its value stays in the worker."""
         function = Reading(_sb3_calls.has_attribute, attr_name)
         return all(self._apply(function, None, f"has_attr({attr_name!r})"))
 
     def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
-        """A copy of each env's attribute, from the outermost wrapper that has it."""
+        """Return each env's attribute, from the outermost wrapper that has it."""
         return self._apply(Reading(get_attribute, attr_name), indices, f"get_attr({attr_name!r})")
 
     def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
@@ -135,12 +142,12 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
     def env_method(
         self, method_name: str, *method_args: Any, indices: _Indices = None, **method_kwargs: Any
     ) -> list[Any]:
-        """Call a method of each env."""
+        """Call a method of each env, or of those at `indices`, and return the results."""
         function = partial(_sb3_calls.run_method, method_name, method_args, method_kwargs)
         return self._apply(function, indices, f"env_method({method_name!r})")
 
     def env_is_wrapped(self, wrapper_class: type, indices: _Indices = None) -> list[bool]:
-        """Whether each env has a wrapper of this class or of a subclass."""
+        """Return whether each env has a wrapper of this class or of a subclass."""
         function = Reading(_sb3_calls.is_wrapped, _sb3_calls.class_name(wrapper_class))
         return self._apply(function, indices, "env_is_wrapped()")
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwell._values.hints import NoneIfUnasked
 from stepwell._values.infos import Info
 
 
@@ -16,8 +17,8 @@ class Rollout:
 
     Attributes:
         obs: What the policy acted on, nested as Gymnasium batches it.
-        actions: What it chose.
-        rewards: Of that step.
+        actions: What the policy chose.
+        rewards: What each step paid.
         next_obs: The true successor of `obs`, also where the episode ended.
         terminated: The step reached a terminal state.
         truncated: The step ended the episode in some other way.
@@ -25,10 +26,10 @@ class Rollout:
         valid: False only where no transition took place, as when an env was restarted.
         extras: By name, what the policy returned in its `Decision`.
         infos: `infos[t][i]` is that step's own info, to go with `next_obs`. It is built when read.
-        episode_returns: Of the episode so far, that step included.
-        episode_lengths: Likewise.
+        episode_returns: The episode's sum of rewards so far, that step included.
+        episode_lengths: The episode's number of steps so far, that step included.
         state: Under `MultiAgentPool(state=True)`, the world's state to go with `obs`. Else None.
-        next_state: Likewise, to go with `next_obs`.
+        next_state: The world's state to go with `next_obs`, or None as for `state`.
         task_ids: The place in `tasks` of the task that `obs` belongs to. None without tasks.
     """
 
@@ -46,7 +47,7 @@ class Rollout:
     episode_lengths: NDArray[np.int64]
     state: Any = None
     next_state: Any = None
-    task_ids: NDArray[np.int64] | None = None
+    task_ids: NDArray[np.int64] | NoneIfUnasked = None
 
     def __repr__(self) -> str:
         steps, num_envs = self.valid.shape

@@ -4,7 +4,7 @@ A task runs on stepwell's compiled engine where there is one, else on EnvPool's 
 Gymnasium's env. Resets are legal at any time, and no `recv` waits for what cannot come.
 """
 
-from typing import Any
+from typing import Any, Literal, overload
 
 from stepwell._envs.base import Envs
 from stepwell._errors import UsageError
@@ -17,6 +17,12 @@ __all__ = ["list_all_envs", "make", "make_dm", "make_gym", "make_gymnasium", "ma
 _ENV_TYPES = ("gymnasium", "gym", "gym_legacy", "dm")
 
 
+@overload
+def make(
+    task_id: str | Envs, env_type: Literal["gymnasium", "gym"], **config: Any
+) -> GymnasiumEnvPool: ...
+@overload
+def make(task_id: str | Envs, env_type: str, **config: Any) -> Any: ...
 def make(task_id: str | Envs, env_type: str, **config: Any) -> Any:
     """Make a pool with EnvPool's calls.
 
@@ -25,6 +31,9 @@ def make(task_id: str | Envs, env_type: str, **config: Any) -> Any:
         env_type: "gymnasium" or its alias "gym"; "dm"; or "gym_legacy" for the four-value
             results of EnvPool 0.5.
         **config: EnvPool's options for the task, and those of `stepwell.Pool`.
+
+    Raises:
+        UsageError: The task is unknown, or it cannot have one of the options.
     """
     if env_type not in _ENV_TYPES:
         raise UsageError(f"env_type must be one of {_ENV_TYPES}, not {env_type!r:.80}.")
@@ -40,28 +49,27 @@ def make(task_id: str | Envs, env_type: str, **config: Any) -> Any:
 
 
 def make_gymnasium(task_id: str | Envs, **config: Any) -> GymnasiumEnvPool:
-    """`make` with Gymnasium's five-value results."""
-    pool: GymnasiumEnvPool = make(task_id, "gymnasium", **config)
-    return pool
+    """Make a pool with Gymnasium's five-value results. See `make`."""
+    return make(task_id, "gymnasium", **config)
 
 
 def make_gym(task_id: str | Envs, **config: Any) -> GymnasiumEnvPool:
-    """The same as `make_gymnasium`, as in today's EnvPool."""
+    """Do the same as `make_gymnasium`, as today's EnvPool does."""
     return make_gymnasium(task_id, **config)
 
 
 def make_dm(task_id: str | Envs, **config: Any) -> Any:
-    """`make` with dm_env's `TimeStep`s."""
+    """Make a pool whose results are dm_env's `TimeStep`s. See `make`."""
     return make(task_id, "dm", **config)
 
 
 def list_all_envs() -> list[str]:
-    """The tasks of EnvPool and of the compiled engines, as far as those are installed."""
+    """Return the tasks of EnvPool and of the compiled engines, as far as those are installed."""
     return all_tasks()
 
 
 def make_spec(task_id: str, **config: Any) -> EnvSpec:
-    """The config and the spaces that `make` would give. One env is built to learn them."""
+    """Return the config and the spaces that `make` would give. It builds one env to learn them."""
     setup = setup_for(task_id, config)
     adapted = setup.open_one()
     try:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -19,9 +19,11 @@ from stepwell.compat.envpool._spec import EnvSpec
 
 _ADVICE = "The pool still works. The next action resets {ids}, and recv() has any other rows."
 
+Result = TypeVar("Result")
 
-class EnvPoolBase(ABC):
-    """An env whose episode has ended is reset by its next action, which is ignored.
+
+class EnvPoolBase(ABC, Generic[Result]):
+    """A pool with EnvPool's calls. An env that has ended ignores its next action, and resets.
 
     Attributes:
         config: Every option, by name.
@@ -46,8 +48,8 @@ class EnvPoolBase(ABC):
         self._asked: list[Array] = []  # In sync mode, the ids in flight, in the caller's order.
 
     @abstractmethod
-    def _result(self, batch: Batch) -> Any:
-        """What `recv` and `step` return."""
+    def _result(self, batch: Batch) -> Result:
+        """Return what `recv` and `step` return."""
 
     def __len__(self) -> int:
         return self._envs.num_envs
@@ -65,8 +67,11 @@ class EnvPoolBase(ABC):
         if ids is not None and not self.is_async:
             self._asked.append(ids)
 
-    def recv(self) -> Any:
-        """Wait for `batch_size` rows, or for all that are in flight if those are fewer."""
+    def recv(self) -> Result:
+        """Wait for `batch_size` rows, or for all that are in flight if those are fewer.
+
+        The info's "env_id" says which envs they are. An env that failed raises `EnvError`.
+        """
         batch = self._waiting(self._envs.recv, self._batch_size)
         if self._asked:
             order, self._asked = np.concatenate(self._asked), []
@@ -74,8 +79,8 @@ class EnvPoolBase(ABC):
                 batch = batch[np.searchsorted(batch.ids, order)]
         return self._result(batch)
 
-    def step(self, action: Any, env_id: Ids | None = None) -> Any:
-        """`send`, then `recv`. In async mode the rows may be those of other envs."""
+    def step(self, action: Any, env_id: Ids | None = None) -> Result:
+        """Do `send` and then `recv`. In async mode the rows may be those of other envs."""
         action, env_id = self._unpack(action, env_id)
         if env_id is None and not self.is_async:
             return self._result(self._waiting(self._envs.step, action))
@@ -97,11 +102,11 @@ class EnvPoolBase(ABC):
         return xla_calls(self, self._result(self._envs.reset([])), self._batch_size)
 
     def seed(self, seed: Any = None) -> None:
-        """Does nothing but warn, as in EnvPool."""
+        """Only warn, as EnvPool does. Pass `seed` to `make`."""
         warn("seeds are fixed when the pool is made. Pass seed to make().", UserWarning)
 
     def render(self, env_ids: Ids | int | None = None, camera_id: int | None = None) -> Any:
-        """The frames of `env_ids`, or of `render_env_id`, as one array."""
+        """Return the frames of `env_ids`, or of `render_env_id`, as one array."""
         if self._envs.render_mode is None:
             raise UsageError(
                 "render() needs a render_mode. Pass render_mode='rgb_array' to make()."

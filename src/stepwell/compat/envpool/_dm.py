@@ -13,7 +13,7 @@ from stepwell.compat.envpool._base import EnvPoolBase
 from stepwell.compat.envpool._setup import Setup
 
 
-class DmEnvPool(EnvPoolBase, dm_env.Environment):  # type: ignore[misc]
+class DmEnvPool(EnvPoolBase[Any], dm_env.Environment):  # type: ignore[misc]
     """A first step has the reward 0 and the discount 1, and the observation holds the ids."""
 
     def __init__(self, setup: Setup) -> None:
@@ -28,11 +28,11 @@ class DmEnvPool(EnvPoolBase, dm_env.Environment):  # type: ignore[misc]
         return self._result(self._reset(env_id))
 
     def observation_spec(self) -> Any:
-        """The named tuple `State`: the ids, the observation and the task's info keys."""
+        """Return the named tuple `State`: the ids, the observation and the task's info keys."""
         return self.spec.observation_spec()
 
     def action_spec(self) -> Any:
-        """Of one env's action."""
+        """Return the spec of one env's action."""
         return self.spec.action_spec()
 
     def _result(self, batch: Batch) -> Any:

@@ -10,11 +10,12 @@ from stepwell._batch import Batch
 from stepwell._pool.rows import Ids
 from stepwell._values.infos import Info
 from stepwell.compat._vector_arguments import check_mask
+from stepwell.compat._vector_rounds import StepResult
 from stepwell.compat.envpool._base import EnvPoolBase
 from stepwell.compat.envpool._setup import Setup
 
 
-class GymnasiumEnvPool(EnvPoolBase, VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignore[misc]
+class GymnasiumEnvPool(EnvPoolBase[StepResult], VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignore[misc]
     """Both a `VectorEnv` and an `Env`, with the spaces of one env, as EnvPool's is."""
 
     is_vector_env = True
@@ -29,10 +30,11 @@ class GymnasiumEnvPool(EnvPoolBase, VectorEnv[Any, Any, Any], gymnasium.Env[Any,
 
     def reset(
         self, env_id: Ids | None = None, *, seed: Any = None, options: dict[str, Any] | None = None
-    ) -> Any:
-        """Reset all envs, or those of `env_id` or `options["reset_mask"]`, and return only those.
+    ) -> tuple[Any, Info]:
+        """Reset all envs, or those of `env_id` or `options["reset_mask"]`. Return `(obs, info)`.
 
-        In async mode it returns `batch_size` of them at most, and `recv` has the rest.
+        Those have only the envs that were reset. In async mode they have `batch_size` of them at
+        most, and `recv` has the rest.
         """
         if unknown := sorted((options or {}).keys() - {"reset_mask"}):
             raise ValueError(f"the only option of reset() is 'reset_mask', but got {unknown}.")
@@ -54,7 +56,7 @@ class GymnasiumEnvPool(EnvPoolBase, VectorEnv[Any, Any, Any], gymnasium.Env[Any,
     def __del__(self) -> None:
         """Gymnasium 1.2 would close here, even a pool that others use. Pools close themselves."""
 
-    def _result(self, batch: Batch) -> Any:
+    def _result(self, batch: Batch) -> StepResult:
         terminated = batch.done ^ batch.truncated  # EnvPool never sets both.
         rewards = batch.rewards.astype(np.float32)
         return self._observation(batch), rewards, terminated, batch.truncated, self._info(batch)
@@ -66,7 +68,7 @@ class LegacyEnvPool(GymnasiumEnvPool):
     def reset(
         self, env_id: Ids | None = None, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> Any:
-        """The observations alone, unless the pool was made with `gym_reset_return_info=True`."""
+        """Return the observations alone, unless `gym_reset_return_info` was set."""
         obs, info = super().reset(env_id, seed=seed, options=options)
         return (obs, info) if self._setup.config["gym_reset_return_info"] else obs
 

@@ -12,7 +12,7 @@ from stepwell.compat.envpool._setup import Setup
 
 
 class EnvSpec:
-    """The spaces are those of one env. `config` is a named tuple of every option."""
+    """A task's `config`, a named tuple of every option, and the spaces of one of its envs."""
 
     def __init__(self, setup: Setup, envs: Envs) -> None:
         self._setup = setup
@@ -32,15 +32,15 @@ class EnvSpec:
 
     @property
     def action_array_spec(self) -> dict[str, Any]:
-        """Likewise, of each array of an action."""
+        """EnvPool's own description of each array of an action. It must be installed."""
         return dict(self._setup.envpools_spec().action_array_spec)
 
     def observation_spec(self) -> Any:
-        """The named tuple `State`: the ids, the observation and the task's info keys."""
+        """Return the named tuple `State`: the ids, the observation and the task's info keys."""
         return self._state
 
     def action_spec(self) -> Any:
-        """The dm_env spec of one env's action."""
+        """Return the dm_env spec of one env's action."""
         if self._setup.native_spec:
             return self._setup.native_spec.action_spec()
         return _dm_spec(self.action_space, "action")
@@ -73,7 +73,7 @@ def _dm_spec(space: Space[Any], name: str) -> Any:
 
 
 def _narrowed(spec: Any, space: Space[Any]) -> Any:
-    """With EnvPool's int32 for each `Discrete`."""
+    """Return the spec with EnvPool's int32 for each `Discrete`."""
     if isinstance(space, spaces.Dict):
         return {key: _narrowed(spec[key], part) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
