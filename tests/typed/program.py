@@ -6,6 +6,7 @@ It needs no cast. In `mistakes`, each line must be an error, or mypy reports its
 import asyncio
 import sys
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, assert_type
@@ -93,7 +94,8 @@ def rollouts(pool: Pool) -> None:
         while True:
             yield {"low": -0.01}
 
-    rollout = next(stepwell.rollouts(pool, lean, steps=4, tasks=curriculum()))
+    with closing(stepwell.rollouts(pool, lean, steps=4, tasks=curriculum())) as stream:
+        rollout = next(stream)
     assert assert_type(rollout.rewards, Floats)[rollout.valid].sum() == 8
     assert rollout.task_ids.shape == (4, 2)
 

@@ -38,6 +38,7 @@ def isolate(
     The process ends when the instance is dropped, or its `with` block is left. Public attributes
     are read and set there. A method's own exception arrives as it is. After a hang or a crash the
     object is lost: calls raise `EnvTimeout` or `WorkerDied`, until `reset` builds it again.
+    A type checker takes the result for `cls`, and so accepts `with` only if `cls` has `__enter__`.
 
     Args:
         cls: The class. The arguments and results of its constructor and methods are pickled.

@@ -6,7 +6,7 @@ import reprlib
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from time import monotonic
-from typing import Any, Literal, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from stepwell._errors import UsageError
 from stepwell._parallel.host import Outcome
@@ -31,38 +31,51 @@ class _RayFunction(Protocol):
     def remote(self) -> Callable[..., Any]: ...
 
 
-_Function: TypeAlias = Callable[[Item], Awaitable[Result] | Result]
+class _Limits(TypedDict, total=False):
+    workers: int | None
+    timeout: float | None
+    item_timeout: float | None
 
 
 @overload
 def parallel_map(
-    function: _Function[Item, Result],
+    function: Callable[[Item], Awaitable[Result]],
     items: Iterable[Item],
     *,
-    workers: int | None = None,
-    timeout: float | None = None,
-    item_timeout: float | None = None,
     return_exceptions: Literal[False] = False,
+    **limits: Unpack[_Limits],
 ) -> list[Result]: ...
 @overload
 def parallel_map(
-    function: _Function[Item, Result],
+    function: Callable[[Item], Awaitable[Result]],
     items: Iterable[Item],
     *,
-    workers: int | None = None,
-    timeout: float | None = None,
-    item_timeout: float | None = None,
     return_exceptions: bool,
+    **limits: Unpack[_Limits],
+) -> list[Result | Exception]: ...
+@overload
+def parallel_map(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    *,
+    return_exceptions: Literal[False] = False,
+    **limits: Unpack[_Limits],
+) -> list[Result]: ...
+@overload
+def parallel_map(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    *,
+    return_exceptions: bool,
+    **limits: Unpack[_Limits],
 ) -> list[Result | Exception]: ...
 @overload
 def parallel_map(
     function: _RayFunction,
     items: Iterable[Any],
     *,
-    workers: int | None = None,
-    timeout: float | None = None,
-    item_timeout: float | None = None,
     return_exceptions: bool = False,
+    **limits: Unpack[_Limits],
 ) -> list[Any]: ...
 def parallel_map(
     function: Any,

@@ -1,6 +1,6 @@
 """`rollouts`: a fixed number of steps of every env at a time, for on-policy learning."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 
 from stepwell._envs.base import Envs
 from stepwell._envs.internals import internals
@@ -28,7 +28,7 @@ def rollouts(
     reset: bool = True,
     tasks: Iterable[Task] | None = None,
     in_workers: bool = False,
-) -> Iterator[Rollout]:
+) -> Generator[Rollout, None, None]:
     """Reset the envs once, then yield `Rollout`s of `steps` steps without end.
 
     While the caller holds one, nothing is in flight and the policy has not been called ahead:
@@ -45,6 +45,9 @@ def rollouts(
             gets number `(i + k * num_envs) % len(tasks)`. An iterator is read an episode ahead.
         in_workers: Whether each worker plays its own envs, with a new copy of the policy for each
             rollout. `tasks` must then be a sequence.
+
+    Raises:
+        EnvError: From the generator, if an env fails under `on_error="raise"`. That ends it.
     """
     check_players(envs, policy)
     steps, seed = check_count(steps, "steps"), check_run_seed(envs, seed)
@@ -74,7 +77,7 @@ def rollouts(
 
 def _roll(
     envs: Envs, player: InCaller | InWorkers, tasks: Tasks, seed: int | None, reset: bool
-) -> Iterator[Rollout]:
+) -> Generator[Rollout, None, None]:
     player.go_on_from(*start(envs, tasks, seed, reset=reset))
     while True:
         rollout = player.play()
