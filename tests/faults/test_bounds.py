@@ -1,10 +1,10 @@
 """`scratch` and `memory_limit`."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -13,17 +13,17 @@ import pytest
 
 import stepwell
 from tests.support.envs import Counter
-from tests.support.marks import only_linux_path
-from tests.support.processes import children, started_script, wait_until
-from tests.support.system import die, kill
+from tests.support.marks import needs_memory_limit
+from tests.support.processes import children, is_running, started_script, wait_until
+from tests.support.system import WINDOWS, die, kill
 
 LIMIT = 200_000_000
-on_linux = only_linux_path("has memory_limit")
 
 
 def litter(env, outside):
     locked = Path(tempfile.mkdtemp())
     (locked / "file").touch()
+    (locked / "file").chmod(0o400)
     (locked / "link").symlink_to(outside)
     locked.chmod(0o500)
     return Path(tempfile.gettempdir())
@@ -45,9 +45,10 @@ def test_a_workers_folder_goes_with_it_however_it_ends(tmp_path):
                 pool.call(end, ids=[0])
             assert {*tmp_path.iterdir()} == {second, outside}
             pool.reset([0])
-        (warden,) = pool.call(lambda env: os.getppid(), ids=[0])
-        assert psutil.Process(warden) in children()
-        kill(warden)
+        if not WINDOWS:  # There the worker's parent is this process.
+            (warden,) = pool.call(lambda env: os.getppid(), ids=[0])
+            assert psutil.Process(warden) in children()
+            kill(warden)
     assert sorted(tmp_path.rglob("*")) == [outside, outside / "kept"]
 
 
@@ -82,20 +83,21 @@ def share_with_forks(env):
     return [os.wait()[1] for _ in range(5)], len(shared)
 
 
-@on_linux
+@needs_memory_limit
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_descendants_count_and_shared_pages_count_once():
     with stepwell.Pool(Counter, 1, memory_limit=float(LIMIT)) as pool:
-        assert pool.call(share_with_forks) == [([0] * 5, LIMIT // 4)]
+        assert WINDOWS or pool.call(share_with_forks) == [([0] * 5, LIMIT // 4)]
         with pytest.raises(stepwell.WorkerDied, match=r"\d MB, past memory_limit=200_000_000"):
             pool.call(have_a_child_eat)
         pool.reset()
 
 
-@on_linux
-def test_under_replay_a_leak_costs_no_step():
-    def leak(env):
-        env.unwrapped.__class__._leaked = b"x" * LIMIT
+@needs_memory_limit
+def test_under_replay_a_leak_costs_no_step(tmp_path):
+    def leak():
+        wait_until((tmp_path / "leak").exists)
+        sys.leaked = b"x" * LIMIT
 
     with stepwell.Pool("CartPole-v1", 1, seed=0, on_error="replay", memory_limit=LIMIT) as pool:
         pool.reset()
@@ -103,10 +105,9 @@ def test_under_replay_a_leak_costs_no_step():
         saved = pool.snapshot()
         expected = pool.step([0]).obs
         pool.restore(saved)
-        pool.call(lambda env: signal.signal(signal.SIGUSR1, lambda *_: leak(env)) and None)
-        assert psutil.Process(worker) in children()
-        os.kill(worker, signal.SIGUSR1)
-        wait_until(lambda: not psutil.pid_exists(worker))
+        pool.call(lambda env: threading.Thread(target=leak).start())
+        (tmp_path / "leak").touch()
+        wait_until(lambda: not is_running(worker))
         with pytest.warns(RuntimeWarning, match="memory_limit"):
             assert (pool.step([0]).obs == expected).all()
 

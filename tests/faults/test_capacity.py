@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import stepwell
 from tests.support.envs import Counter, Echo, send_by_value
-from tests.support.marks import needs_proc, needs_rlimit, only_linux_path
+from tests.support.marks import needs_proc, needs_rlimit
 from tests.support.processes import run_script
 from tests.support.system import LINUX, WINDOWS
 
@@ -102,7 +102,7 @@ def test_observations_that_cannot_fit_are_refused():
         stepwell.Pool(lambda: Echo(spaces.MultiBinary(16_000_000)), 100_000, workers=1)
 
 
-@only_linux_path("can weigh an env")
+@pytest.mark.skipif(not (LINUX or WINDOWS), reason="the portable path cannot weigh an env")
 def test_envs_that_cannot_fit_are_refused():
     class Heavy(Counter):
         def __init__(self):

@@ -105,6 +105,6 @@ def test_deep_stacks_of_many_threads_do_not_hold_up_a_death(killable_backend, en
     env = partial(Scripted, end_among_threads)
     with stepwell.Pool(env, 1, step_timeout=limit, backend=killable_backend) as pool:
         pool.reset()
-        with pytest.raises(kind, match=r"(?s)Current thread.* in end_among_threads") as raised:
+        with pytest.raises(kind, match=r"(?si)thread 0x.* in end_among_threads") as raised:
             pool.step([0])
     assert str(raised.value).count(" in stand") == 8

@@ -3,12 +3,11 @@
 import collections
 import os
 import random
-import signal
 import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from unittest import mock
 
@@ -21,6 +20,7 @@ from stepwell._pool.replay import rules as replay_rules
 from stepwell._transport.status import Doing
 from tests.support import inside
 from tests.support.preloaded import preloaded_workers
+from tests.support.system import kill
 
 FIELDS = "obs", "step_obs", "rewards", "done", "interrupted", "episode_returns", "episode_lengths"
 # Episode lengths, and whether the env can be copied.
@@ -96,8 +96,10 @@ class Killer:
             self._bide()
             while not self._died.is_set():  # A new warden may have yet to say who its worker is.
                 with self._critical:
-                    if not self._died.is_set() and (link := self._links[0]):
-                        link._process._process.send_signal(signal.SIGKILL)
+                    link = None if self._died.is_set() else self._links[0]
+                    if link and (pid := link._process._process.pid):
+                        with suppress(OSError):
+                            kill(pid)
                 self._died.wait(0.05)
 
     def _bide(self) -> None:

@@ -14,7 +14,7 @@ import pytest
 
 import stepwell
 from stepwell._values.pickling import dump_by_value
-from tests.support.marks import only_linux_path
+from tests.support.marks import needs_memory_limit
 from tests.support.processes import assert_ended, children, run_script
 from tests.support.system import CRASHED, crash, hold_the_gil, interrupt, kill
 
@@ -152,7 +152,7 @@ def test_a_death_between_calls_an_interrupt_and_a_hung_coroutine_each_lose_it():
             asyncio.run(tools.fetch(1000))
 
 
-@only_linux_path("has memory_limit")
+@needs_memory_limit
 def test_memory_limit():
     with stepwell.isolate(Tools, memory_limit=2e8)() as tools:  # noqa: SIM117
         with pytest.raises(stepwell.WorkerDied, match="memory_limit"):

@@ -23,6 +23,9 @@ def only_windows(has):
     return pytest.mark.skipif(not WINDOWS, reason=f"only Windows {has}")
 
 
+needs_memory_limit = pytest.mark.skipif(
+    not (LINUX or WINDOWS), reason="the portable path refuses memory_limit"
+)
 needs_fork = windows_lacks("fork")
 needs_signals = windows_lacks("signals between processes")
 needs_rlimit = windows_lacks("resource limits")

@@ -32,10 +32,20 @@ def _cgroup_files(controller: str, name: str) -> Iterator[list[bytes]]:
                     yield words
 
 
+def _thread_cores() -> set[int]:
+    if sys.platform == "linux" and LINUX:
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def _pin_thread(cores: set[int]) -> None:
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, cores)
+
+
 def _job_cores() -> set[int]:
     """An OpenMP runtime's places are the cores that it found before it pinned this thread."""
-    assert sys.platform == "linux"
-    cores = os.sched_getaffinity(0)
+    cores = _thread_cores()
     if any(name in os.environ for name in PINNING):
         import ctypes
 
@@ -53,18 +63,14 @@ def _job_cores() -> set[int]:
 @contextlib.contextmanager
 def unpinned() -> Iterator[None]:
     """The processes and threads that this thread starts meanwhile may use all the job's cores."""
-    if (
-        sys.platform != "linux"
-        or not LINUX
-        or (ours := os.sched_getaffinity(0)) == (cores := _job_cores())
-    ):
+    if (ours := _thread_cores()) == (cores := _job_cores()):
         yield
         return
     try:
-        os.sched_setaffinity(0, cores)
+        _pin_thread(cores)
         yield
     finally:
-        os.sched_setaffinity(0, ours)
+        _pin_thread(ours)
 
 
 def _cpu_quota() -> float:
@@ -82,8 +88,6 @@ def _cpu_quota() -> float:
 
 def usable_cores() -> int:
     """The cores that this process may use, by its affinity and its cgroup quota."""
-    if not LINUX:
-        return os.cpu_count() or 1
     return math.ceil(min(len(_job_cores()), _cpu_quota()))
 
 
@@ -94,7 +98,7 @@ def has_cores_to_spare(workers: int) -> bool:
     """
     if max(workers, 2) > usable_cores():
         return False
-    return not LINUX or _cpu_quota() >= min(workers + 1, len(_job_cores()))
+    return _cpu_quota() >= min(workers + 1, len(_job_cores()))
 
 
 def usable_memory() -> int:

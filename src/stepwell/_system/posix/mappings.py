@@ -13,7 +13,7 @@ assert sys.platform != "win32"
 
 def nameless_file() -> int:
     """A descriptor for a file that has no name to leak and does not count against /dev/shm."""
-    if LINUX and hasattr(os, "memfd_create"):
+    if sys.platform == "linux" and LINUX and hasattr(os, "memfd_create"):
         return os.memfd_create("stepwell")
     if LINUX:  # conda's Pythons were built without that function, but the system has it.
         import ctypes

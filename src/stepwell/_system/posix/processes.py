@@ -15,10 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from stepwell._system import launch
-from stepwell._system.posix import LINUX, pipes, read_kernel_file, warden_main
-from stepwell._system.posix.interrupts import all_blocked
-from stepwell._system.posix.machine import unpinned
-from stepwell._system.posix.mappings import SharedMemory, nameless_file
+from stepwell._system.posix import (
+    LINUX,
+    interrupts,
+    machine,
+    mappings,
+    pipes,
+    read_kernel_file,
+    warden_main,
+)
 
 assert sys.platform != "win32"
 
@@ -46,7 +51,7 @@ class GuardedProcess:
         module: str,
         start: launch.Start,
         environment: Mapping[str, str],
-        shared: Sequence[int | SharedMemory],
+        shared: Sequence[int | mappings.SharedMemory],
         *,
         detached: bool = False,
     ) -> None:
@@ -61,9 +66,11 @@ class GuardedProcess:
             ours.enter_context(self._lifeline)
             theirs.enter_context(other_end)
             _LIFELINES.add(self._lifeline)
-            self._report_file = ours.enter_context(open(nameless_file(), "rb", buffering=0))
+            self._report_file = ours.enter_context(
+                open(mappings.nameless_file(), "rb", buffering=0)
+            )
             own = [other_end.fileno(), self._report_file.fileno()]
-            start_file = nameless_file()
+            start_file = mappings.nameless_file()
             theirs.callback(os.close, start_file)
             tracker = theirs.enter_context(_resource_tracker_copy())
             with open(start_file, "wb", closefd=False) as stream:
@@ -74,7 +81,8 @@ class GuardedProcess:
             options += ["linux"] * LINUX + ["detached"] * detached + ["scratch"] * scratch
             command = [sys.executable, *launch.python_arguments(_PREAMBLE, module)]
             command += [",".join(map(str, passed)), ",".join(options), warden_main.__file__]
-            with unpinned(), all_blocked():  # Until the new process has its handlers.
+            # Signals stay blocked until the new process has its handlers.
+            with machine.unpinned(), interrupts.all_blocked():
                 self._warden = subprocess.Popen(
                     [*command, *start.path],
                     stdin=subprocess.DEVNULL,
@@ -85,19 +93,24 @@ class GuardedProcess:
                 )
             self._resources = ours.pop_all()
 
+    @property
+    def pid(self) -> int | None:
+        """The number of the process while it runs. It may not be known at first."""
+        return report[0] if len(report := self._report()) == 1 else None
+
     def is_alive(self) -> bool:
         """Changes nothing, so that an exception from a signal handler can land anywhere in it."""
         return self._ending is None and not self._wait(0)
 
     def is_stopped(self) -> bool:
         """Return whether a signal or a debugger has stopped the process."""
-        return len(report := self._report()) == 1 and _is_stopped(report[0])
+        return (pid := self.pid) is not None and _is_stopped(pid)
 
     def demand_last_words(self) -> None:
         """Have the process write its stacks and die, even if it is in C code with the GIL."""
-        if self.is_alive() and len(report := self._report()) == 1:
-            _send(report[0], _LAST_SIGNAL)
-            _send(report[0], signal.SIGCONT)
+        if self.is_alive() and (pid := self.pid):
+            _send(pid, _LAST_SIGNAL)
+            _send(pid, signal.SIGCONT)
             self._wait(launch.LONGEST_LAST_WORDS)
 
     def last_words(self) -> bytes:

@@ -22,9 +22,7 @@ import win32con
 import win32event
 
 from stepwell._system import launch
-from stepwell._system.windows import janitor_main, pipes
-from stepwell._system.windows.job import KILLED, Job
-from stepwell._system.windows.mappings import SharedMemory
+from stepwell._system.windows import janitor_main, job, mappings, pipes
 
 assert sys.platform == "win32"
 
@@ -70,12 +68,12 @@ class GuardedProcess:
         module: str,
         start: launch.Start,
         environment: Mapping[str, str],
-        shared: Sequence[int | SharedMemory],
+        shared: Sequence[int | mappings.SharedMemory],
         *,
         detached: bool = False,
     ) -> None:
         self._bounds, self._too_much = start.bounds, 0
-        self._job, self._was_asked = Job(), False
+        self._job, self._was_asked = job.Job(), False
         self._reading = threading.Lock()
         self._janitor: subprocess.Popen[bytes] | None = None
         # A process that dies resets the connections that it alone has open, and what it has sent
@@ -100,6 +98,10 @@ class GuardedProcess:
             _thread.start_new_thread(self._watch, ())
             self._resources = resources.pop_all()
 
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self.is_alive() else None
+
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
@@ -110,9 +112,11 @@ class GuardedProcess:
             return False
 
     def demand_last_words(self) -> None:
-        if self.is_alive() and not self.is_stopped():
+        if self.is_alive():
             self._was_asked = True
             win32event.SetEvent(self._demand)
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(self._process.pid).resume()
             _wait(self._process, launch.LONGEST_LAST_WORDS)
 
     def last_words(self) -> bytes:
@@ -142,8 +146,8 @@ class GuardedProcess:
         os.mkdir(folder, 0o700)
         return dict.fromkeys(("TMPDIR", "TEMP", "TMP"), folder)
 
-    def _hand_over(self, shared: int | SharedMemory) -> _Socket | SharedMemory:
-        if isinstance(shared, SharedMemory):
+    def _hand_over(self, shared: int | mappings.SharedMemory) -> _Socket | mappings.SharedMemory:
+        if isinstance(shared, mappings.SharedMemory):
             return shared
         end = pipes.socket_of(shared)
         self._its_ends.append(end.dup())
@@ -254,7 +258,7 @@ def _wait(process: "subprocess.Popen[bytes]", seconds: float | None) -> bool:
 
 
 def _describe_ending(code: int | None) -> str:
-    if code in (None, KILLED):
+    if code in (None, job.KILLED):
         return "was killed"
     if code in _CRASHES:
         return f"was killed by {_CRASHES[code]} (0x{code:08X})"
