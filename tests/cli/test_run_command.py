@@ -56,6 +56,7 @@ def stepwell_command(*arguments, **variables):
         [sys.executable, "-P", "-m", "stepwell", *arguments],
         env={**os.environ, "PYTHONPATH": paths, **variables},
         capture_output=True,
+        encoding=variables.get("PYTHONIOENCODING"),
         text=True,
     )
 
@@ -78,6 +79,43 @@ def test_the_report_is_plain_where_the_output_is():
     assert (result.returncode, result.stderr) == (0, "")
     assert f"Return  mean {expected.mean:.4g}  (95% interval" in result.stdout
     assert sum(int(line.split()[-1]) for line in result.stdout.splitlines() if "#" in line) == 100
+
+
+POLYGLOT = """
+class Teller:
+    def __init__(self, word):
+        self.word = word
+
+    def reset(self):
+        print(self.word)
+        return self.word
+
+    def step(self, action):
+        return self.word, 1, True, {}
+
+def answer(batch):
+    return ["ja"] * len(batch)
+"""
+
+
+@pytest.mark.parametrize(
+    ("code_page", "shown"), [("cp1252", r"é\u65e5 $PATH ~ *"), ("cp932", r"\xe9日 $PATH ~ *")]
+)
+def test_other_scripts_in_paths_and_text_under_a_legacy_code_page(
+    code_page, shown, tmp_path, monkeypatch
+):
+    (here := tmp_path / "Zoë's 実験 и [1]").mkdir()
+    (here / "сказка.py").write_text(POLYGLOT)
+    monkeypatch.chdir(here)
+    kwargs = json.dumps({"word": "é日 $PATH ~ *"}, ensure_ascii=False)
+    options = "--kwargs", kwargs, "--policy", "сказка:answer", "--out", "κ λ", "--episodes", "1"
+    ran = stepwell_command("run", "сказка:Teller", *options, PYTHONIOENCODING=code_page)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    assert ran.stdout.startswith(shown)
+    assert stepwell.EpisodeStore("κ λ")[0].obs[0] == "é日 $PATH ~ *"
+    told = stepwell_command("show", "κ λ", "--episode", "0", PYTHONIOENCODING=code_page)
+    assert (told.returncode, told.stderr) == (0, "")
+    assert f"env     {shown}\n" in told.stdout
 
 
 def test_several_agents_have_a_mean_return_too(capsys):
@@ -108,12 +146,18 @@ def test_the_seed_that_is_printed_repeats_the_run(capsys):
         ("run CartPole-v1 --num-envs 9999999999", "limit"),
         ("run CartPole-v1 --backend fork", "process, thread"),
         ("run CartPole-v1 --kwargs {a:1}", "not JSON"),
+        ("run CartPole-v1 --kwargs '{a:1}'", "shell has removed the double quotes"),
         ("run CartPole-v1 --kwargs [1]", "JSON object"),
         ('run CartPole-v1 --kwargs {"gravity":1} --workers 1', "keyword argument 'gravity'"),
         ("run CartPole-v1 --policy act", "module:function"),
         ("run CartPole-v1 --policy my_things:acts", "Did you mean 'act'"),
         ("run my_things.py", "my_things:make_env"),
         ("run my_things.py:make", "Write my_things:make"),
+        (r"run envs\mine.py:make", "Write envs.mine:make."),
+        (r"run C:\Users\Zoë\mine.py:make", "Write mine:make, and run this in the folder"),
+        (r"run C:\Users\Zoë\mine.py", "mine:make_env, and run this in the folder"),
+        (r"run CartPole-v1 --policy C:\act.py", "module:function"),
+        ("run ../mine.py:make", "Write mine:make, and run this in the folder"),
         ("run :make", "must start with a module"),
         ("run my_thing:make", "Did you mean 'my_things'"),
         ("run json.decodr:f", "Did you mean 'json.decoder'"),

@@ -15,7 +15,9 @@ from gymnasium import spaces
 import stepwell
 from tests.store import test_format_2
 from tests.support.envs import Counter
+from tests.support.marks import needs_symlinks, only_windows, windows_lacks
 from tests.support.stores import Scripted, assert_same, command, file_of, play, store_as_agents
+from tests.support.system import WINDOWS
 
 
 def test_run_stores_and_resumes(tmp_path, capsys):
@@ -149,18 +151,30 @@ def test_show_on_a_store_with_no_episode_yet(tmp_path, capsys):
     assert json.loads(command(capsys, "show", tmp_path, "--json")[1])["episodes"] == 0
 
 
+TOO_LONG = "cannot use the path" if WINDOWS else "File name too long"
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         ("run CartPole-v1 --resume", "--resume needs --out"),
         (f"run CartPole-v1 --episodes {10**20}", "'--episodes': 100000000000000000000 is more"),
         (f"run CartPole-v1 --num-envs {10**20}", "'--num-envs': 100000000000000000000 is more"),
-        ("run CartPole-v1 --out ~nobody-here/x", "no such home folder"),
-        (f"run CartPole-v1 --out {'x' * 300}", "File name too long"),
-        (f"run CartPole-v1 --out new/{'x' * 300}/y", "File name too long"),
+        pytest.param(
+            "run CartPole-v1 --out ~nobody-here/x",
+            "no such home folder",
+            marks=windows_lacks("a list of home folders"),
+        ),
+        pytest.param(
+            "run CartPole-v1 --out what?",
+            "cannot use the path",
+            marks=only_windows("forbids such names"),
+        ),
+        (f"run CartPole-v1 --out {'x' * 300}", TOO_LONG),
+        (f"run CartPole-v1 --out new/{'x' * 300}/y", TOO_LONG),
         (f"run {'x' * 300}", "there is no env"),
         (f"run {'x' * 300}:make", "there is no module"),
-        (f"show {'x' * 300}", "File name too long"),
+        (f"show {'x' * 300}", TOO_LONG),
         ("show a\0b", "embedded null"),
         (f"show store --episode {10**20}", "there is no episode"),
         ("show store --agent a", "Add --episode"),
@@ -190,14 +204,23 @@ def test_to_parquet_names_its_extra_and_leaves_nothing(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
 
 
-def test_an_export_takes_the_place_of_a_file_and_of_nothing_else(tmp_path):
+@needs_symlinks
+def test_an_export_goes_through_a_link(tmp_path):
     store = play(tmp_path / "store", partial(Counter, 1), 2)
     (tmp_path / "link").symlink_to("file")
     store.to_jsonl(tmp_path / "link")
     lines = (tmp_path / "file").read_text().splitlines()
     assert [json.loads(line)["rewards"] for line in lines] == [[1], [1]]
-    os.mkfifo(tmp_path / "pipe")
-    for name in ("store", "pipe"):
+
+
+def test_an_export_takes_the_place_of_a_file_and_of_nothing_else(tmp_path):
+    store = play(tmp_path / "store", partial(Counter, 1), 2)
+    (tmp_path / "file").touch()
+    store.to_jsonl(tmp_path / "file")
+    assert [*map((tmp_path / "file").read_bytes().count, b"\r\n")] == [0, 2]
+    if not WINDOWS:
+        os.mkfifo(tmp_path / "pipe")
+    for name in ["store"] if WINDOWS else ["store", "pipe"]:
         with pytest.raises(stepwell.UsageError, match="not a regular file"):
             store.to_jsonl(tmp_path / name)
     with pytest.raises(stepwell.StoreError, match="cannot write"):

@@ -1,9 +1,12 @@
 """Kills, full disks, second writers, and what may and may not be resumed."""
 
 import errno
+import itertools
 import json
 import os
+import shutil
 import signal
+import sys
 from functools import partial
 
 import gymnasium
@@ -14,40 +17,27 @@ from gymnasium import spaces
 import stepwell
 from stepwell import EpisodeStore, StoreError, UsageError, kernels
 from tests.support.envs import Counter, Walk
-from tests.support.marks import needs_fork, needs_rlimit
+from tests.support.marks import needs_fork, needs_rlimit, needs_symlinks
 from tests.support.processes import run_script, started_script, wait_until
 from tests.support.stores import Scripted, assert_same, contents, file_of, play
-from tests.support.system import stop
-
-KILLED_AT_EVERY_CALL = """
-    import itertools, os, signal, sys
-    from tests.support.stores import play
-
-    CHANGE_FILES = {"mkdir", "open", "flock", "unlink", "seek", "flush", "fsync", "replace"}
-
-    def die_after(calls):
-        def watch(frame, event, function):
-            if event == "c_return" and function.__name__ in CHANGE_FILES and not next(countdown):
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        countdown = itertools.count(calls, -1)
-        sys.setprofile(watch)
-
-    play("unbroken", episodes=2, seed=5)
-    for calls in itertools.count():
-        if not os.fork():
-            die_after(calls)
-            play(f"killed/{calls}", episodes=2, seed=5)
-            os._exit(0)
-        if os.waitstatus_to_exitcode(os.wait()[1]) != -signal.SIGKILL:
-            break
-"""
+from tests.support.system import WINDOWS, stop
 
 
 def test_a_kill_after_any_call_that_changes_a_file(tmp_path):
-    result = run_script(tmp_path, KILLED_AT_EVERY_CALL, env={"OPENBLAS_NUM_THREADS": "1"})
-    assert (result.returncode, result.stderr) == (0, "")
+    """A kill leaves what another program sees at that instant, so each instant is copied."""
+    changes = {"mkdir", "open", "flock", "locking", "unlink", "seek", "flush", "fsync", "replace"}
+    calls = itertools.count()
+
+    def copy(frame, event, function):
+        if event == "c_return" and function.__name__ in changes and unbroken.exists():
+            shutil.copytree(unbroken, tmp_path / "killed" / str(next(calls)))
+
     unbroken, seen = tmp_path / "unbroken", set()
+    sys.setprofile(copy)
+    try:
+        play(unbroken, episodes=2, seed=5)
+    finally:
+        sys.setprofile(None)
     for folder in (tmp_path / "killed").iterdir():
         if (folder / "store.json").exists():
             store = EpisodeStore(folder)
@@ -248,8 +238,14 @@ def test_other_files_are_never_written_over(tmp_path):
         play(tmp_path)
     with pytest.raises(UsageError, match="is a file"):
         play(mine)
-    with pytest.raises(StoreError, match="Not a directory"):
+    with pytest.raises(StoreError, match="cannot write" if WINDOWS else "Not a directory"):
         play(mine / "below")
+    assert mine.read_text() == '{"shop": 1}'
+
+
+@needs_symlinks
+def test_a_link_among_the_episodes_is_not_written_through(tmp_path):
+    (mine := tmp_path / "mine").write_text('{"shop": 1}')
     (tmp_path / "store" / "episodes").mkdir(parents=True)
     (tmp_path / "store" / "episodes" / ".unfinished").symlink_to(mine)
     play(tmp_path / "store")

@@ -1,5 +1,6 @@
 """The `stepwell` command. Each subcommand is a function in a file of its own."""
 
+import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -38,6 +39,10 @@ def _stepwell(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return the exit code: 2 for a wrong command line, 1 for a failure, 130 after Ctrl-C."""
+    if hasattr(sys.stdout, "reconfigure"):  # Its encoding may be a code page that lacks a letter.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if arguments is None:  # Given none, Typer on Windows would expand $NAME and * inside JSON.
+        arguments = sys.argv[1:]
     try:
         code = _app(
             arguments, "stepwell", standalone_mode=False, help_option_names=["-h", "--help"]

@@ -3,10 +3,12 @@
 import importlib
 import os
 import pkgutil
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import PureWindowsPath
 from types import ModuleType
 from typing import Any
 
@@ -21,13 +23,13 @@ from stepwell._sources import is_prefixed
 def load_env(name: str) -> Any:
     """The factory or the `kernels.Env` that `module:factory` names; an id stays as it is."""
     _make_working_directory_importable()
+    if name.endswith(".py"):
+        raise UsageError(
+            f"{name!r} is a file. Name the env's class or factory in it: "
+            f"{_in_place_of(name, 'make_env')}."
+        )
     module_name, colon, rest = name.rpartition(":")
     if not colon or is_prefixed(name):
-        if name.endswith(".py"):
-            raise UsageError(
-                f"{name!r} is a file. Name the env's class or factory in it: "
-                f"{_as_module(name)}:make_env."
-            )
         return name
     module = _import(module_name, name)
     is_path = all(part.isidentifier() for part in rest.split("."))
@@ -42,7 +44,7 @@ def load_policy(name: str | None) -> Policy | None:
         return None
     _make_working_directory_importable()
     module_name, _, rest = name.rpartition(":")
-    if not module_name or not rest:
+    if not module_name or not rest or name.endswith(".py"):
         raise UsageError(
             f"--policy must be module:function, such as my_agent:act, not {name!r}. "
             "Leave it out for random actions."
@@ -80,8 +82,8 @@ def _make_working_directory_importable() -> None:
 
 
 def _import(module_name: str, name: str) -> ModuleType:
-    if not all(module_name.split(".")) or "/" in module_name or module_name.endswith(".py"):
-        guess = name.replace(module_name, _as_module(module_name), 1)
+    if not all(module_name.split(".")) or re.search(r"[/\\]|\.py$", module_name):
+        guess = _in_place_of(module_name, name.rpartition(":")[2])
         raise UsageError(f"{name!r} must start with a module, not with a path. Write {guess}.")
     try:
         return importlib.import_module(module_name)
@@ -95,15 +97,16 @@ def _import(module_name: str, name: str) -> ModuleType:
         advice = guess or "Install it, or run this in the folder that has it."
         raise UsageError(f"there is no module {module_name!r} for {name!r}. {advice}") from None
     except (Exception, SystemExit) as error:
-        advice = f"For the traceback, run: python -c 'import {module_name}'"
+        advice = f'For the traceback, run: python -c "import {module_name}"'
         raise _broken(module_name, error, advice) from None
 
 
-def _as_module(path: str) -> str:
-    """The module that a path most likely stands for."""
-    if os.path.isabs(path):
-        path = os.path.basename(path)
-    return path.removesuffix(".py").replace("/", ".").strip(".") or "my_module"
+def _in_place_of(path: str, attribute: str) -> str:
+    """What to write for an attribute of the module that a path most likely stands for."""
+    file = PureWindowsPath(path.removesuffix(".py"))  # It takes both kinds of slash.
+    if file.anchor or ".." in file.parts:
+        return f"{file.name}:{attribute}, and run this in the folder that has it"
+    return f"{'.'.join(file.parts).strip('.') or 'my_module'}:{attribute}"
 
 
 def _broken(module_name: str, error: BaseException, advice: str) -> UsageError:

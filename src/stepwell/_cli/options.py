@@ -50,7 +50,10 @@ def parse_kwargs(text: str | None) -> dict[str, Any]:
     try:
         kwargs = {} if text is None else json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"--kwargs is not JSON ({error}). Write an object, {example}.") from None
+        advice = f"Write an object, {example}."
+        if text and ":" in text and '"' not in text:
+            advice += ' If your shell has removed the double quotes, write each as \\".'
+        raise UsageError(f"--kwargs is not JSON ({error}): {text:.80}. {advice}") from None
     if not isinstance(kwargs, dict):
         raise UsageError(f"--kwargs must be a JSON object, {example}, not {text!r:.80}.")
     return kwargs

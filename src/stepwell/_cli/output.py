@@ -15,6 +15,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from stepwell._system import filesystem
+
 LABEL_WIDTH = 8
 _PIPED_WIDTH = 100
 # What would steer a terminal, turn the text around, or fail to encode.
@@ -37,8 +39,6 @@ def print_error(text: str) -> None:
 
 def console() -> Console:
     """Text is printed as it is: ids and messages may hold markup, or a terminal's escapes."""
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
     width = None if sys.stdout.isatty() else _PIPED_WIDTH
     return _TextConsole(markup=False, emoji=False, highlight=False, width=width)
 
@@ -57,15 +57,9 @@ def stdout_kept_clean(wanted: bool) -> Iterator[None]:
             yield
     finally:
         sys.stdout.flush()
-        _flush_c_streams()
+        filesystem.flush_c_streams()
         os.dup2(original, 1)
         os.close(original)
-
-
-def _flush_c_streams() -> None:
-    import ctypes
-
-    ctypes.CDLL(None).fflush(None)
 
 
 def print_table(out: Console, table: Table) -> None:

@@ -30,7 +30,7 @@ from stepwell._episodes.progress import counted
 from stepwell._errors import StoreError, UsageError
 from stepwell._store.archive import read_episode, read_summaries
 from stepwell._store.episode import Episode
-from stepwell._store.folder import check_path
+from stepwell._store.folder import check_path, open_when_free
 from stepwell._store.manifest import Manifest
 from stepwell._store.reader import EpisodeStore, files_of
 from stepwell._store.survey import Survey
@@ -143,7 +143,8 @@ def _save(path: Path, content: bytes, label: str, about: str = "") -> Sequence[s
     target = check_path(path, f"the {label.lower()} needs the path of a file")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(content)
+        with open_when_free(target, "wb") as file:
+            file.write(content)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}.") from None
     return label, str(path), about and f"  ({about})"

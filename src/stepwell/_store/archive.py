@@ -15,7 +15,14 @@ from numpy.lib.format import read_array, write_array
 
 from stepwell._store import values
 from stepwell._store.episode import Decision, Episode, EpisodeWithoutMoves
-from stepwell._store.folder import FORMAT, NEWEST_FORMAT, check_format, episode_path, reading
+from stepwell._store.folder import (
+    FORMAT,
+    NEWEST_FORMAT,
+    check_format,
+    episode_path,
+    open_when_free,
+    reading,
+)
 from stepwell._store.frames import apply_changes, find_changes
 from stepwell._store.values import Encoder, Json
 from stepwell._values.spaces import Array
@@ -28,6 +35,7 @@ _LARGEST_INLINE = 4096  # Bytes. A member for each small array of each step woul
 _LONGEST_DTYPE = 9000
 _LONGEST_NPY_HEADER = 1 << 20  # Earlier versions gave such arrays a member all the same.
 _SAMPLE = 1 << 15  # Bytes that are deflated to learn whether the rest is worth it.
+_UNIX = 3
 _ADVICE = "The other episodes are not affected. Delete it and resume to play this one again."
 
 
@@ -121,8 +129,9 @@ class _MemberEncoder(Encoder):
 
 def _add(archive: zipfile.ZipFile, name: str, content: bytes) -> None:
     method = zipfile.ZIP_DEFLATED if _deflates_well(content) else zipfile.ZIP_STORED
-    # A ZipInfo of our own is dated 1980 rather than now.
-    archive.writestr(zipfile.ZipInfo(name), content, method, compresslevel=1)
+    member = zipfile.ZipInfo(name)  # One of our own is dated 1980 rather than now.
+    member.create_system = _UNIX  # The bytes are the same on every system.
+    archive.writestr(member, content, method, compresslevel=1)
 
 
 def _deflates_well(content: bytes) -> bool:
@@ -161,7 +170,11 @@ def _opened(
     folder: Path, index: int, count: int
 ) -> Iterator[tuple[zipfile.ZipFile, list[dict[str, Any]]]]:
     path = episode_path(folder, index, count)
-    with reading(path, _ADVICE), zipfile.ZipFile(path) as archive:
+    with (
+        reading(path, _ADVICE),
+        open_when_free(path, "rb") as file,
+        zipfile.ZipFile(file) as archive,
+    ):
         # Undecoded first, because a newer format may have tags that this one lacks.
         check_format(path, json.loads(archive.read(_HEADER))["format"])
         header = _read_json(archive, _HEADER)

@@ -6,11 +6,12 @@ import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Literal, Self
 
 import numpy as np
 
 from stepwell._errors import StoreError, UsageError
+from stepwell._system import filesystem
 from stepwell._values.spaces import Array
 
 FORMAT = 2  # What is written.
@@ -85,18 +86,23 @@ def list_episodes(folder: Path) -> Array:
     return files[np.argsort(files[:, 0])]
 
 
+def open_when_free(path: Path, mode: Literal["rb", "wb", "ab"]) -> BinaryIO:
+    return filesystem.when_free(lambda: path.open(mode), path)
+
+
 @contextlib.contextmanager
 def writing(path: Path, *, sync: bool, locked: bool = True) -> Iterator[BinaryIO]:
     """A file that appears at `path` whole, or not at all. Say if the folder is not `locked`."""
     unfinished = path.with_name(_UNFINISHED if locked else f"{_UNFINISHED}-{secrets.token_hex(4)}")
     try:
-        unfinished.unlink(missing_ok=True)  # Not written over: it could be a link to anywhere.
+        # It is not written over: it could be a link to anywhere.
+        filesystem.when_free(lambda: unfinished.unlink(missing_ok=True), unfinished)
         with open(unfinished, "xb") as file:
             yield file
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(unfinished, path)
+        filesystem.when_free(lambda: os.replace(unfinished, path), unfinished, path)
     except BaseException:
         with contextlib.suppress(OSError):
             unfinished.unlink()

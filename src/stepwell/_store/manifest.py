@@ -11,7 +11,7 @@ from gymnasium import Space
 from stepwell._seeding import check_seed, seed_of_group
 from stepwell._store import values
 from stepwell._store.digests import UnorderedEncoder, digest
-from stepwell._store.folder import FORMAT, MANIFEST, check_format, reading, writing
+from stepwell._store.folder import FORMAT, MANIFEST, check_format, open_when_free, reading, writing
 from stepwell._store.spaces import build_space
 from stepwell._store.values import Json
 
@@ -37,8 +37,8 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        with reading(folder / MANIFEST, _ADVICE):
-            content = json.loads((folder / MANIFEST).read_bytes())
+        with reading(folder / MANIFEST, _ADVICE), open_when_free(folder / MANIFEST, "rb") as file:
+            content = json.load(file)
             check_format(folder / MANIFEST, content["format"])
             manifest = cls(**{field.name: _entry(content, field) for field in fields(cls)})
             # Fail here, where the file is named, rather than wherever a field is used.

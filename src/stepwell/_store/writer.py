@@ -1,12 +1,10 @@
 """The one writer of a store: takes its lock, starts or resumes it, and adds episodes."""
 
 import contextlib
-import fcntl
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -20,10 +18,12 @@ from stepwell._store.folder import (
     WriteError,
     episode_path,
     list_episodes,
+    open_when_free,
     writing,
 )
 from stepwell._store.manifest import Manifest, describe_tasks
 from stepwell._store.values import Unstorable
+from stepwell._system import filesystem
 from stepwell._values.spaces import Array
 
 # The rename alone survives a kill. A sync survives a power cut too, but can take far longer than
@@ -135,39 +135,20 @@ def open_writer(
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The kernel lets go of this lock however the process ends, so none is ever stale."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file, but a store is a folder. Use another path.")
     with contextlib.ExitStack() as stack:
         with _explained(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(open(folder / LOCK, "ab", buffering=0))
-            _locks.add(lock)
-            stack.callback(_unlock, lock)
+            lock = stack.enter_context(open_when_free(folder / LOCK, "ab"))
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.enter_context(filesystem.locked(lock))
             except BlockingIOError:
                 raise UsageError(
                     f"another writer is collecting into {folder}, and a store takes one at a "
                     "time. Wait for it to end, or use another folder."
                 ) from None
         yield
-
-
-def _unlock(lock: BinaryIO) -> None:
-    _locks.discard(lock)
-    if not lock.closed:  # Closing is not enough: a child that was just forked may still share it.
-        fcntl.flock(lock, fcntl.LOCK_UN)
-
-
-def _drop_inherited_locks() -> None:
-    """A child that the policy forks would hold the lock for as long as it outlives the writer."""
-    while _locks:
-        _locks.pop().close()
-
-
-_locks: set[BinaryIO] = set()
-os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 def _check_same(folder: Path, stored: Manifest, given: Manifest) -> None:

@@ -7,11 +7,12 @@ The docstrings in `posix` say what it means. The other modules of this package s
 import sys
 
 if sys.platform == "win32":
-    from stepwell._system.windows import interrupts, machine, mappings, pipes, processes
+    from stepwell._system.windows import filesystem, interrupts, machine, mappings, pipes, processes
 else:
-    from stepwell._system.posix import interrupts, machine, mappings, pipes, processes
+    from stepwell._system.posix import filesystem, interrupts, machine, mappings, pipes, processes
 
 __all__ = [
+    "filesystem",  # Locks, and files that others have open.
     "interrupts",  # Signals and their handlers.
     "machine",  # Cores and memory.
     "mappings",  # Shared memory, and mapped files.
