@@ -62,6 +62,17 @@ def test_in_a_plain_script_each_is_shown_once(tmp_path):
     assert result.stderr.count("warned") == 1
 
 
+def test_a_worker_prints_in_the_encoding_that_the_program_has_chosen(tmp_path):
+    source = """
+        import sys, stepwell
+
+        sys.stdout.reconfigure(encoding="utf-8")
+        stepwell.parallel_map(print, ["é日"])
+    """
+    result = run_script(tmp_path, source, env={"PYTHONIOENCODING": "cp1252"}, encoding="utf-8")
+    assert (result.stdout, result.stderr) == ("é日\n", "")
+
+
 def test_an_env_that_prints_for_ever_still_times_out(killable_backend, capsys):
     def babble(env):
         while not threading.Event().wait(0.001):

@@ -151,9 +151,6 @@ def test_show_on_a_store_with_no_episode_yet(tmp_path, capsys):
     assert json.loads(command(capsys, "show", tmp_path, "--json")[1])["episodes"] == 0
 
 
-TOO_LONG = "cannot use the path" if WINDOWS else "File name too long"
-
-
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -170,11 +167,11 @@ TOO_LONG = "cannot use the path" if WINDOWS else "File name too long"
             "cannot use the path",
             marks=only_windows("forbids such names"),
         ),
-        (f"run CartPole-v1 --out {'x' * 300}", TOO_LONG),
-        (f"run CartPole-v1 --out new/{'x' * 300}/y", TOO_LONG),
+        (f"run CartPole-v1 --out {'x' * 300}", "File name too long"),
+        (f"run CartPole-v1 --out new/{'x' * 300}/y", "File name too long"),
         (f"run {'x' * 300}", "there is no env"),
         (f"run {'x' * 300}:make", "there is no module"),
-        (f"show {'x' * 300}", TOO_LONG),
+        (f"show {'x' * 300}", "File name too long"),
         ("show a\0b", "embedded null"),
         (f"show store --episode {10**20}", "there is no episode"),
         ("show store --agent a", "Add --episode"),

@@ -7,6 +7,7 @@ import os
 import pickle
 import re
 import shutil
+import sys
 import zipfile
 
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 from stepwell import EpisodeStore, StoreError, UsageError
 from tests.support.envs import Counter
 from tests.support.stores import assert_same, contents, exactly, file_of, play, rewrite_member
+from tests.support.system import WINDOWS
 
 
 def test_it_is_a_lazy_sequence(tmp_path):
@@ -52,7 +54,7 @@ def test_memory_does_not_grow_while_collecting(tmp_path):
 
 def test_an_odd_path_a_move_and_a_change_of_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    store = play("mes épisodes/[run] 1*", seed=0)
+    store = play("mes épisodes/[run] 1" + "*" * (not WINDOWS), seed=0)
     monkeypatch.chdir("mes épisodes")
     assert len(list(store)) == 4
     moved = shutil.move(store.path, tmp_path / "données")
@@ -64,7 +66,8 @@ def test_an_odd_path_a_move_and_a_change_of_directory(tmp_path, monkeypatch):
 def test_stray_files_are_ignored_and_kept(tmp_path):
     play(tmp_path, seed=0)
     names = ["._00000001.npz", "00000001 copy.npz", "00000001-1.npz", "000000001.npz", "5.npz"]
-    names += ["00000005.npz.bak", "0000000\N{ARABIC-INDIC DIGIT FIVE}.npz", os.fsdecode(b"\xff")]
+    names += ["00000005.npz.bak", "0000000\N{ARABIC-INDIC DIGIT FIVE}.npz"]
+    names += ["\udcff"] * (sys.platform == "linux")  # Only there may a name be any bytes.
     strays = [tmp_path / "notes.txt", *(tmp_path / "episodes" / name for name in names)]
     for stray in strays:
         stray.write_text("stray")

@@ -21,6 +21,7 @@ MANIFEST = "store.json"
 EPISODES = "episodes"
 LOCK = ".lock"
 _UNFINISHED = ".unfinished"  # One name will do for one writer, and the next one clears it away.
+_LONGEST_NAME = 255
 
 # Exactly the names that `episode_path` gives, so that no two files can claim one number.
 _EPISODE_NAME = re.compile(r"(\d{8}|[1-9]\d{8,17})(?:-(0|[2-9]|[1-9]\d{1,5}))?\.npz", re.ASCII)
@@ -53,6 +54,8 @@ def check_path(given: Any, rule: str) -> Path:
         # The system stops at the first part that is missing, so each is tried where it would be.
         existing = next(each for each in (path, *path.parents) if each.exists())
         for part in path.relative_to(existing).parts:
+            if len(part) > _LONGEST_NAME:  # Windows would only say that it is not there.
+                raise ValueError("File name too long")
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 (existing / part).lstat()
     except RuntimeError:

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
+from io import TextIOWrapper
 from typing import Any, NamedTuple, TextIO
 
 # Takes what the caller is to run, and returns whether that could be sent.
@@ -18,19 +19,26 @@ class OutputSettings(NamedTuple):
     """How the caller's program has set up its output."""
 
     redirected: list[str]  # The streams that no longer write to the descriptors a worker inherits.
+    encodings: dict[str, tuple[str, str | None]]  # Of the others, with their error handlers.
     log_levels: dict[str, int]
     has_log_handlers: bool
 
     @classmethod
     def here(cls) -> "OutputSettings":
-        streams = [
-            n for n in ("stdout", "stderr") if getattr(sys, n) is not getattr(sys, f"__{n}__")
-        ]
+        redirected, encodings = [], {}
+        for name in ("stdout", "stderr"):
+            if (stream := getattr(sys, name)) is not getattr(sys, f"__{name}__"):
+                redirected.append(name)
+            elif isinstance(stream, TextIOWrapper):
+                encodings[name] = stream.encoding, stream.errors
         loggers = {"": logging.root, **logging.root.manager.loggerDict}
         levels = {name: level for name, it in loggers.items() if (level := getattr(it, "level", 0))}
-        return cls(streams, levels, bool(logging.root.handlers))
+        return cls(redirected, encodings, levels, bool(logging.root.handlers))
 
     def apply_in_worker(self, forward: Forward) -> None:
+        for name, (encoding, errors) in self.encodings.items():
+            if isinstance(stream := getattr(sys, name), TextIOWrapper):
+                stream.reconfigure(encoding=encoding, errors=errors)
         for name in self.redirected:
             setattr(sys, name, _Stream(name, getattr(sys, name), forward))
         warnings.showwarning = partial(_forward_warning, forward, warnings.showwarning)
