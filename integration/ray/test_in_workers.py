@@ -25,6 +25,15 @@ def test_rollouts_lose_no_step_and_leave_the_envs_ready(tmp_path):
     assert_same_rollouts(kept, play({}, False, backend="inline"))
 
 
+def test_an_iterators_tasks_travel_with_the_steps():
+    def play(**options):
+        tasks = ({"length": 1 + number % 3} for number in itertools.count())
+        with Pool(Errand, 3, **options) as pool:
+            return [next(rollouts(pool, steady, steps=16, seed=0, tasks=tasks))]
+
+    assert_same_rollouts(play(backend="ray", workers=2), play(backend="inline", journal=True))
+
+
 def test_episodes_failures_and_time_limits_are_as_in_the_caller():
     tasks = [{}, {"length": 9, "fault": "throw", "at": 3}, {"length": 80}]
     with Pool(Errand, 4, workers=2, backend="ray", step_timeout=2) as pool:

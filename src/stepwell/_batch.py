@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwell._errors import UsageError
+from stepwell._values.columns import take
 from stepwell._values.copies import with_own_objects
 from stepwell._values.hints import NoneIfUnasked
 from stepwell._values.infos import Info, Infos
@@ -191,21 +192,14 @@ def drop_finals(batch: Batch) -> None:
 
 def rows_at(batch: Batch, positions: Array) -> Batch:
     """Select rows by positions that need no check. The result has no `episode_ids`."""
-    part = Batch(
-        batch.ids[positions],
-        batch._layout,
-        [column.take(positions, 0) for column in batch._columns],
-        batch._infos.select(positions),
-        batch._finals and _select_finals(batch._finals, len(batch), positions),
-        batch.rewards[positions],
-        batch.terminated[positions],
-        batch.truncated[positions],
-        batch.done[positions],
-        batch.first[positions],
-        batch.interrupted[positions],
-        batch.episode_returns[positions],
-        batch.episode_lengths[positions],
-    )
+    fields = [
+        batch.ids, batch.rewards, batch.terminated, batch.truncated, batch.done, batch.first,
+        batch.interrupted, batch.episode_returns, batch.episode_lengths,
+    ]  # fmt: skip
+    ids, *results = take(fields, positions)
+    finals = batch._finals and _select_finals(batch._finals, len(batch), positions)
+    columns, infos = take(batch._columns, positions), batch._infos.select(positions)
+    part = Batch(ids, batch._layout, columns, infos, finals, *results)
     part._states = batch._states and batch._states.select(positions)
     return part
 
@@ -234,17 +228,6 @@ def after_resets(batch: Batch, resets: Batch) -> Batch:
         Finals(ended, last, batch._infos.select(ended)), batch.rewards, batch.terminated,
         batch.truncated, batch.done, batch.done.copy(), batch.interrupted, batch.episode_returns,
         batch.episode_lengths,
-    )  # fmt: skip
-
-
-def with_other_resets(batch: Batch, resets: Batch) -> Batch:
-    """Put other resets in place of some autoresets, in a batch of all envs that is given away."""
-    for column, rows in zip(batch._columns, resets._columns, strict=True):
-        column[resets.ids] = rows
-    return Batch(
-        batch.ids, batch._layout, batch._columns, batch._infos.replace(resets.ids, resets._infos),
-        batch._finals, batch.rewards, batch.terminated, batch.truncated, batch.done, batch.first,
-        batch.interrupted, batch.episode_returns, batch.episode_lengths,
     )  # fmt: skip
 
 

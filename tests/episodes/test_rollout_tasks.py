@@ -1,5 +1,6 @@
 """`rollouts(tasks=...)`: every episode is reset with its task, by whichever route."""
 
+import enum
 import itertools
 
 import numpy as np
@@ -69,8 +70,14 @@ def test_an_iterator_is_read_one_task_ahead_per_env():
 
 
 def test_an_iterator_gives_the_same_rollouts_whether_or_not_its_tasks_are_sent_ahead(backend):
+    class Level(enum.IntEnum):  # It can be pickled only by value.
+        EASY = 1
+
+    odd = [{"length": Level.EASY}, {"length": np.int64(1)}, {"length": 1, "text": "long" * 200}]
+    listed = [*TASKS, {"length": 1}] * 12 + odd
+
     def play(pool):
-        tasks = itertools.cycle([*TASKS, {"length": 1}])
+        tasks = itertools.cycle(listed)
         return first(2, pool, steady, steps=20, seed=0, tasks=tasks)
 
     with Pool(Errand, 12, backend="inline", journal=True) as by_hand:
@@ -78,7 +85,7 @@ def test_an_iterator_gives_the_same_rollouts_whether_or_not_its_tasks_are_sent_a
     with Pool(Errand, 12, workers=1 + (backend == "thread"), backend=backend) as pool:
         kept = play(pool)
         assert_same_rollouts(expected, kept)
-        assert_lengths_are_the_tasks(kept[1], [*TASKS, {"length": 1}] * 99)
+        assert_lengths_are_the_tasks(kept[1], listed * 9)
         pool.reset(options={"length": 1})
         assert list(pool.step([0] * 12).infos) == [{"name": None, "task": None}] * 12
 

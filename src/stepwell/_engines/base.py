@@ -14,7 +14,6 @@ from stepwell._transport.messages import (
     Work,
 )
 from stepwell._transport.row_writer import RowWriter
-from stepwell._values.pickling import Sealed
 
 
 class Server(Protocol):
@@ -121,11 +120,10 @@ class Engine(ABC):
         """
         return False
 
-    def give_next_tasks(self, rows: Sequence[int], tasks: Sealed[list[Mapping[str, Any]]]) -> bool:
-        """Give each row a task for its next autoreset, and return whether this engine can do that.
+    def follow_next_tasks(self, rows: Sequence[int]) -> bool:
+        """Have autoresets take their options from the board, until `give_tasks` ends that.
 
-        Until `give_tasks` ends it, an autoreset that has no task leaves its env alone and shows
-        the reset before it again. The caller must then reset that env.
+        Return whether this engine can do that.
         """
         return False
 

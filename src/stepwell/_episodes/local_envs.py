@@ -10,6 +10,7 @@ from gymnasium import Space
 
 from stepwell._batch import Batch
 from stepwell._envs.internals import Outline
+from stepwell._native import is_built
 from stepwell._pool.faults import Fault
 from stepwell._pool.hot_path import UnreadableRow, read_columns, seal_objects
 from stepwell._pool.loan import Share
@@ -18,12 +19,17 @@ from stepwell._pool.rows import Rows, Scope
 from stepwell._sources.base import PythonSource
 from stepwell._transport.board import copy_rows
 from stepwell._transport.messages import Op, Work
-from stepwell._transport.results import results_of
+from stepwell._transport.results import Results, results_of
 from stepwell._transport.status import WHOLE_BLOCK, Doing
 from stepwell._values.actions import ActionChecker
+from stepwell._values.infos import Blobs, Infos
 from stepwell._values.pickling import Sealed
 from stepwell._values.spaces import Array, count_nonzero
 from stepwell._worker.runner import LocalRunner
+
+_IS_NATIVE = is_built("stepwell._episodes._local_envs")
+if _IS_NATIVE:
+    from stepwell._episodes import _local_envs
 
 _NOBODY: Array = np.zeros(0, np.int64)
 _PLAYING = Doing.PLAYING  # Looking a member up on its enum costs as much as a call.
@@ -72,10 +78,10 @@ class LocalOutline(Outline):
 
 
 class LocalEnvs:
-    """Requests are carried out at once, and there is no autoreset. `ids` are ascending.
+    """Resets and steps a worker's envs at once, with no autoreset. All `ids` are ascending.
 
-    This is a hot path with no C, in which each array operation costs a twentieth of a MuJoCo step,
-    since the caches are cold.
+    Between two steps the caches are cold, so each array operation costs a twentieth of a MuJoCo
+    step. `_local_envs.c` therefore writes the usual actions and reads the usual rows.
     """
 
     def __init__(self, runner: LocalRunner, outline: LocalOutline, ticket: int) -> None:
@@ -91,6 +97,9 @@ class LocalEnvs:
         self._stepped = self._were_reset = _NOBODY  # The envs that have a row to be received.
         # The steps and ended episodes to report. `lengths` is still to be added to the first.
         self._counts = np.zeros((2, len(own)), np.int64)
+        self._episodes = self._counts[1]
+        self._puts_natively = _IS_NATIVE and board.action_layout.is_one_array
+        self._takes_natively = _IS_NATIVE and not board.observation_layout.has_pickled
         self.take_up(ticket)
 
     def take_up(self, ticket: int) -> None:
@@ -106,18 +115,26 @@ class LocalEnvs:
         self._counts[0] -= self.lengths
 
     def send(self, actions: Any, ids: Array) -> None:
-        rows, board = self.all.at(ids), self._board
-        is_all = rows is self.all
-        columns = self._checker.columns(actions, self._ids if is_all else self._ids[ids], None, ids)
-        objects = {}
+        rows = self.all.at(ids)
+        is_written = self._puts_natively and _local_envs.put_actions(
+            actions, self._board.actions[0], ids, self.all.numbers, self._checker.checks[0].bounds
+        )
+        objects = {} if is_written else self._put_actions(actions, ids, rows)
+        self._stepped = np.union1d(self._stepped, ids) if len(self._stepped) else ids
+        is_usual = rows is self.all and not objects
+        self._run(self._step_all if is_usual else self._work(rows, Op.STEP, {}, objects))
+
+    def _put_actions(self, actions: Any, ids: Array, rows: Rows) -> dict[int, Any]:
+        """Check the actions and write them on the board. Return their pickled leaves, by row."""
+        board, objects = self._board, {}
+        names = self._ids if rows is self.all else self._ids[ids]
+        columns = self._checker.columns(actions, names, None, ids)
         if board.action_layout.has_pickled:
             objects = seal_objects(rows, columns, remote=False)
             columns = [column for column in columns if column.dtype.kind != "O"]
         for place, column in enumerate(columns):
             board.actions[place][rows.index] = column
-        self._stepped = np.union1d(self._stepped, ids) if len(self._stepped) else ids
-        is_usual = is_all and not objects
-        self._run(self._step_all if is_usual else self._work(rows, Op.STEP, {}, objects))
+        return objects
 
     def async_reset(
         self,
@@ -166,14 +183,29 @@ class LocalEnvs:
             ids = np.sort(np.concatenate((ids, self._were_reset)))
             was_reset = np.zeros(len(ids), np.bool_)
             was_reset[ids.searchsorted(self._were_reset)] = True
-        rows = self.all.at(ids)
+        taken = self._takes_natively and _local_envs.take(
+            ids, was_reset, board.now.arrays, self.all.numbers, self._ids, self.returns,
+            self.lengths, self._episodes, board.rewards, board.terminated, board.truncated,
+            board.now.infos.sizes, board.now.infos.data,
+        )  # fmt: skip
+        if taken:
+            columns, blobs, results = taken
+            infos = Infos(len(ids), blobs and Blobs(*blobs, {}))
+        else:
+            try:
+                columns, infos, results = self._take(ids, was_reset)
+            except UnreadableRow as error:
+                self._fail(*error.args)
+                return self.recv()
+        self._stepped = self._were_reset = _NOBODY
+        return Batch(ids.copy(), board.observation_layout, columns, infos, None, *results)
+
+    def _take(self, ids: Array, was_reset: Array | None) -> tuple[list[Array], Infos, Results]:
+        """Copy these envs' rows from the board, and add them to the envs' totals."""
+        board, rows = self._board, self.all.at(ids)
         index, is_all = rows.index, rows is self.all
         now = board.now.read(index, self._ids if is_all else self._ids[ids])
-        try:
-            columns = read_columns(board.observation_layout, now, rows.numbers)
-        except UnreadableRow as error:
-            self._fail(*error.args)
-            return self.recv()
+        columns = read_columns(board.observation_layout, now, rows.numbers)
         results = results_of(
             copy_rows(board.rewards, index),
             copy_rows(board.terminated, index),
@@ -187,9 +219,8 @@ class LocalEnvs:
         else:
             self.returns[ids], self.lengths[ids] = results.returns, results.lengths
         if count_nonzero(results.done):
-            self._counts[1, ids] += results.done
-        self._stepped = self._were_reset = _NOBODY
-        return Batch(ids.copy(), board.observation_layout, columns, now.infos, None, *results)
+            self._episodes[ids] += results.done
+        return columns, now.infos, results
 
     def take_counts(self) -> list[Array]:
         """Return each env's steps and ended episodes since the last time."""

@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from stepwell._episodes.extras import as_ragged
+from stepwell._values.columns import put
 from stepwell._values.spaces import Array
 
 _MOST_LINES = 64
@@ -36,7 +37,7 @@ class Tape:
         for place, column in enumerate(columns):
             if self._pages[place].ndim > column.ndim + 1:
                 self._make_ragged(place)
-            self._pages[place][ids, lines] = column
+        put(self._pages, (ids, lines), columns)
         if has_long_ones:
             for env in ids[lines == self._lines - 1].tolist():
                 self._full[env].append([page[env].copy() for page in self._pages])

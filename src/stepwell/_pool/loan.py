@@ -134,15 +134,15 @@ class Loan:
             for s in self.shares
         ]
 
-    def give_next_tasks(self, tasks: Mapping[int, Mapping[str, Any]]) -> list[PendingCall]:
-        """Ask for `Engine.give_next_tasks` with a task by id, and do not wait."""
-        calls = []
-        for share in self.shares:
-            pairs = zip(share.own, share.rows.ids.tolist(), strict=True)
-            if own := {row: tasks[env] for row, env in pairs if env in tasks}:
-                sealed = seal(list(own.values()), "a task", remote=self.remote)
-                calls.append(self.post(share, partial(_give_next_tasks, list(own), sealed)))
-        return calls
+    def follow_next_tasks(self) -> list[PendingCall]:
+        """Ask for `Engine.follow_next_tasks`, and do not wait."""
+        return [self.post(share, partial(_follow_next_tasks, share.own)) for share in self.shares]
+
+    def put_next_tasks(self, pickles: Mapping[int, bytes]) -> None:
+        """Write pickled tasks on the board, by id. Each has `TASK_BYTES` at most."""
+        with self._supervisor.critical.lock:
+            self._supervisor.check_open()
+            self._dispatch.board.put_next_tasks(self._scope.all.numbers, pickles)
 
     def count(self, share: Share, steps: Array, episodes: Array) -> None:
         """Add to the envs' statistics."""
@@ -169,8 +169,8 @@ class Loan:
         return compose_error(by_row, scope.ids_of, scope.name, scope.advice)
 
 
-def _give_next_tasks(rows: list[int], tasks: Sealed[Any], runner: LocalRunner, ticket: int) -> bool:
-    return runner.engine.give_next_tasks(rows, tasks)
+def _follow_next_tasks(rows: Sequence[int], runner: LocalRunner, ticket: int) -> bool:
+    return runner.engine.follow_next_tasks(rows)
 
 
 def _give_tasks(

@@ -7,7 +7,7 @@ be had while a slow env holds the worker, and after the worker has died.
 
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,6 +21,7 @@ Allocate: TypeAlias = Callable[[tuple[int, ...], Any], Array]
 Put: TypeAlias = Callable[["BlobColumn", int, bytes], None]
 
 SLOT_BYTES = 1984  # Not a power of two, which would put every row in the same cache sets.
+TASK_BYTES = 448
 _SPILLED = -1
 _CACHE_LINE = 64
 
@@ -209,6 +210,8 @@ class Board:
         # Written by the caller. Pickled leaves travel with the request.
         leaves = self.action_layout.leaves
         self.actions = [allocate(leaf.shape, leaf.dtype) for leaf in leaves if not leaf.pickled]
+        # The options of an env's next autoreset, as a pickle, while `rollouts` reads an iterator.
+        self.next_tasks = allocate((TASK_BYTES,), np.uint8)
 
         # What to act on now, and what a step returned if its env was then reset.
         self.now = Frame(allocate, self.observation_layout, "now")
@@ -224,6 +227,18 @@ class Board:
         self.reset_seconds = allocate((), np.float64)
         self.answered_at = allocate((), np.float64)
         self.answered = allocate((), np.int64)  # Written last.
+
+    def put_next_tasks(self, rows: Array, pickles: Mapping[int, bytes]) -> None:
+        """Write each pickle in the row that `rows` has at its key."""
+        memory = self.next_tasks.data.cast("B")
+        for place, pickled in pickles.items():
+            start = rows.item(place) * TASK_BYTES
+            memory[start : start + len(pickled)] = pickled
+
+    def step_inputs(self, index: Index) -> list[Array]:
+        """Return the columns that a worker reads to step these rows."""
+        has_tasks = count_nonzero(self.next_tasks[index, 0])
+        return [*self.actions, self.next_tasks] if has_tasks else self.actions
 
     def write_row(self, row: int, values: BoardRow, put: Put) -> None:
         self.now.write_row(row, values.now, put)

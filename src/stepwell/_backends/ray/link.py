@@ -73,7 +73,8 @@ class RayLink(Link):
         if type(request) is Open:
             return wire.dump_rows(wire.carried_over(board), wire.locate(None, self._rows))
         if type(request) is Work and request.op is not Op.RESET:
-            return wire.dump_rows(board.actions, wire.locate(request.rows, self._rows))
+            rows = wire.locate(request.rows, self._rows)
+            return wire.dump_rows(board.step_inputs(rows), rows)
         return []
 
     def _send(self, messages: list[Message]) -> None:

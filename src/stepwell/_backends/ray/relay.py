@@ -119,7 +119,8 @@ class Relay:
             self._alarm.set(0)
             self._stepping[rows] = request.op is not Op.RESET
             if columns:
-                wire.load_rows(self.board.actions, rows, columns)
+                inputs = [*self.board.actions, self.board.next_tasks]
+                wire.load_rows(inputs[: len(columns)], rows, columns)
         elif type(request) is Assignment:
             self._assignment = request = request._replace(
                 place=(0, 1), envs_on_machine=len(request.rows), report_every=_LOOK_INTERVAL

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from time import monotonic, thread_time
 from typing import Any
 
@@ -15,6 +15,7 @@ from stepwell._errors import UsageError
 from stepwell._state.copying.reseeding import reseed
 from stepwell._state.snapshot import pack, unpack
 from stepwell._system.signals import pass_on_if_from_handler
+from stepwell._transport.board import Board
 from stepwell._transport.inbox import Inbox, TakeUp
 from stepwell._transport.messages import Description, Failure, Setter, Spaces, Work
 from stepwell._transport.row_writer import RowWriter
@@ -155,13 +156,10 @@ class EnvLoop(Engine):
                 member.reset = _ResetWithTasks(member.reset, tasks, place, stride)
         return True
 
-    def give_next_tasks(self, rows: Sequence[int], tasks: Sealed[list[Mapping[str, Any]]]) -> bool:
-        opened = cache(tasks.open)  # Within a reset, so that a failure to do so is reported.
-        for place, row in enumerate(rows):
+    def follow_next_tasks(self, rows: Sequence[int]) -> bool:
+        for row in rows:
             if (member := self._roster.members.get(row)) is not None:
-                if not isinstance(member.reset, _ResetWithNextTask):
-                    member.reset = _ResetWithNextTask(member.reset)
-                member.reset.task = opened, place
+                member.reset = _ResetWithNextTask(member.reset, self.writer.board, row)
         return True
 
     def close(self) -> dict[int, Failure]:
@@ -217,17 +215,14 @@ class _ResetWithTasks:
 @dataclass
 class _ResetWithNextTask:
     reset: Callable[..., Any]
-    task: tuple[Callable[[], list[Mapping[str, Any]]], int] | None = None  # A list, and a place.
-    latest: Any = None
+    board: Board
+    row: int
 
     def __call__(self, **arguments: Any) -> Any:
         if not arguments:  # It is an autoreset.
-            if self.task is None:
-                return self.latest
-            (tasks, place), self.task = self.task, None
-            arguments = {"seed": None, "options": dict(tasks()[place])}
-        self.latest = self.reset(**arguments)
-        return self.latest
+            task = Sealed.of_pickle(self.board.next_tasks[self.row].tobytes())
+            arguments = {"seed": None, "options": task.open()}
+        return self.reset(**arguments)
 
 
 def _as_it_is(function: Any) -> Any:

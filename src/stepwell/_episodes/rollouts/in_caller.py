@@ -1,5 +1,6 @@
 """Rollouts whose policy runs in the caller."""
 
+import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -7,17 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from stepwell._batch import Batch, after_resets, with_other_resets
+from stepwell._batch import Batch, after_resets
 from stepwell._envs.base import Envs
 from stepwell._envs.internals import Outline, internals
+from stepwell._episodes.plan import Task
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.rollouts.recording import Recorder, Step
 from stepwell._episodes.rollouts.rollout import Rollout
 from stepwell._episodes.rollouts.tasks import FromIterator, FromSequence, Tasks, options_of
 from stepwell._episodes.worlds import own_view
-from stepwell._errors import Closed, UsageError
+from stepwell._errors import Closed
 from stepwell._pool.loan import Loan
 from stepwell._random_policy import RandomPolicy
+from stepwell._system.signals import pass_on_if_from_handler
+from stepwell._transport.board import TASK_BYTES
+from stepwell._values.pickling import dump_by_value
 from stepwell._values.spaces import Array, count_nonzero
 
 _STEPS_PER_TASK = 16  # With fewer in a rollout, it does not pay to send all tasks ahead.
@@ -54,6 +59,7 @@ class InCaller:
         if tasks.running is not None:
             self._by_hand = own_view(envs, autoreset=False)
             self._loan = Loan(internals(envs).base.driver, internals(envs).base.scope)
+            self._lacking: set[int] = set()  # The envs whose next task is not on the board.
 
     def go_on_from(self, batch: Batch, were_reset: Array) -> None:
         self._batch, self._recorder.awaited[were_reset] = batch, False
@@ -70,14 +76,19 @@ class InCaller:
         if tasks.running is None:
             yield self._envs.step
         elif isinstance(tasks, FromIterator):
-            tasks.read_ahead(range(self._envs.num_envs))
-            if self._steps < _STEPS_PER_TASK or len(tasks.ahead) < self._envs.num_envs:
+            everyone = range(self._envs.num_envs)
+            tasks.read_ahead(everyone)
+            if self._steps < _STEPS_PER_TASK:
                 yield self._step_and_reset
                 return
-            give = partial(self._loan.give_next_tasks, tasks.ahead)
-            with self._loan.tasks_given(give) as are_given:
-                one_ahead = _OneTaskAhead(self._envs, self._loan, tasks)
-                yield one_ahead.step if are_given else self._step_and_reset
+            with self._loan.tasks_given(self._loan.follow_next_tasks) as are_given:
+                try:
+                    if are_given:
+                        self._put_next_tasks(tasks, everyone)
+                    yield self._step_with_next_tasks if are_given else self._step_and_reset
+                finally:  # So that no later step on a cluster takes them along.
+                    with suppress(Closed):
+                        self._loan.put_next_tasks(dict.fromkeys(everyone, b"\0"))
         elif not isinstance(tasks, FromSequence) or (
             tasks.count * _STEPS_PER_TASK > self._steps * self._envs.num_envs
         ):
@@ -103,40 +114,37 @@ class InCaller:
         self._tasks.advance(batch.done.nonzero()[0])
         return batch
 
-
-class _OneTaskAhead:
-    """Steps envs whose workers hold their next tasks, and sends further ones several at a time.
-
-    An env that ends again before its task is sent is not really reset, so that is done here.
-    """
-
-    def __init__(self, envs: Envs, loan: Loan, tasks: FromIterator) -> None:
-        self._envs, self._loan, self._tasks = envs, loan, tasks
-        self._lacking: set[int] = set()  # The envs that have no task in their worker.
-        self._most_lacking = envs.num_envs // 3
-
-    def step(self, actions: Any, ids: None) -> Batch:
-        batch = None
-        try:
-            batch = self._envs.step(actions)
-            return self._begin_episodes(batch) if count_nonzero(batch.done) else batch
-        except BaseException as error:
-            if self._lacking and not (batch is None and isinstance(error, UsageError)):
-                # These may only seem to have been reset, so they must not be stepped.
-                scope = internals(self._envs).base.scope
-                with suppress(Closed):
-                    self._loan.lend(scope.select(np.array(sorted(self._lacking))))
-            raise
-
-    def _begin_episodes(self, batch: Batch) -> Batch:
-        ended, lacking = batch.done.nonzero()[0], self._lacking
-        options = dict(zip(ended.tolist(), self._tasks.begin(ended), strict=True))
-        if late := sorted(lacking.intersection(options)):
-            resets = self._envs.reset(late, options=[options[env] for env in late])
-            batch = with_other_resets(batch, resets)
-        lacking.update(options)
-        if len(lacking) > self._most_lacking:
-            ahead = self._tasks.ahead
-            self._loan.give_next_tasks({env: ahead[env] for env in lacking if env in ahead})
-            lacking.difference_update(ahead)
+    def _step_with_next_tasks(self, actions: Any, ids: None) -> Batch:
+        tasks = self._tasks
+        assert isinstance(tasks, FromIterator)
+        by_hand = bool(self._lacking)
+        batch = self._step_and_reset(actions, None) if by_hand else self._envs.step(actions)
+        if ended := batch.done.nonzero()[0].tolist():
+            if not by_hand:
+                tasks.advance(ended)
+            self._put_next_tasks(tasks, ended)
         return batch
+
+    def _put_next_tasks(self, tasks: FromIterator, envs: Sequence[int]) -> None:
+        """Put these envs' next tasks on the board, where their autoresets find them."""
+        pickles = {}
+        for env in envs:
+            if env in tasks.ahead and (pickled := _pickle(tasks.ahead[env], self._loan.remote)):
+                pickles[env] = pickled
+                self._lacking.discard(env)
+            else:
+                self._lacking.add(env)
+        self._loan.put_next_tasks(pickles)
+
+
+def _pickle(task: Task, remote: bool) -> bytes | None:
+    """Return None for a task that cannot go on the board."""
+    try:
+        pickled = pickle.dumps(task)
+        # The slower pickler differs only where a class or a function is named.
+        if remote and pickle.STACK_GLOBAL in pickled:
+            pickled = dump_by_value(task)
+    except Exception as error:
+        pass_on_if_from_handler(error)
+        return None
+    return pickled if len(pickled) <= TASK_BYTES else None

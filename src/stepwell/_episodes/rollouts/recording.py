@@ -11,6 +11,7 @@ from stepwell._episodes.extras import as_ragged
 from stepwell._episodes.policy import AnswerColumns, Policy, actions_of
 from stepwell._episodes.rollouts.rollout import Rollout
 from stepwell._episodes.rollouts.tasks import Tasks
+from stepwell._values.columns import put
 from stepwell._values.copies import with_own_objects
 from stepwell._values.infos import Info, Infos
 from stepwell._values.spaces import Array, Layout
@@ -101,7 +102,7 @@ class _Columns:
         for place, column in enumerate(columns):
             if arrays[place].ndim > column.ndim + self._more_axes:
                 arrays[place] = as_ragged(arrays[place], len(self._leading))
-            arrays[place][index] = column
+        put(arrays, index, columns)
 
 
 class _Latest(_Columns):

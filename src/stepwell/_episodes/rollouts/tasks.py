@@ -1,6 +1,5 @@
 """Which task each episode of `rollouts` gets. No I/O."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -53,16 +52,23 @@ class FromIterator(Tasks):
                 f"tasks has ended after {self._read}, but rollouts go on without end. "
                 "Pass a list, which is gone through in a cycle, or an endless iterator."
             )
-        options = list(map(self.ahead.pop, envs))
+        options = [self.ahead[env] for env in envs]
+        self.advance(envs)
+        return options
+
+    def advance(self, envs: Sequence[int]) -> None:
+        """Note that these envs begin the tasks that were read for them, and read their next."""
         for env in envs:
             self.running[env] = self._ids_ahead[env]
-        self.read_ahead(envs)
-        return options
+            del self.ahead[env]
+        self._read_for(envs)
 
     def read_ahead(self, envs: Iterable[int]) -> None:
         """Read a task for each of these envs that has none, for as long as there are any."""
-        lacking = itertools.filterfalse(self.ahead.__contains__, envs)
-        for env, task in zip(lacking, self._tasks, strict=False):
+        self._read_for([env for env in envs if env not in self.ahead])
+
+    def _read_for(self, envs: Sequence[int]) -> None:
+        for env, task in zip(envs, self._tasks, strict=False):
             # It is copied at once, since a generator may fill the same dict again.
             self.ahead[env], self._ids_ahead[env] = dict(options_of(task, self._read)), self._read
             self._read += 1
@@ -136,7 +142,7 @@ def options_of(task: Any, place: int) -> Task:
 
     The engine copies only the dict itself, so a task with anything else that can change is copied.
     """
-    if not isinstance(task, Mapping):
+    if type(task) is not dict and not isinstance(task, Mapping):
         raise UsageError(
             f"task {place} must be a dict, which is passed to reset() as its options, "
             f"not {task!r:.80}."
