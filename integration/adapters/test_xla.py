@@ -17,6 +17,12 @@ from tests.support.envs import Counter, Echo, Scripted, throw
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
 
 
+@pytest.fixture(params=["cpu", "gpu"])
+def either_callback(request, monkeypatch):
+    """The callback that an accelerator gets runs on the CPU too."""
+    monkeypatch.setattr(jax, "default_backend", lambda: request.param)
+
+
 def scan(envs, actions):
     handle, _, _, step = envs.xla()
     return jax.jit(partial(jax.lax.scan, step))(handle, actions)[1]
@@ -29,7 +35,7 @@ def assert_same(these, those):
 
 
 @pytest.mark.parametrize("env_type", ["gymnasium", "dm"])
-def test_a_scan_gives_envpools_results(env_type):
+def test_a_scan_gives_envpools_results(env_type, either_callback):
     config = {"num_envs": 3, "seed": 5, "max_episode_steps": 4}
     actions = np.random.default_rng(0).integers(0, 3, (12, 3), np.int32)
     theirs = real.make("Catch-v0", env_type, **config)
@@ -79,7 +85,7 @@ def test_send_and_recv_in_async_mode():
             assert obs[ids == env].tolist() == list(range((ids == env).sum()))
 
 
-def test_a_failure_is_an_exception_with_its_text(tmp_path):
+def test_a_failure_is_an_exception_with_its_text(tmp_path, either_callback):
     failing = partial(Scripted, throw, nth=2, once=tmp_path / "once")
     with closing(envpool.make_gymnasium(Pool([Counter, failing], backend="inline"))) as envs:
         envs.reset()
@@ -90,6 +96,15 @@ def test_a_failure_is_an_exception_with_its_text(tmp_path):
         handle, _, _, step = envs.xla()
         with pytest.raises(Exception, match="batch_size=2 rows, but only 1"):
             jax.block_until_ready(step(handle, jnp.zeros(1, int), jnp.array([0])))
+
+
+def test_a_step_whose_result_is_unused_is_made_all_the_same(either_callback):
+    with closing(envpool.make_gymnasium(Pool(partial(Counter, 99), 2, backend="inline"))) as envs:
+        envs.reset()
+        handle, _, _, step = envs.xla()
+        jax.jit(lambda handle: step(handle, jnp.zeros(2, int)) and None)(handle)
+        jax.effects_barrier()
+        assert step(handle, np.zeros(2, np.int32))[1][0].tolist() == [2, 2]
 
 
 def test_observations_that_are_no_arrays_are_refused():
