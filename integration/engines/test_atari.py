@@ -1,7 +1,5 @@
 """The Atari games give what Gymnasium's wrappers give."""
 
-import sys
-
 import ale_py
 import gymnasium
 import numpy as np
@@ -191,7 +189,7 @@ def test_a_seeded_reset_gives_the_state_of_a_new_load(is_layout_known, monkeypat
         monkeypatch.setattr(loading, "_TAIL", 4)
     options = Options(repeat_action_probability=0.25, noop_max=0, use_fire_reset=False)
     env, reference = AtariEnv("breakout", options), gymnasium.make("ALE/Breakout-v5")
-    if is_layout_known and sys.platform == "linux":
+    if is_layout_known:
         monkeypatch.delattr(loading, "roms")  # So that a load would fail.
     for seed in (0, 3):
         env.reset(seed=seed)

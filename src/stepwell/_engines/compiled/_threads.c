@@ -12,7 +12,7 @@ static void help(void *argument) {
 
 static PyObject *Threads_run(Threads *self, PyObject *const *arguments, Py_ssize_t count) {
     if (count != 4) return PyErr_Format(PyExc_TypeError, "run takes 4 arguments, not %zd", count);
-    Job job = (Job)PyLong_AsVoidPtr(arguments[0]);
+    Job job = (Job)(intptr_t)PyLong_AsVoidPtr(arguments[0]);
     void *context = PyLong_AsVoidPtr(arguments[1]);
     int64_t rows = PyLong_AsLongLong(arguments[2]), chunk = PyLong_AsLongLong(arguments[3]);
     if (PyErr_Occurred()) return NULL;

@@ -1,6 +1,7 @@
 """Memory that the caller and its workers share, and files that are mapped into memory."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import sys
@@ -10,14 +11,14 @@ from stepwell._system.posix import LINUX, read_kernel_file
 
 assert sys.platform != "win32"
 
+LONGJMP_UNWINDS = False  # If it does, it cannot pass code that was compiled into memory.
+
 
 def nameless_file() -> int:
     """A descriptor for a file that has no name to leak and does not count against /dev/shm."""
     if sys.platform == "linux" and LINUX and hasattr(os, "memfd_create"):
         return os.memfd_create("stepwell")
     if LINUX:  # conda's Pythons were built without that function, but the system has it.
-        import ctypes
-
         create, close_on_exec = getattr(ctypes.CDLL(None), "memfd_create", None), 1
         if create and (descriptor := int(create(b"stepwell", close_on_exec))) >= 0:
             return descriptor
@@ -76,3 +77,8 @@ def replaced_files() -> set[str]:
     lines = read_kernel_file("/proc/self/maps").splitlines()
     gone = (line.removesuffix(b" (deleted)") for line in lines if line.endswith(b" (deleted)"))
     return {os.fsdecode(line.split(maxsplit=5)[-1]) for line in gone}
+
+
+def library_loaded_by(extension: str, name: str) -> ctypes.CDLL:
+    """Return the C library of this name that the extension module at this path is linked to."""
+    return ctypes.CDLL(extension)  # A look-up also searches all that it has loaded.

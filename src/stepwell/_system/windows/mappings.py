@@ -1,12 +1,15 @@
 """Memory that the caller and its workers share, and files that are mapped into memory."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import sys
 from typing import Any
 
 assert sys.platform == "win32"
+
+LONGJMP_UNWINDS = True
 
 
 class SharedMemory:
@@ -43,3 +46,7 @@ def is_mapped_from_file(address: int) -> bool:
 def replaced_files() -> set[str]:
     """Return none: Windows lets nobody delete or replace a file that Python has mapped."""
     return set()
+
+
+def library_loaded_by(extension: str, name: str) -> ctypes.CDLL:
+    return ctypes.CDLL(f"{name}.dll")  # One that is loaded already is found before any other.

@@ -4,6 +4,7 @@ import numpy as np
 from ale_py import ALEInterface, ALEState, roms
 
 _HEAD, _LENGTH, _TAIL = 24, 4, 8  # The bytes around the machine's part of a serialised state.
+_WORDS_PRINTED = 625, 624  # Only GCC's C++ library prints a generator's position after its words.
 
 
 class LoadedGame:
@@ -20,8 +21,11 @@ class LoadedGame:
         ale.loadROM(roms.get_rom_path(rom))
         saved: bytes = ale.cloneState(include_rng=True).serialize()
         self._head, self._tail = saved[:_HEAD], saved[-_TAIL:]
-        self._machine = saved[_HEAD + _LENGTH : -_TAIL - len(_generator(0))]
-        self._is_layout_known = self._state(0) == saved
+        for self._words in _WORDS_PRINTED:
+            self._machine = saved[_HEAD + _LENGTH : -_TAIL - len(self._generator(0))]
+            self._is_layout_known = self._state(0) == saved
+            if self._is_layout_known:
+                break
 
     def load(self, ale: ALEInterface, seed: np.uint32) -> None:
         ale.setInt("random_seed", int(seed.astype(np.int32)))
@@ -31,14 +35,15 @@ class LoadedGame:
             ale.loadROM(roms.get_rom_path(self._rom))
 
     def _state(self, seed: int) -> bytes:
-        state: bytes = self._head + _with_length(self._machine + _generator(seed)) + self._tail
+        machine = _with_length(self._machine + self._generator(seed))
+        state: bytes = self._head + machine + self._tail
         return state
 
-
-def _generator(seed: int) -> bytes:
-    """A new `std::mt19937` as C++ prints it. NumPy's legacy generator is seeded in the same way."""
-    state = np.random.RandomState(seed).get_state(legacy=False)["state"]
-    return _with_length(" ".join(map(str, [*state["key"].tolist(), state["pos"]])).encode())
+    def _generator(self, seed: int) -> bytes:
+        """A new `std::mt19937` as C++ prints it. NumPy's legacy generator is seeded alike."""
+        state = np.random.RandomState(seed).get_state(legacy=False)["state"]
+        words = [*state["key"].tolist(), state["pos"]][: self._words]
+        return _with_length(" ".join(map(str, words)).encode())
 
 
 def _with_length(data: bytes) -> bytes:

@@ -40,7 +40,7 @@ _SOURCES = ("kernel/compiler.py", "kernel/numba_internals.py", "mujoco/methods.p
 _compiled: dict[str, tuple[int, Any]] = {}
 
 
-def compile_job(function: Any, layout: Layout | None, *, inline: bool = False) -> int:
+def compile_job(function: Any, layout: Layout, *, inline: bool = False) -> int:
     """The address of a C function that takes four integers, in which `row_of` has this layout.
 
     `inline` merges its helpers into it, which pays if they take nanoseconds.
@@ -65,7 +65,7 @@ def _digest_of_sources() -> str:
 class _Program:
     """Copies of the functions, which call each other's compiled forms. The originals stay plain."""
 
-    def __init__(self, layout: Layout | None, inline: bool) -> None:
+    def __init__(self, layout: Layout, inline: bool) -> None:
         self.repeatable = True  # Whether another process would arrive at the same digest.
         self._inline = inline
         self._dispatchers: dict[Any, Any] = {}

@@ -22,6 +22,7 @@ from numba.core import caching, callconv, cgutils, rewrites, serialize
 from numba.core.codegen import RuntimeLinker
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.ir import SetAttr
+from numba.core.registry import cpu_target
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import intrinsic, models
 
@@ -64,6 +65,12 @@ def assemble(source: str, name: str) -> tuple[int, Any]:
     engine = binding.create_mcjit_compiler(binding.parse_assembly(source), machine)
     engine.finalize_object()
     return engine.get_function_address(name), engine
+
+
+def c_function(name: str) -> int:
+    """The address of a function of the C library, as compiled code would be linked to it."""
+    cpu_target.target_context.codegen()  # LLVM looks into the process only once it has an engine.
+    return int(binding.address_of_symbol(name))
 
 
 def keep_on_disk(dispatcher: Any) -> None:
@@ -240,9 +247,8 @@ def _typed(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]
     return pair
 
 
-def row_of(layout: Layout | None) -> Any:
+def row_of(layout: Layout) -> Any:
     def typer(typing_context: Any, table: Any, row: Any, thread: Any) -> Any:
-        assert layout is not None
         return _typed(_type_of(layout), *[types.intp] * 3)(
             lambda context, builder, *words: cgutils.make_anonymous_struct(builder, words)
         )

@@ -15,7 +15,7 @@ from stepwell._engines.compiled.kernel.columns import Group, Table, shared
 from stepwell._engines.compiled.kernel.compiler import compile_job
 from stepwell._engines.compiled.kernel.copies import Copies, copy, peek
 from stepwell._engines.compiled.kernel.loops import row_of
-from stepwell._engines.compiled.kernel.numba_internals import call_c
+from stepwell._engines.compiled.kernel.numba_internals import c_function, call_c
 from stepwell._engines.compiled.mujoco import internals, methods  # noqa: F401
 from stepwell._engines.compiled.mujoco.pairs import Pairs, list_pairs
 from stepwell._engines.compiled.mujoco.physics import INTEGRATION, Physics, model_value
@@ -24,18 +24,9 @@ from stepwell._values.spaces import Array
 
 _MESSAGE_BYTES = 1024
 _C_INT = 2**32 - 1  # The bits of a register that hold a C `int`.
-_C_FUNCTIONS = (
-    *("mj_step", "mj_getState", "mj_setState", "mjb_apply", "mjb_error"),
-    *("memcmp", "strncpy", "pthread_setspecific"),
-)
+_MUJOCO_FUNCTIONS = ("mj_step", "mj_getState", "mj_setState", "mjb_apply", "mjb_error")
 _SEARCHING, _LISTING = 0, 1  # The structs of a slot.
 _TRIAL_STEPS = 100
-
-
-def _repeat(model: int, data: int, simulation: int, call: int) -> None:
-    """Runs within `mjb_apply`, whose own model and data are of no use to us."""
-    for _ in range(peek(call + 24)):
-        call_c(peek(call), (peek(call + 8), peek(call + 16)))
 
 
 def _run(table: int, thread: int, row: int, request: int) -> None:
@@ -64,10 +55,14 @@ def _run(table: int, thread: int, row: int, request: int) -> None:
     copy(slot.inputs[way], row, row)
     call = slot.call
     call[0] = env.mj_step if request > 0 else env.functions[-request]
-    call[1], call[2], call[3] = model, data, max(request, 1)
-    call_c(env.pthread_setspecific, (env.clock_key, 1))
-    failed = call_c(env.mjb_apply, (slot.guard, 0, 0, env.repeat, call.ctypes.data, 0)) & _C_INT
-    call_c(env.pthread_setspecific, (env.clock_key, 0))
+    call[1], call[2] = model, data
+    left, failed = max(request, 1), 0
+    call_c(env.set_key, (env.clock_key, 1))
+    while left and not failed:
+        call[3] = min(left, env.most_repeats)
+        left -= call[3]
+        failed = call_c(env.mjb_apply, (slot.guard, 0, 0, env.repeat, call.ctypes.data, 0)) & _C_INT
+    call_c(env.set_key, (env.clock_key, 0))
     if failed:
         text = call_c(env.mjb_error, (slot.guard, 0))
         call_c(env.strncpy, (env.message.ctypes.data, text, _MESSAGE_BYTES))
@@ -104,7 +99,7 @@ class CompiledCalls:
         self._carry_data()
         self._followed: set[str] = set()
         self._own, self._fixed_friction = own, shared(model.geom_friction, count)
-        self._repeat, self._clock_key = compile_job(_repeat, None), internals.quiet_clock()
+        self._repeat, self._clock_key = internals.repeater(), internals.quiet_clock()
         self._address = np.zeros((), np.int64)
         self.table_address = shared(self._address, count)
         self._follow()
@@ -156,10 +151,13 @@ class CompiledCalls:
         physics, pairs, structs = self._physics, self._pairs, self._structs
         geoms = pairs.friction_geoms if pairs else None
         constants = {
-            **{name: internals.function(name) for name in _C_FUNCTIONS},
+            **{name: internals.function(name) for name in _MUJOCO_FUNCTIONS},
+            **{name: c_function(name) for name in ("memcmp", "strncpy")},
+            "set_key": internals.python_function("PyThread_tss_set"),
             "functions": np.array([internals.function(name) for name in FUNCTIONS]),
             "contact_filter": internals.function("mjcb_contactfilter"),
             "repeat": self._repeat,
+            "most_repeats": internals.MOST_REPEATS,
             "clock_key": self._clock_key,
             "has_own_slot": self._own,
             "has_pairs": pairs is not None,

@@ -10,6 +10,7 @@ import mujoco
 import numpy as np
 
 from stepwell._errors import UsageError
+from stepwell._system import mappings
 from stepwell._values.spaces import Array
 
 _NUMBERS = {
@@ -32,6 +33,32 @@ theirs:
   ret double %now
 }}
 """
+# For `mjb_apply`, whose own model and data are of no use to us. `call` has a function, a model, a
+# data and a count. The last call is a jump, so a single one leaves no frame of ours on the stack.
+_REPEAT = """
+define void @repeat(ptr %their_model, ptr %their_data, i32 %simulation, ptr %call) {
+start:
+  %words = load {ptr, ptr, ptr, i64}, ptr %call
+  %function = extractvalue {ptr, ptr, ptr, i64} %words, 0
+  %model = extractvalue {ptr, ptr, ptr, i64} %words, 1
+  %data = extractvalue {ptr, ptr, ptr, i64} %words, 2
+  %count = extractvalue {ptr, ptr, ptr, i64} %words, 3
+  br label %next
+next:
+  %left = phi i64 [%count, %start], [%fewer, %more]
+  %is_last = icmp eq i64 %left, 1
+  br i1 %is_last, label %last, label %more
+more:
+  call void %function(ptr %model, ptr %data)
+  %fewer = sub i64 %left, 1
+  br label %next
+last:
+  musttail call void %function(ptr %model, ptr %data, i32 %simulation, ptr %call)
+  ret void
+}
+"""
+# MuJoCo leaves `mjb_apply` by `longjmp` after an error, and compiled code has no tables to unwind.
+MOST_REPEATS = 1 if mappings.LONGJMP_UNWINDS else 2**62
 _clock_lock = threading.Lock()
 
 
@@ -44,16 +71,20 @@ def _unsupported(what: object) -> UsageError:
 
 @cache
 def _library() -> ctypes.CDLL:
-    """A look-up in the bindings also searches the libraries that they have loaded from anywhere."""
-    return ctypes.CDLL(mujoco._functions.__file__)  # noqa: SLF001
+    return mappings.library_loaded_by(mujoco._functions.__file__, "mujoco")  # noqa: SLF001
 
 
 def function(name: str) -> int:
-    """The address of a function or a variable of MuJoCo's or of the C library's."""
+    """The address of a function or a variable of MuJoCo's."""
     try:
         return ctypes.cast(_library()[name], ctypes.c_void_p).value or 0
     except AttributeError as error:
         raise _unsupported(error) from None
+
+
+def python_function(name: str) -> int:
+    """The address of a function of Python's C API, whose thread-local keys are portable."""
+    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
 
 
 def address(struct: Any) -> int:
@@ -124,6 +155,19 @@ def _empty_model() -> Any:
     return mujoco.MjModel.from_xml_string('<mujoco><size memory="16K"/></mujoco>')
 
 
+@cache
+def repeater() -> int:
+    return _assemble(_REPEAT, "repeat")
+
+
+def _assemble(source: str, name: str) -> int:
+    from stepwell._engines.compiled.kernel.numba_internals import assemble
+
+    start, engine = assemble(source, name)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # MuJoCo may call it until the very end.
+    return start
+
+
 def quiet_clock() -> int:
     """The key that a thread sets so that MuJoCo's profiler does not read the time on it.
 
@@ -131,7 +175,7 @@ def quiet_clock() -> int:
     step. Other threads, and ours between steps, still get that clock's times.
     """
     with _clock_lock:
-        key, usual, ours, _ = _make_clock()
+        key, usual, ours = _make_clock()
         callback = ctypes.c_void_p.in_dll(_library(), "mjcb_time")
         if usual and callback.value == usual:
             callback.value = ours
@@ -139,14 +183,11 @@ def quiet_clock() -> int:
 
 
 @cache
-def _make_clock() -> tuple[int, int, int, Any]:
-    from stepwell._engines.compiled.kernel.numba_internals import assemble
-
-    key = ctypes.c_ulong()
-    if _library().pthread_key_create(ctypes.byref(key), None):
+def _make_clock() -> tuple[int, int, int]:
+    allocate = ctypes.CFUNCTYPE(ctypes.c_void_p)(python_function("PyThread_tss_alloc"))
+    create = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(python_function("PyThread_tss_create"))
+    if not (key := allocate()) or create(key):
         raise OSError("the process has no thread-specific key left")
     usual = ctypes.c_void_p.in_dll(_library(), "mjcb_time").value or 0
-    source = _CLOCK.format(get=function("pthread_getspecific"), key=key.value, usual=usual)
-    ours, engine = assemble(source, "clock")
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # MuJoCo may call it until the very end.
-    return key.value, usual, ours, engine
+    source = _CLOCK.format(get=python_function("PyThread_tss_get"), key=key, usual=usual)
+    return key, usual, _assemble(source, "clock")
