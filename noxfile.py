@@ -1,13 +1,15 @@
 """The checks that need environments of their own, because the libraries' pins conflict."""
 
+import contextlib
 import json
 import os
+import re
 import shutil
-import struct
 import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import nox
@@ -21,9 +23,23 @@ FOOTBALL_PACKAGES = [
     *(f"libsdl2{part}-dev" for part in ("", "-gfx", "-image", "-ttf")),
     *(f"libboost-{part}-dev" for part in ("filesystem", "python", "system", "thread")),
 ]
-CROSS_PACKAGES = ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"]
 NO_WARNINGS = "-Wall -Wextra -Werror"
-ELF_AARCH64 = 183
+# By Zig's name for each: uv's name for it, and how its binaries begin.
+CROSS_TARGETS = {
+    "aarch64-linux-gnu": ("aarch64-manylinux_2_28", rb"\x7fELF.{14}\xb7\x00"),
+    "aarch64-macos.11.0": ("aarch64-apple-darwin", rb"\xcf\xfa\xed\xfe\x0c\x00\x00\x01"),
+}
+WINE_PACKAGES = ["gcc-mingw-w64-x86-64-win32", "wine", "wine64"]
+WINDOWS_PYTHON = "3.11"  # MuJoCo for newer ones calls a function that Debian 12's Wine lacks.
+TYPER_FOR_WINE = "typer<0.29"  # Newer ones import pydantic-core, which needs a DLL that Wine lacks.
+ENGINE_TESTS_ON_WINDOWS = [
+    "test_mujoco.py::test_whole_episodes[Hopper-v5]",
+    "test_mujoco_models.py::test_an_error_of_mujocos_fails_its_env_alone",
+    "test_classic.py::test_random_episodes[CartPole-v1]",
+    "test_classic.py::test_a_large_pool_is_the_same_on_one_thread_and_on_several",
+    "test_atari.py::test_200_steps[Boxing]",
+    "test_atari.py::test_a_seeded_reset_gives_the_state_of_a_new_load[True]",
+]
 
 nox.options.envdir = str(CACHE / "nox")
 nox.options.reuse_venv = "yes"
@@ -34,6 +50,15 @@ def install(session: nox.Session, *arguments: str | Path) -> None:
     """With uv, which sees at once that nothing is missing, and builds the C once for all."""
     command = uv.find_uv_bin(), "pip", "install", "--quiet", "--compile-bytecode"
     session.run_install(*command, "--python", f"{session.bin}/python", *arguments, external=True)
+
+
+def install_program(session: nox.Session, folder: Path, *arguments: str) -> None:
+    """From conda-forge, unless an earlier run has finished doing so."""
+    create = "micromamba", "create", "--quiet", "--yes", "--channel=conda-forge", "--prefix", folder
+    if not (folder / "installed").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        if session.run_install(*create, *arguments, external=True):
+            (folder / "installed").touch()
 
 
 def install_torch(session: nox.Session) -> None:
@@ -50,6 +75,10 @@ def install_system_packages(session: nox.Session, packages: list[str]) -> None:
         apt = [*as_root, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
         session.run_install(*apt, "update", external=True)
         session.run_install(*apt, "install", "--no-install-recommends", *packages, external=True)
+
+
+def build_requirements() -> list[str]:
+    return nox.project.load_toml("pyproject.toml")["build-system"]["requires"]
 
 
 def lower_bounds() -> list[str]:
@@ -80,11 +109,9 @@ def package(session: nox.Session) -> None:
 
     So does the sdist with no compiler.
     """
-    install(session, "auditwheel", "build", "cibuildwheel", "patchelf", "pip>=25", "uv")
-    planned = session.run("cibuildwheel", "--print-build-identifiers", silent=True)
-    if planned is None:
+    install(session, "auditwheel", "build", "mypy", "patchelf", "pip>=25", "uv")
+    if not session.run("python", "--version", silent=True):
         session.skip("only installing")
-    assert {"cp311-manylinux_x86_64", "cp311-manylinux_aarch64"} <= {*planned.split()}
     checkout = Path.cwd()
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
         build = "python", "-m", "build", "--installer=uv", "--outdir=dist", checkout
@@ -112,18 +139,144 @@ def package(session: nox.Session) -> None:
             ask = "import stepwell; print(stepwell.Pool('CartPole-v1', 1).stats().native)"
             native = session.run(scripts / "python", "-c", ask, external=True, silent=True)
             assert native == f"{is_native}\n"
+        program = checkout / "tests/typed/program.py"  # A user's, checked against the wheel.
+        session.run("mypy", "--strict", "--python-executable", "venv0/bin/python", program)
 
 
 @nox.session(venv_backend="uv")
-def aarch64(session: nox.Session) -> None:
-    """The C compiles and links for aarch64 with no warning, on this Python's headers. None runs."""
-    install_system_packages(session, CROSS_PACKAGES)
-    install(session, *nox.project.load_toml("pyproject.toml")["build-system"]["requires"])
-    compiler = "aarch64-linux-gnu-gcc"
-    flags = {"CC": compiler, "LDSHARED": f"{compiler} -shared", "CFLAGS": f"-O2 {NO_WARNINGS}"}
-    with tempfile.TemporaryDirectory() as folder:
-        for extension in build_extensions(session, folder, **flags):
-            assert struct.unpack_from("<H", extension.read_bytes(), 18) == (ELF_AARCH64,)
+def hosting(session: nox.Session) -> None:
+    """The GitHub Actions workflow is sound, and cibuildwheel plans a wheel for each system."""
+    programs = Path(session.virtualenv.location, "programs")
+    install_program(session, programs, "actionlint")
+    install(session, "cibuildwheel")
+    if not session.run(programs / "bin/actionlint", external=True):
+        session.skip("only installing")
+    wanted = {
+        "linux": {"manylinux_x86_64", "manylinux_aarch64"},
+        "macos": {"macosx_arm64"},
+        "windows": {"win_amd64"},
+    }
+    for system, tags in wanted.items():
+        plan = "cibuildwheel", "--print-build-identifiers", f"--platform={system}"
+        assert {f"cp311-{tag}" for tag in tags} <= {*session.run(*plan, silent=True).split()}
+
+
+@nox.session(venv_backend="uv")
+def cross(session: nox.Session) -> None:
+    """The C compiles and links for Linux and macOS on arm64, with no warning. None of it runs.
+
+    It sees each system's headers of the C library and of NumPy, and this Python's own.
+    """
+    install(session, *build_requirements(), "ziglang")
+    home = Path(session.virtualenv.location)
+    for target, (platform, _) in CROSS_TARGETS.items():
+        install(session, "--target", home / target, f"--python-platform={platform}", "numpy")
+    for target, (_, header) in CROSS_TARGETS.items():
+        compiler = f"python -m ziglang cc -target {target}"
+        flags = {
+            "CC": compiler,
+            "LDSHARED": f"{compiler} -shared -undefined dynamic_lookup",
+            "CFLAGS": f"-O2 {NO_WARNINGS} -I{home / target}/numpy/_core/include",
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            for extension in build_extensions(session, folder, **flags):
+                assert re.match(header, extension.read_bytes(), re.DOTALL)
+
+
+@nox.session(venv_backend="uv")
+def windows(session: nox.Session) -> None:
+    """Windows' Python under Wine: the README's command, the light suite and compiled envs.
+
+    `nox -s windows -- ARGUMENT...` gives those to pytest, and runs nothing else.
+    """
+    python, wheels = (Path(session.virtualenv.location, name) for name in ("python", "wheels"))
+    install_for_windows(session, python, wheels)
+    build_for_windows(session, python)
+    with wine(session, python) as run:
+        if not session.posargs:
+            run_first_command(session, run, wheels)
+        engines = ["-n0", *(f"integration/engines/{test}" for test in ENGINE_TESTS_ON_WINDOWS)]
+        for arguments in [session.posargs] if session.posargs else [engines, ["tests"]]:
+            pytest = "python", "-m", "pytest", "--durations=10", "-rfEs", *arguments
+            run(*pytest, env={"PYTHONPATH": on_windows(Path("src"), Path())})
+
+
+def install_for_windows(session: nox.Session, python: Path, wheels: Path) -> None:
+    """A Python with all that the tests need, and the wheels that an install of stepwell needs."""
+    install_system_packages(session, WINE_PACKAGES)
+    install_program(session, python, "--platform=win-64", f"python={WINDOWS_PYTHON}", "ucrt")
+    version, binary = f"--python-version={WINDOWS_PYTHON}", "--only-binary=:all:"
+    target = "--python-platform=x86_64-pc-windows-msvc", version, binary
+    extras = "-r", "pyproject.toml", "--extra=test", "--extra=mujoco", "--extra=atari"
+    site = "--target", python / "Lib/site-packages"
+    install(session, *target, *site, *extras, TYPER_FOR_WINE, "opencv-python-headless")
+    # pip would choose the dependencies for this system, so uv lists them.
+    install(session, "pip")
+    listed, limits = wheels.with_suffix(".txt"), wheels.with_suffix(".limits")
+    limits.write_text(TYPER_FOR_WINE)
+    resolve = uv.find_uv_bin(), "pip", "compile", "--quiet", *target, "--constraints", limits
+    session.run_install(*resolve, "--output-file", listed, "pyproject.toml", external=True)
+    download = "pip", "download", "-qq", "--no-deps", "--platform=win_amd64", version, binary
+    session.run_install(*download, "--dest", wheels, "-r", listed, *build_requirements())
+
+
+def build_for_windows(session: nox.Session, python: Path) -> None:
+    """In place, and as strict C11, because MSVC knows none of GCC's extensions."""
+    flags = f"-shared -O2 -std=c11 -ffp-contract=off -pedantic -Wvla {NO_WARNINGS} -DMS_WIN64 -Isrc"
+    headers = python / "include", python / "Lib/site-packages/numpy/_core/include"
+    compiler = "x86_64-w64-mingw32-gcc", *flags.split(), *(f"-isystem{each}" for each in headers)
+    libraries = python / f"python{WINDOWS_PYTHON.replace('.', '')}.dll", "-lws2_32"
+    for source in sorted(Path("src").rglob("*.c")):
+        files = source, *libraries, "-o", source.with_suffix(".pyd")
+        if not session.run(*compiler, *files, external=True, log=False):
+            session.skip("only installing")
+
+
+def on_windows(*paths: Path) -> str:
+    return ";".join(f"Z:{path.resolve()}".replace("/", "\\") for path in paths)
+
+
+@contextlib.contextmanager
+def wine(session: nox.Session, python: Path) -> Iterator[Callable[..., str]]:
+    """Gives a function like `session.run`, for a new Windows whose processes all end afterwards."""
+
+    def run(*command: str, **options: object) -> str:
+        # Python under Wine cannot use a terminal or a file as a standard stream, but only a pipe.
+        piped = "bash", "-c", 'wine "$@" </dev/null > >(cat) 2>&1', "wine"
+        return session.run(*piped, *command, external=True, **options)
+
+    no_downloads = "mscoree,mshtml=;winemenubuilder.exe=d"
+    with tempfile.TemporaryDirectory() as prefix:
+        session.env.update(WINEPREFIX=prefix, WINEDEBUG="-all", WINEDLLOVERRIDES=no_downloads)
+        session.env.update(LC_ALL="C.UTF-8", DISPLAY=None, PYTHONDONTWRITEBYTECODE=None)
+        try:
+            run("winecfg", "-v", "win10")
+            session.env.update(
+                # No debugger waits after a crash, and the C runtime is Microsoft's.
+                WINEDLLOVERRIDES=f"{no_downloads};winedbg.exe=d;ucrtbase=n",
+                WINEPATH=on_windows(python, python / "Library/bin"),
+                PYTHONPYCACHEPREFIX=on_windows(python / "bytecode"),
+            )
+            yield run
+        finally:
+            for order in ("--kill", "--wait"):
+                session.run("wineserver", order, external=True, success_codes=[0, 1])
+
+
+def run_first_command(session: nox.Session, run: Callable[..., str], wheels: Path) -> None:
+    """As the README has it, in a copy of the repository with an awkward name, with no compiler."""
+    command = re.search(r".*Scripts\\stepwell run.*", Path("README.md").read_text())[0]
+    files = subprocess.check_output(["git", "ls-files", "-z"], text=True).split("\0")[:-1]
+    offline = {name: None for name in os.environ if name.startswith("PIP_")}
+    offline |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": on_windows(wheels), "PIP_COMPILE": "0"}
+    with tempfile.TemporaryDirectory(prefix="мои опыты 実験 ") as folder:
+        for file in files:
+            Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, Path(folder, file))
+        with session.chdir(folder):
+            output = run("cmd", "/c", command, env=offline, silent=True)
+        assert re.search(r"1,?000 episodes", output), output
+        assert not [*Path(folder, ".venv/Lib/site-packages/stepwell").rglob("*.pyd")]
 
 
 @nox.session(venv_backend="uv")
@@ -248,18 +401,15 @@ def oldest(session: nox.Session) -> None:
 
 @nox.session(venv_backend="micromamba", python=NEWEST_PYTHON)
 def newest(session: nox.Session) -> None:
-    """The light suite on the newest Python, which comes from conda-forge."""
+    """The newest Python, which comes from conda-forge, with the C.
+
+    The light suite takes the portable path, as on macOS. The slow tests take Linux's own, on
+    which the README's command runs the light suite.
+    """
     install(session, "--upgrade", "-e", ".[test]")
-    run_tests(session, "tests")
-
-
-@nox.session(
-    venv_backend="micromamba", python="3.14", venv_params=["python-freethreading"], default=False
-)
-def free_threaded(session: nox.Session) -> None:
-    """An interpreter with no GIL, for `python -m benchmarks threads`."""
-    install(session, "-e", ".", "psutil")
-    session.run(*session.posargs or ["python", "-m", "benchmarks", "threads"])
+    run_tests(session, "tests", "-m", "slow")
+    if not session.posargs:
+        session.run("pytest", "--durations=10", env={"STEPWELL_PORTABLE": "1"})
 
 
 @nox.session(venv_backend="micromamba", python="3.12", default=False)
