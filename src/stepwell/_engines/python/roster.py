@@ -246,7 +246,8 @@ class Roster:
             if not layout.matches(Layout(space)):
                 raise SpacesDiffer(
                     f"its {kind} space is {space}, but env 0's is {layout.space}. "
-                    "The envs of one pool need equal shapes and dtypes."
+                    "The envs of one pool need equal shapes and dtypes. Pad them with a wrapper, "
+                    f"or give the pool {kind}_space=stepwell.ObjectSpace()."
                 )
 
 
