@@ -2,7 +2,9 @@
 
 import copy
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,8 @@ from stepwell._batch import Batch, columns_of, infos_of
 from stepwell._envs.internals import Outline
 from stepwell._errors import UsageError
 from stepwell._seeding import derive_seed
-from stepwell._sources.kaggle_env import GAME_KEY, random_actions
+from stepwell._sources.kaggle_env import GAME_KEY
+from stepwell._sources.proxy import own_random_actions
 from stepwell._sources.text import TEXT_KEY
 from stepwell._values.spaces import Array, Layout, ObjectSpace, object_column
 
@@ -71,7 +74,7 @@ class RandomPolicy:
     def __call__(self, batch: Batch) -> Any:
         ids = batch.ids
         if self._by_game:
-            return random_actions(self._envs, batch, [self._generator(i) for i in ids.tolist()])
+            return self._ask_games(ids)
         steps = self._steps[ids]
         self._steps[ids] = steps + 1
         places = steps % _AHEAD
@@ -82,6 +85,18 @@ class RandomPolicy:
             if mask is not None:
                 self._obey(mask, int(ids[row]), columns, row)
         return self._layout.join(columns)
+
+    def _ask_games(self, ids: Array) -> list[Any]:
+        """Return what each game's own random agent would play. Only workers have its library."""
+        # A seat's call runs once in each world, and so must serve all of that world's rows.
+        agents = self._envs.agents
+        places = [agents[env] if agents else (env, 0) for env in ids.tolist()]
+        seeds: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        for env, (world, agent) in zip(ids.tolist(), places, strict=True):
+            seeds[world][int(agent)] = int(self._generator(env).integers(2**31))
+        calls = [partial(own_random_actions, seeds[world]) for world, _ in places]
+        answers = self._envs.apply(calls, ids, "the game's random agent")
+        return [answer[int(agent)] for answer, (_, agent) in zip(answers, places, strict=True)]
 
     def _draw_ahead(self, env: int) -> None:
         ahead = self._own.get(env, self._usual).ahead

@@ -47,7 +47,7 @@ def compare(
 
 
 def _peers(pool: Pool, policy_seconds: float) -> dict[str, Contender]:
-    """There are none for compiled envs, which exist only as a block."""
+    """Return Gymnasium's vector envs and the ceiling. Compiled envs have no peers."""
     source = internals(pool).origin.source
     if not isinstance(source, PythonSource):
         return {}

@@ -47,7 +47,7 @@ def think(seconds: float) -> None:
 
 
 def pool_lap(pool: Pool, recv: int | None = None, policy_seconds: float = 0.0) -> Lap:
-    """Lockstep, or async use with `recv` rows at a time. It finds and leaves all envs idle."""
+    """Return a lap in lockstep, or with `recv` rows at a time. It finds and leaves envs idle."""
     everyone = random_actions(pool.action_space, pool.num_envs)
 
     def step() -> int:

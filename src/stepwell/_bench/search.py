@@ -32,7 +32,7 @@ class Shape(NamedTuple):
     num_envs: int
 
     def recv_sizes(self) -> list[int | None]:
-        """None is lockstep. Inline envs run only while the caller waits, so nothing overlaps."""
+        """Return the sizes to try, with None for lockstep. Inline envs gain nothing by others."""
         shares = () if self.backend == "inline" else (2, 4)
         return [None, *(self.num_envs // share for share in shares if self.num_envs >= share)]
 
@@ -121,7 +121,7 @@ def search(
 
 
 class _Entrant:
-    """An open pool. Its rate is kept on the scale of the first entrant's, so drift cancels out."""
+    """An open pool. Its rate is relative to the first entrant's, so that drift cancels out."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool

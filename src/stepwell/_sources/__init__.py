@@ -22,7 +22,7 @@ _MODULES_BY_PREFIX: dict[str, str] = {
 
 
 def resolve(env: Any, recipe: Recipe) -> Source:
-    """The source of a pool's `env` argument: an id, a factory, or a list of either."""
+    """Return the source for a pool's `env` argument: an id, a factory, or a list of either."""
     if isinstance(env, Sequence) and not isinstance(env, str):
         return _resolve_list(list(env), recipe)
     source = _resolve_one(env, recipe)

@@ -37,7 +37,7 @@ class Recipe:
     on_this_machine: bool = False  # The workers are processes that can open the caller's files.
 
     def for_threads(self) -> "Recipe":
-        """Threads share the global generators, so no env gets its own by default."""
+        """Return the recipe for threads, which all share the global generators."""
         return replace(self, isolate_rng=False, gate=ThreadGate())
 
     def build(self, factory: Callable[[], Any]) -> Env:
@@ -65,19 +65,19 @@ class Source(ABC):
     game_step: Callable[[Mapping[str, Any]], tuple[float, bool]] | None = None
 
     def on_threads(self, threads: int) -> "Source | None":
-        """The same, with threads that claim rows within each worker. None if it cannot have any."""
+        """Return this source with threads that share each block, or None if it cannot have any."""
         return None
 
     @abstractmethod
     def engine_maker(
         self, rows: range, recipe: Recipe, seeds: Sequence[int | None], *, remote: bool
     ) -> Callable[..., Engine]:
-        """What makes the engine of `rows` from a writer and setters. `seeds` are those rows'."""
+        """Return what makes the engine of `rows` from a writer and setters. `seeds` are theirs."""
 
 
 @dataclass(frozen=True)
 class PythonSource(Source):
-    """One factory for all envs, or one for each. They take no arguments."""
+    """Python envs, from one factory for all or one for each. Those take no arguments."""
 
     factories: Sequence[Callable[[], Any]]
     # Equal factories, which may hold a data set each, share one pickle. By its digest.
@@ -121,7 +121,7 @@ class PythonSource(Source):
 
 @dataclass(frozen=True)
 class SimulatorSource(Source):
-    """`make_simulator(count)` gives a block of envs."""
+    """Compiled envs, of which `make_simulator(count)` gives a block."""
 
     make_simulator: Callable[..., Simulator]
     claims_rows: bool = False  # Whether `make_simulator` also takes a number of `threads`.

@@ -37,7 +37,7 @@ def has_engine(task: str) -> bool:
 
 
 def installed_tasks() -> list[str]:
-    """Those for which `has_engine` holds."""
+    """Return the tasks for which `has_engine` holds."""
     tasks = [task for task in (*classic.TASKS, *MUJOCO_TASKS) if has_engine(task)]
     with suppress(UsageError):
         tasks += _atari_roms(PREFIX)
@@ -146,7 +146,7 @@ def _atari_source(rom: str, recipe: Recipe, name: str) -> PythonSource:
 
 
 def _without_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
-    """To `gymnasium.make`, None means the default for two options."""
+    """Drop the two options for which None means the default, as it does to `gymnasium.make`."""
     return {
         name: value
         for name, value in options.items()

@@ -33,7 +33,7 @@ class DmEnv(Proxy):
         return self._real.reset().observation, {}
 
     def _seed(self, seed: int) -> None:
-        """The interface has no seed. These are the places where envs keep one all the same."""
+        """Seed the generators that such envs usually have. The interface itself has no seed."""
         real = self._real
         if callable(getattr(real, "seed", None)):
             real.seed(seed)
@@ -72,7 +72,7 @@ def widest_bounds(dtype: np.dtype[Any]) -> tuple[float, float]:
 
 
 def _as_specified(action: Any, spec: Any) -> Any:
-    """A spec validates only its own containers and its exact dtype."""
+    """Convert an action to the containers and the exact dtype that its spec demands."""
     if isinstance(spec, Mapping):
         return {key: _as_specified(action[key], part) for key, part in spec.items()}
     if isinstance(spec, tuple | list):

@@ -9,12 +9,12 @@ from stepwell._engines.python.roster import Env
 from stepwell._errors import SeveralAgents, UsageError
 from stepwell._sources.dm_env import DmEnv, is_dm_env
 from stepwell._sources.gem import GemEnv, is_gem
-from stepwell._sources.kaggle_env import (
+from stepwell._sources.kaggle_env import is_game
+from stepwell._sources.kaggle_trainer import (
     KaggleGymEnv,
     from_trainer,
-    is_game,
-    seat_held_by,
-    seat_of_trainer,
+    learner_held_by,
+    learner_of_trainer,
 )
 from stepwell._sources.multi_agent import has_several_agents
 from stepwell._sources.old_gym import OldGymEnv
@@ -32,8 +32,8 @@ def as_gymnasium(made: Any) -> Env:
         )
     if isinstance(made, gymnasium.Env):
         return made
-    if seat := seat_of_trainer(made):
-        return from_trainer(made, seat)
+    if learner := learner_of_trainer(made):
+        return from_trainer(made, learner)
     _check_is_one_env(made)
     if is_gem(made):
         return GemEnv(made)
@@ -43,7 +43,8 @@ def as_gymnasium(made: Any) -> Env:
         return from_openenv(made)
     if is_dm_env(made):
         return DmEnv(made)
-    return KaggleGymEnv(made, seat) if (seat := seat_held_by(made)) else OldGymEnv(made)
+    learner = learner_held_by(made)
+    return KaggleGymEnv(made, learner) if learner else OldGymEnv(made)
 
 
 def _check_is_one_env(made: Any) -> None:

@@ -41,10 +41,10 @@ class Game(ABC):
 
     @abstractmethod
     def agents(self) -> Sequence[Agent] | None:
-        """All that can ever appear."""
+        """Return all agents that can ever appear."""
 
     def save(self) -> dict[str, Any]:
-        """What it remembers of the episode, for a snapshot."""
+        """Return what this adapter remembers of the episode, for a snapshot."""
         return {}
 
     def load(self, env: Any, saved: dict[str, Any]) -> None:
@@ -54,7 +54,7 @@ class Game(ABC):
         """Called when `set_attr` has set this attribute of the env."""
 
     def refuse_unlisted(self, seen: Iterable[Agent]) -> None:
-        """If the env lists its agents, only the env can mend a name that is not among them."""
+        """Raise if the env lists its agents, and has returned one that is not among them."""
         listed = self.agents()
         if listed is None or not (unlisted := [agent for agent in seen if agent not in listed]):
             return
@@ -78,4 +78,4 @@ class Game(ABC):
 
     @abstractmethod
     def step(self, actions: dict[Agent, Any]) -> Turn:
-        """`actions` has one for each agent that is due."""
+        """Step with an action for each agent that is due."""

@@ -23,14 +23,14 @@ def resolve(env_id: str, recipe: Recipe) -> PythonSource:
 
 
 def players_factory(env_id: str, env_kwargs: Mapping[str, Any]) -> Callable[[], Any]:
-    """For a `MultiAgentPool`."""
+    """Return the factory of a whole game, for a `MultiAgentPool`."""
     return _factory(env_id, env_kwargs, "players", _players)
 
 
 def _factory(
     env_id: str, env_kwargs: Mapping[str, Any], who: str, seat: Callable[[Any, Any], Any]
 ) -> Callable[[], Any]:
-    """`seat` gets the game, and the kwarg that says `who` plays."""
+    """Return a factory that makes the game, and gives `seat` it and the kwarg named `who`."""
     name = env_id.removeprefix(PREFIX)
     _check_game(name)
     if unknown := sorted(env_kwargs.keys() - {who, "configuration"}):

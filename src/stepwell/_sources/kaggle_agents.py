@@ -68,7 +68,7 @@ def advice(name: str, known: Iterable[str]) -> str:
 
 
 def act(agent: Agent, observation: Any, configuration: Any) -> Any:
-    """An agent takes as many of the two arguments as it likes."""
+    """Call an agent, with as many of the two arguments as it takes."""
     count = agent.__code__.co_argcount if hasattr(agent, "__code__") else 2
     return agent(*(observation, configuration)[:count])
 
@@ -95,7 +95,7 @@ def with_own_memory(agent: Any) -> Any:
         return agent
     shared, variables, memo = agent.__globals__, dict(agent.__globals__), dict[int, Any]()
     twin = memo[id(agent)] = _rebound(agent, variables)
-    pending, seen = list(names_in(agent.__code__)), set[str]()
+    pending, seen = names_in(agent.__code__), set[str]()
     while pending:
         if (name := pending.pop()) in seen:
             continue

@@ -16,7 +16,7 @@ from stepwell._sources.textarena import TextArenaGame, is_textarena
 
 
 def has_several_agents(made: Any) -> bool:
-    """Whether that shows before a reset. A bare dict env can look like any old Gym env."""
+    """Whether it is a multi-agent env, as far as that shows before a reset."""
     if class_names(made, "pettingzoo"):
         return True
     if isinstance(made, gymnasium.Env):
@@ -28,7 +28,7 @@ def has_several_agents(made: Any) -> bool:
 
 
 def as_game(made: Any, count: int | None) -> Game:
-    """`count` is the number of agents that the caller has named, if any."""
+    """Adapt a multi-agent env. `count` is the number of agents that the caller has named."""
     make_blocking(made)  # Finding its agents and spaces can take a reset.
     if is_game(made):
         return DictGame(KagglePlayers(made))

@@ -87,7 +87,7 @@ class OldGymEnv(Proxy):
 
 
 def reset_keywords(env: Any) -> set[str]:
-    """The keywords that reach a `reset` that names them. Wrappers pass on any by `**kwargs`."""
+    """Return the keywords that the env's `reset` takes, through wrappers that pass `**kwargs`."""
     named: set[str] = set()
     for layer in layers(env):
         try:

@@ -75,13 +75,13 @@ class _AwaitedOpenEnv(OpenEnv):
 
 
 def _method(real: Any, name: str) -> Any:
-    """The `async def` twin, if the env has written its own. The base class's is only a default."""
+    """Return the env's `async def` form of a method if it has written one, and else the plain."""
     writers = [kind for kind in type(real).__mro__ if f"{name}_async" in vars(kind)]
     return getattr(real, f"{name}_async" if len(writers) > 1 else name)
 
 
 def _action_class(real: Any) -> Any:
-    """Only a server is told it. An env names it in its `step`, or in `Environment[...]`."""
+    """Return the class of the env's actions, from the hints of `step` or `Environment[...]`."""
     from openenv.core.env_server.types import Action
 
     named: list[Any] = []
@@ -94,7 +94,7 @@ def _action_class(real: Any) -> Any:
 
 
 def _text_field(action_class: Any) -> str | None:
-    """The field that is all that an action needs, if it is text."""
+    """Return the name of an action's only needed field, if that is text."""
     fields = {name: f for name, f in action_class.model_fields.items() if name != "metadata"}
     needed = [name for name, field in fields.items() if field.is_required()] or list(fields)
     return needed[0] if len(needed) == 1 and fields[needed[0]].annotation is str else None

@@ -81,3 +81,9 @@ def class_names(value: Any, library: str) -> set[str]:
 def takes_keyword(function: Callable[..., Any], name: str) -> bool:
     parameters = inspect.signature(function).parameters.values()
     return any(each.name == name or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def own_random_actions(seeds: dict[int, int], env: Any) -> dict[int, Any]:
+    """Return, by position, what an adapter's own `random_action` gives for each seed."""
+    play = env.get_wrapper_attr("random_action")
+    return {position: play(seed, position) for position, seed in seeds.items()}

@@ -37,7 +37,7 @@ def resolve(env_id: str, recipe: Recipe) -> PythonSource:
 
 
 def find_spec(env_id: str) -> EnvSpec | None:
-    """What `gymnasium.make` would use: with no version in the id, that of the highest."""
+    """Return the spec that `gymnasium.make` would use: with no version in the id, the highest."""
     module, _, name = env_id.rpartition(":")
     if "/" in module:  # Another library's, such as "gem/game:Wordle-v0".
         return None
@@ -75,7 +75,7 @@ def _make(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env[Any, Any]:
 
 
 class _LazyEntryPoint:
-    """Unpickled when it is used: loading it imports its module, which may bring in torch."""
+    """An entry point that is unpickled only when used, since its module may import torch."""
 
     def __init__(self, entry_point: Any) -> None:
         self._blob = dump_by_value(entry_point)

@@ -20,7 +20,7 @@ class _Region(NamedTuple):
 
 
 class SharingPickler(ValuePickler):
-    """For workers on this machine."""
+    """Keeps read-only maps and the proxies of managers attached, for workers on this machine."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (np.ndarray, np.memmap) and value.size:
@@ -32,7 +32,7 @@ class SharingPickler(ValuePickler):
         return super().reducer_override(value)
 
     def _reduce_array(self, value: Any) -> Any:
-        """A read-only map goes by name. Any other is copied, lest an env change the file."""
+        """Send a read-only map by its file's name. Copy any other, lest an env change the file."""
         whole = value
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
@@ -45,7 +45,7 @@ class SharingPickler(ValuePickler):
         return _map, (region, type(value), *form)
 
     def _still_has_name(self, file: Any) -> bool:
-        """Another file may have been saved under it since it was mapped."""
+        """Whether this name still leads to the mapped file, and not to one saved since."""
         return os.path.isfile(file or "") and os.path.realpath(file) not in self._replaced_files
 
     @cached_property

@@ -20,5 +20,5 @@ def random_text(seed: int) -> str:
 
 
 def reset_arguments(seed: int | None, options: dict[str, Any] | None) -> dict[str, Any]:
-    """These libraries take options as keywords. Many envs pass the seed on to `np.random.seed`."""
+    """Return the options as keywords, with a seed that `np.random.seed` accepts."""
     return ({} if seed is None else {"seed": seed % 2**32}) | (options or {})

@@ -26,7 +26,7 @@ def is_textarena(made: Any) -> bool:
 
 
 def name_of(game: Any) -> str:
-    """Its class is that of a wrapper which all games have."""
+    """Return the game's id, or the name of the class under its wrappers."""
     return str(getattr(game, "env_id", type([*layers(game)][-1]).__name__))
 
 
@@ -56,7 +56,7 @@ class _Players:
         return self._observe(), {}
 
     def _make_new(self) -> None:
-        """A game's own reset leaves the last deck, or the last messages, as they were."""
+        """Put the game back as it was built. Its own reset keeps the last deck or messages."""
         every = list(layers(self._real))
         for place, pristine in self._pristine.items():
             pristine.put_back(every[place])
@@ -197,7 +197,7 @@ def _wanted(game: Any) -> tuple[int, ...]:
 
 
 def _first_accepted(game: Any, counts: Iterable[int]) -> int:
-    """Only a reset tells how many players a game takes. The game is then made new again."""
+    """Return the first number of players that a reset accepts, and undo those resets."""
     make_blocking(game)
     refusals: list[tuple[int, Exception]] = []
     pristine = [(layer, Pristine(layer, _NOT_THE_GAMES)) for layer in layers(game)]
@@ -218,6 +218,6 @@ def _first_accepted(game: Any, counts: Iterable[int]) -> int:
 
 
 def _is_played_once(layer: Any) -> bool:
-    """The library's own games and wrappers are. A user's own may keep something on purpose."""
+    """Whether it is the library's own class. A user's may keep something on purpose."""
     modules = (kind.__module__ for kind in type(layer).__mro__)
     return any(name.startswith(("textarena.envs.", "textarena.wrappers.")) for name in modules)

@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from stepwell._engines.python.roster import Env
 from stepwell._errors import UsageError
-from stepwell._sources.kaggle_env import UNSAFE_IN_THREADS, seat_held_by
+from stepwell._sources.kaggle_env import UNSAFE_IN_THREADS
+from stepwell._sources.kaggle_trainer import learner_held_by
 
 
 class ThreadGate:
-    """Builds a pool's first env alone: two games made at once already leave `sys.stdout` closed."""
+    """Builds a pool's first env alone, since two games made at once leave `sys.stdout` closed."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -26,7 +27,7 @@ class ThreadGate:
     def _checked(self, build: Callable[[], Env]) -> Env:
         if not self._refused:
             env = build()
-            if seat_held_by(env) is None:
+            if learner_held_by(env) is None:
                 return env
             self._refused = True
             env.close()

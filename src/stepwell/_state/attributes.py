@@ -11,7 +11,7 @@ from typing import Any
 
 
 def own_attribute(owner: Any, name: str) -> Any:
-    """Or None. It runs no property and no `__getattr__`."""
+    """Return an attribute, or None, without running a property or `__getattr__`."""
     declared = getattr(type(owner), name, None)
     if declared is not None and inspect.isdatadescriptor(declared):
         return None
@@ -24,7 +24,7 @@ def own_attribute(owner: Any, name: str) -> Any:
 
 
 def restore_speed(owner: Any) -> None:
-    """After `vars(owner)`. A dict that shares no keys with its class is nearly as fast again."""
+    """Undo most of the cost of `vars(owner)`, by a new dict that shares no keys with the class."""
     # If anything else holds the dict, it has to stay the same one.
     if sys.version_info < (3, 13) and sys.getrefcount(vars(owner)) == 2:
         if type(vars(owner)) is dict:

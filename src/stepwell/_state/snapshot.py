@@ -75,7 +75,11 @@ class Snapshot(NamedTuple):
         return cls(parts.pop("identity"), parts.pop("kind"), parts)
 
     def check_is_of(self, identity: str, env_id: int) -> None:
-        """`identity` is the env's. Its later lines are what earlier releases said of that env."""
+        """Refuse a snapshot of another env.
+
+        The first line of `identity` says which env this is. Any others are how earlier releases
+        described it.
+        """
         if self.identity not in (texts := identity.split("\n")):
             raise UsageError(
                 f"the snapshot is of another env: {self.identity}. Env {env_id} is {texts[0]}. "
@@ -88,7 +92,7 @@ class Snapshot(NamedTuple):
 
 
 def check_python(needed: str | None) -> None:
-    """Bytecode of another version would crash the interpreter."""
+    """Refuse the bytecode of another version of Python, which would crash the interpreter."""
     if needed not in (None, PYTHON):
         raise UsageError(
             f"the snapshot holds a lambda or other code that only Python {needed} can run, "
@@ -97,7 +101,7 @@ def check_python(needed: str | None) -> None:
 
 
 def pack(parts: Mapping[str, Any]) -> bytes:
-    """Each part is bytes, a NumPy array or scalar of numbers, or a value that JSON can hold."""
+    """Join parts that are each bytes, a NumPy array or scalar, or a value that JSON can hold."""
     values, listing, blobs = {}, [], []
     for name, part in parts.items():
         if isinstance(part, _NUMBERS):
@@ -113,7 +117,7 @@ def pack(parts: Mapping[str, Any]) -> bytes:
 
 
 def unpack(packed: bytes | memoryview) -> dict[str, Any]:
-    """The arrays are read-only views of `packed`. A scalar comes back with no axes."""
+    """Return the parts. Arrays are read-only views of `packed`, and scalars have no axes."""
     start = _LENGTH.size + _LENGTH.unpack_from(packed)[0]
     header = str(packed[_LENGTH.size : start], "utf-8")
     values, end = _read_json(header, header.index("{", 1))  # They come first.
@@ -129,7 +133,7 @@ def unpack(packed: bytes | memoryview) -> dict[str, Any]:
 
 @lru_cache(maxsize=64)
 def _listing(text: str) -> list[tuple[str, np.dtype[Any] | None, list[int], int]]:
-    """Each blob's name, dtype, shape and size. Those of one env seldom change."""
+    """Return each blob's name, dtype, shape and size. Those of one env seldom change."""
     listing = []
     for name, code, shape in _read_json(text, text.index("["))[0]:
         dtype = None if code == "bytes" else np.dtype(code)

@@ -26,7 +26,8 @@ _HOLDS_NAN = "holds NaN"
 class ActionChecker:
     """Turns what the caller passed into one column per leaf, or raises `UsageError`.
 
-    `own_spaces` has the envs whose space is not the layout's. It and `observed_nan` go by number.
+    `own_spaces` has the envs whose space is not the layout's. It and `observed_nan` know an env by
+    its number in the pool.
     """
 
     def __init__(

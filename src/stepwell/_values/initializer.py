@@ -17,7 +17,7 @@ _arrivals: list[list[Holder]] = []  # Has a list while the initializer is unpick
 
 
 def on_arrival(holder: Holder) -> None:
-    """For each function or class that has just been unpickled by value."""
+    """Apply the initializer's changes to a function or class that has just come by value."""
     for arrived in _arrivals:
         arrived.append(holder)
     for name, value in _changes.get(_key(holder), {}).items():
@@ -60,7 +60,7 @@ def _variables(holder: Holder) -> Any:
 
 
 def _fingerprint(value: Any) -> object:
-    """Shows a change in place. The fields stand in for an object whose class is the script's."""
+    """Return a hash that shows a change in place, of the fields if the value has no pickle."""
     if isinstance(value, Holder):
         return None
     for each in (value, getattr(value, "__dict__", None)):

@@ -86,7 +86,7 @@ def _fill_function(set_state: Any, function: FunctionType, state: Any) -> None:
 
 
 def _send_orphan_by_value(name: str | None) -> None:
-    """A file can be loaded as `plugins.maze` where there is no `plugins` to import it from."""
+    """Send a module by value if it cannot be imported, as `plugins.maze` with no `plugins`."""
     if name in sys.modules and name.partition(".")[0] not in sys.modules:
         cloudpickle.register_pickle_by_value(sys.modules[name])
 
@@ -136,8 +136,9 @@ class Sealed(Generic[T]):
         return _size_of(self._content, 3)
 
     def open(self, *, renew_classes: bool = False, result_of: str | None = None) -> T:
-        """A class that came by value before keeps its attributes and globals, unless renewed.
+        """Return the value.
 
+        A class that came by value before keeps its attributes and globals, unless it is renewed.
         What an env returned as the `result_of` a call raises `Unloadable` if it cannot be loaded.
         """
         value: T = self._content

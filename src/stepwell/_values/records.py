@@ -63,7 +63,7 @@ class RecordFormat:
 
 @lru_cache(maxsize=256)
 def record_format(*keys_and_types: Any) -> RecordFormat | None:
-    """For a dict with these keys and then these types of values, if it can be a record.
+    """Return the format for a dict with these keys and then these types, if it can have one.
 
     A number in place of a type stands for an array of so many bytes.
     """
@@ -84,7 +84,7 @@ def record_format(*keys_and_types: Any) -> RecordFormat | None:
 
 
 def _type_in_record(value: Any) -> type | int:
-    """A short array of bytes, such as an emulator's memory, is slow to pickle too."""
+    """Return the value's type, or the length of a short array of bytes, such as a RAM's."""
     is_bytes = type(value) is np.ndarray and value.dtype == np.uint8 and value.ndim == 1
     return len(value) if is_bytes and 0 < len(value) < 256 else type(value)
 

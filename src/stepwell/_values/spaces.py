@@ -233,7 +233,7 @@ def conform_observation(leaf: Leaf, value: Any, name: str = "obs") -> Array:
 
 
 def to_array(value: Any) -> Array:
-    """Also of a CPU tensor, or a list of them, that has a gradient or a dtype that NumPy lacks."""
+    """Convert as `np.asarray` does, and also tensors with a gradient or a dtype of their own."""
     if hasattr(value, "detach"):
         value = value.detach()
         if str(getattr(value, "dtype", "")).startswith(("torch.bfloat", "torch.float8")):
@@ -244,7 +244,7 @@ def to_array(value: Any) -> Array:
 
 
 def conform_flag(flag: Any, name: str) -> bool:
-    """Python takes `[False, False]`, `"no"` and NaN for true, which would end the episode."""
+    """Return one bool, or raise. Python would take `[False, False]`, `"no"` and NaN for true."""
     if type(flag) is bool:
         return flag
     if flag is None or (isinstance(flag, dict | list | tuple) and not flag):

@@ -22,7 +22,7 @@ PLACES = {
     "_sources.kaggle_env:Record": "_sources.kaggle_env:Record",
     "_sources.kaggle_env:Referee": "_sources.kaggle_env:Referee",
     "_sources.kaggle_env:Referee._overhear": "_sources.kaggle_env:Referee._overhear",
-    "_sources.kaggle_env:_random_actions": "_sources.kaggle_env:_random_actions",
+    "_sources.kaggle_env:_random_actions": "_sources.proxy:own_random_actions",
     "_transport.pickling:Sealed": "_values.pickling:Sealed",
     "_transport.pickling:_fill_class": "_values.pickling:_fill_class",
     "_transport.pickling:_fill_function": "_values.pickling:_fill_function",

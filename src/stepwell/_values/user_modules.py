@@ -45,7 +45,10 @@ def _own_among(modules: Mapping[str, ModuleType]) -> dict[str, ModuleType]:
 
 
 def being_imported() -> set[str]:
-    """A worker that imported one of these would run the code that started it, and so on."""
+    """Return the modules whose import is under way.
+
+    A worker must not import them, since it would run the code that has started it.
+    """
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return {str(f.f_globals.get("__name__")) for f in frames if f.f_code.co_name == "<module>"}
 

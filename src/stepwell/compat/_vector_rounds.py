@@ -48,7 +48,7 @@ class Rounds:
         self._batches, self._rows_due, self._why_reset = [], len(ids), None
 
     def restore(self, snapshots: Snapshots) -> tuple[Any, dict[str, Any]]:
-        """An env that had ended is reset by the next step, or waits for its reset, as it did."""
+        """Restore all envs. One that had ended still awaits its autoreset or its reset."""
         try:
             batch = self._envs.restore(snapshots)
         except (EnvError, Replaced) as error:

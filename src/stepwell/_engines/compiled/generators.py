@@ -14,14 +14,14 @@ _open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_ch
 )
 
 
-class Generators:
+class RowGenerators:
     def __init__(self, count: int) -> None:
         self.objects = np.empty(count, object)
         self.structs = np.zeros((count, _WORDS), np.uintp)
         self._unseeded = set(range(count))
 
     def seed(self, rows: Array, seeds: Mapping[int, int]) -> None:
-        """As Gymnasium's resets do. Rows with no seed keep their generators, if they have any."""
+        """Seed as Gymnasium's resets do: a row with no seed keeps its generator, if it has one."""
         unseeded = self._unseeded.intersection(rows.tolist()) if self._unseeded else ()
         for row in {*seeds, *unseeded}:
             self.renew(row, seeds.get(row))

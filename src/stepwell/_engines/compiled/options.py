@@ -11,7 +11,7 @@ from stepwell._errors import UsageError, did_you_mean
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str], what: str) -> None:
-    """`what` says whose options these are: "env_kwargs of 'stepwell/Ant-v5'"."""
+    """Refuse names that are not `known`. `what` is such as "env_kwargs of 'stepwell/Ant-v5'"."""
     for name in given:
         if name not in known:
             guess = did_you_mean(str(name), known, cutoff=0.75)
@@ -41,7 +41,7 @@ def like_default(name: str, value: Any, default: Any) -> Any:
 
 
 def like_array(name: str, value: Any, present: Any, *, allow_nan: bool = False) -> Any:
-    """Nothing is broadcast: one vector for three envs would pass for a number for each."""
+    """Return `value` in the shape and dtype of `present`, with nothing broadcast or rounded."""
     try:
         given = np.asarray(value)
     except ValueError:  # Lists of unequal lengths.

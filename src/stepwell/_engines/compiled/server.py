@@ -9,7 +9,7 @@ from stepwell._transport.row_writer import RowWriter
 
 
 def native_server(job: Job | None, writer: RowWriter, needs_new_seed: set[int]) -> Server | None:
-    """There is none without the C, or for a job that is not compiled."""
+    """Return the server, or None without the C or for a job that is not compiled."""
     if not (CAN_SHARE and job and job.function and is_built("stepwell._engines.compiled._server")):
         return None
     from stepwell._engines.compiled import _server

@@ -6,14 +6,22 @@ pickled and replaced. So they keep their windows, and their code is that of the 
 
 import zlib
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import gymnasium
 from gymnasium.utils import EzPickle
 
 from stepwell._state.attributes import own_attribute, restore_speed
-from stepwell._state.copying import caches, emulators, physics, pickles, renderers, screens
+from stepwell._state.copying import (
+    caches,
+    emulators,
+    own_pickles,
+    physics,
+    pickles,
+    renderers,
+    screens,
+)
 from stepwell._state.copying.fidelity import Unfaithful, is_stateless
 from stepwell._state.copying.own_code import SCALARS, code_behind, is_ours
 from stepwell._state.copying.paths import UNNAMED, Named, fields_of, reachable, walk
@@ -34,7 +42,7 @@ _ABSENT: Iterator[Any] = iter([])
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """An env, and the envs that it wraps, from the outside in."""
+    """Yield an env and the envs that it wraps, from the outside in."""
     seen = set()
     while env is not None and id(env) not in seen:
         seen.add(id(env))
@@ -44,7 +52,7 @@ def layers(env: Any) -> Iterator[Any]:
 
 
 class Copier:
-    """Made when the env is built, since a wrapper may replace what it wraps.
+    """Saves and loads one env. Make it when the env is built: a wrapper may replace what it wraps.
 
     A layer of stepwell's own lists what is to be stored of it in `_stored`. Those names are part
     of the format.
@@ -61,7 +69,7 @@ class Copier:
         self._left_out: list[Any] = []  # Of the latest state, what a new env has no equal of.
 
     def identity(self) -> str:
-        """Without the names of modules, which differ between a script and its import."""
+        """Say which env this is, without modules' names: a script's change when it is imported."""
         names = [type(layer).__name__ for layer in self._layers if not is_ours(type(layer))]
         marks = dict.fromkeys(filter(None, map(_mark_of, self._layers)))
         text = ", ".join([*marks, *[" around ".join(names)] * bool(names)])
@@ -77,7 +85,7 @@ class Copier:
         )
 
     def _kept(self, env: Any) -> dict[int, Any]:
-        """The layers that a load fills anew, by their places."""
+        """Return the layers whose attributes a load replaces, by their places."""
         in_use = set(map(id, layers(env)))
         return {
             place: layer
@@ -86,7 +94,7 @@ class Copier:
         }
 
     def _walk(self, env: Any) -> Iterator[Named]:
-        """All of the env's state. Each path starts with its layer's place and a colon."""
+        """Yield all of the env's state. Each path starts with its layer's place and a colon."""
         kept = self._kept(env)
         roots = [
             (f"{place}:{_name_of(layer)}.{name}", value)
@@ -118,7 +126,7 @@ class Copier:
             for place, layer in kept.items()
             if place in self._built_with or _own_method(layer, "__setstate__")
         }
-        handed = {p: pickles.handed_on(kept[p], shown[p]) | lacking.get(p, {}) for p in shown}
+        handed = {p: own_pickles.handed_on(kept[p], shown[p]) | lacking.get(p, {}) for p in shown}
         hiding = [(kept[p], attributes_of(kept[p]).values(), shown[p]) for p in shown]
         try:
             pickled = pickles.dump((env, states, names, cached, handed), around, hiding, partly)
@@ -172,13 +180,13 @@ class Copier:
         return self._layers[0] if env is None else env
 
     def tidy(self) -> None:
-        """After `save` or `load`."""
+        """Make the layers fast again, after `save` or `load` has read their `__dict__`."""
         for layer in filter(_can_be_refilled, self._layers):
             restore_speed(layer)
 
 
 def _mark_of(layer: Any) -> str | None:
-    """What tells envs of one class apart."""
+    """Return what tells envs of one class apart, such as an id or a game."""
     if is_ours(type(layer)):
         return own_attribute(layer, "_identity")  # type: ignore[no-any-return]
     spec, ale = own_attribute(layer, "spec"), own_attribute(layer, "ale")
@@ -190,14 +198,14 @@ def _name_of(layer: Any) -> str:
 
 
 def _can_be_refilled(layer: Any) -> bool:
-    """Not so a compiled class, whose state is out of reach, or one that says how to remake it."""
+    """Whether new attributes restore it. They do not if its class is compiled or pickles itself."""
     methods = ("__new__", "__reduce__", "__reduce_ex__")
     is_plain = all(getattr(type(layer), name) is getattr(object, name) for name in methods)
     return is_plain and hasattr(layer, "__dict__")
 
 
 def _own_method(layer: Any, name: str) -> Any:
-    """`EzPickle`'s only keep the constructor's arguments."""
+    """Return a pickling method of the layer's class, but not `EzPickle`'s, which save no state."""
     method = getattr(type(layer), name, None)
     return None if method in (getattr(object, name, None), getattr(EzPickle, name)) else method
 
@@ -214,8 +222,11 @@ def _state_of(layer: Any) -> Any:
 
 def _left_out(layer: Any, state: Any, around: Surroundings) -> dict[str, Any]:
     is_remade = bool(_own_method(layer, "__setstate__"))
+    can_be_copied = partial(pickles.can_be_copied, around)
     try:
-        return pickles.left_out(attributes_of(layer), [state], around, is_remade=is_remade)
+        return own_pickles.left_out(
+            attributes_of(layer), [state], can_be_copied, is_remade=is_remade
+        )
     except TypeError as error:
         raise Uncopyable(f"{_name_of(layer)} cannot be copied ({error})") from None
 
@@ -228,7 +239,7 @@ def _cached_by(layer: Any) -> caches.Entries:
 
 
 def attributes_of(layer: Any) -> dict[str, Any]:
-    """Those that are state."""
+    """Return those of a layer's attributes that are state."""
     if is_ours(type(layer)):
         return {name: getattr(layer, name) for name in layer._stored}
     return {name: value for name, value in fields_of(layer).items() if not _stays(name, value)}
@@ -269,7 +280,7 @@ def _clear(layer: Any, names: list[str], built_with: set[str] | None, *, partly:
 
 
 def _refill(layer: Any, state: Any, names: list[str], handed: dict[str, Any]) -> None:
-    """`handed` are the attributes that its own `__setstate__` must not replace with copies."""
+    """Give a layer its state, and then the attributes of `handed`, as the very objects."""
     if is_ours(type(layer)):
         for name, value in state.items():
             object.__setattr__(layer, name, value)

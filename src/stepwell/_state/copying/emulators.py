@@ -50,7 +50,7 @@ def load(ale: Any, saved: bytes, action: int) -> None:
 
 
 def reseed(ale: Any, seed: int) -> None:
-    """ALE takes up a seed only when it loads a game, which is slow. So its words are shuffled."""
+    """Shuffle the generator's words by `seed`. ALE itself takes a seed only in a slow load."""
     if _stickiness(ale):
         state = ale.cloneState(include_rng=True)
         found = _find_generator(saved := state.serialize())
@@ -82,7 +82,7 @@ def _sticking_frames(ale: Any, saved: bytes) -> int:
 
 
 def _sticking_action(ale: Any, state: Any, frames: int) -> int:
-    """The first that has the true one's effect. A reset would end the sticking, whichever it is."""
+    """Return the first action that has the same effect as the one which is sticking."""
     outcome = _play(ale, state, frames, _NOOP)
     for action in _ACTIONS:
         _make_stick(ale, state, frames, action)

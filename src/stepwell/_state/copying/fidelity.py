@@ -109,13 +109,13 @@ def can_change(value: Any) -> bool:
 
 
 def hidden_parts(parts: Iterable[Any], shown: Mapping[int, Any], known: Iterable[int]) -> set[int]:
-    """The ids of what `parts` hold that can change, and is neither `shown` nor `known`."""
+    """Return the ids of the mutable objects in `parts` that are neither `shown` nor `known`."""
     found = reachable(parts, (*known, *shown))
     return {key for key, value in found.items() if can_change(value)}
 
 
 def is_stateless(value: Any) -> bool:
-    """For what cannot be copied: whether the one that a newly built env has will do as well."""
+    """Whether a newly built env's own will do in place of this thing, which cannot be copied."""
     if type(value) in weakref.ProxyTypes:
         return False
     if isinstance(value, io.IOBase):

@@ -39,7 +39,7 @@ class _Blank(NamedTuple):
 
 
 class Memory:
-    """For one pickle. The buffers whose ids are in `held` are known to be in it as a whole."""
+    """Reduces the arrays of one pickle, which holds the buffers of the ids in `held` whole."""
 
     def __init__(self, held: Container[int]) -> None:
         self.owners: dict[int, Any] = {}  # The arrays and buffers that the saved arrays look into.
@@ -109,7 +109,7 @@ class Memory:
         return *reduced, tensor.grad, None, None, set_gradient
 
     def _reduce_values(self, tensor: Any) -> Any:
-        """A tensor brings all of its storage, so later ones can look into that."""
+        """Reduce a tensor to a view of the first one on its storage, which brings all of that."""
         torch = sys.modules["torch"]
         if type(tensor) is torch.nn.Parameter or tensor.layout != torch.strided:
             return NotImplemented  # These are pickled as the plain tensors that they hold.
@@ -177,7 +177,7 @@ def _check_is_private(whole: Any, root: Any) -> None:
 
 
 def check_owns_memory(data: Any) -> None:
-    """For a value of `ctypes`."""
+    """Refuse a value of `ctypes` that looks into other memory."""
     if not data._b_needsfree_:
         raise TypeError("it looks into memory that is not its own")
 

@@ -17,7 +17,7 @@ SCALARS = frozenset({int, float, complex, str, bool, type(None), bytes})
 
 
 def library_of(value: Any) -> str:
-    """That of its class. SWIG's classes have none."""
+    """Return the package of its class, or nothing for a class of SWIG's."""
     return str(getattr(type(value), "__module__", "")).partition(".")[0]
 
 
@@ -34,7 +34,10 @@ def is_importable(value: type | FunctionType) -> bool:
 
 
 def code_behind(objects: Iterable[Any]) -> Code:
-    """By module and name. Only code is followed, so every build of an env has the same ones."""
+    """Return the classes and functions that these objects use and that cannot be imported.
+
+    Only code is followed, so every build of an env has the same ones.
+    """
     found: dict[tuple[str, str], type | FunctionType] = {}
     pending: list[Any] = [type(each) for each in objects]
     seen = {}
@@ -51,7 +54,7 @@ def code_behind(objects: Iterable[Any]) -> Code:
 
 
 def _is_one_of_its_name(function: FunctionType) -> bool:
-    """Not so a lambda or a closure, which may also have a state."""
+    """Whether its name identifies it. That of a lambda or a closure does not."""
     return "<" not in "".join(function.__qualname__.split(".")[-2:])
 
 
@@ -64,8 +67,22 @@ def _used_by(value: Any) -> list[Any]:
     return [] if isinstance(value, ModuleType) else gc.get_referents(value)
 
 
-def names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """Yield a function's code, and then that of the functions inside it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from names_in(constant)
+            yield from codes_in(constant)
+
+
+def names_in(code: CodeType) -> list[str]:
+    """Return the globals and attributes that the code names, each once."""
+    return list(dict.fromkeys(name for each in codes_in(code) for name in each.co_names))
+
+
+def is_jax_key(value: Any) -> bool:
+    """Whether it may be a key of JAX, of which the old kind is just two unsigned numbers."""
+    if library_of(value) not in ("jax", "jaxlib"):
+        return False
+    dtype = str(getattr(value, "dtype", ""))
+    return dtype.startswith("key") or (dtype == "uint32" and value.shape[-1:] == (2,))

@@ -46,7 +46,7 @@ def assets_of(layers: Iterable[Any]) -> Assets:
 
 
 def _find_model(layers: Iterable[Any]) -> Any:
-    """It reads no `__dict__`, which would slow the env down."""
+    """Search the layers for a model, without reading a `__dict__`, which would slow the env."""
     pending, kind = deque(layers), getattr(sys.modules["mujoco"], "MjModel", None)
     for _ in range(_MOST_SEARCHED):
         if pending and not issubclass(type(pending[0]), type | FunctionType | ModuleType):
@@ -60,7 +60,7 @@ def _find_model(layers: Iterable[Any]) -> Any:
 
 
 class Physics:
-    """For one pickle. It knows the models and data among `values`, to keep what points at them."""
+    """Reduces MuJoCo's objects for one pickle, so that what points into `values` still does."""
 
     def __init__(self, values: Iterable[Any], assets: Assets) -> None:
         mujoco = sys.modules.get("mujoco")
@@ -86,7 +86,7 @@ class Physics:
         return load, (type(value), *_take_apart(value, self._assets))
 
     def reduce_view(self, array: Array) -> Any:
-        """An array may be a field of the model or the data, or look into one."""
+        """Reduce an array if it is a field of the model or the data, or looks into one."""
         if id(array) in self._members:
             return self.reduce(array)
         if not self._owners or not array.size or _has_own_memory(array):
@@ -113,7 +113,7 @@ def _arrays_of(owner: Any) -> Iterator[tuple[str, Array]]:
 
 
 def _take_apart(value: Any, assets: Assets) -> tuple[bytes, Squeezed, bytes, bytes, int]:
-    """Most of a state is the model, which seldom changes, and most of the rest is zeros."""
+    """Return the arguments of `load`: the cached model, and the rest without its many zeros."""
     global _latest_model
     state = value.__getstate__()
     start, model, squeezed, left_out = _latest_model
@@ -131,7 +131,7 @@ def _take_apart(value: Any, assets: Assets) -> tuple[bytes, Squeezed, bytes, byt
 
 
 def _squeeze(model: bytes, assets: Assets) -> Squeezed:
-    """An asset that the env has changed is not found, and so is saved."""
+    """Compress a model around its assets. One that the env has changed is compressed too."""
     pieces: list[bytes | memoryview] = [model]
     for asset in sorted(assets.values(), key=len, reverse=True):
         for place, piece in enumerate(pieces):

@@ -1,16 +1,15 @@
 """Pickles an env's attributes, and mends or refuses what an ordinary pickle would get wrong."""
 
 import copyreg
-import enum
 import gc
 import io
 import pickle
 import sys
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter, getitem, methodcaller
 from types import (
     CellType,
@@ -25,14 +24,14 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.utils import EzPickle
 
-from stepwell._state.copying import emulators, fidelity, physics, renderers, sets
+from stepwell._state.copying import emulators, fidelity, own_pickles, physics, renderers, sets
 from stepwell._state.copying.fidelity import Unfaithful
 from stepwell._state.copying.memory import BUFFERS, CallResult, Memory, span
-from stepwell._state.copying.own_code import SCALARS, is_importable, is_ours, library_of
+from stepwell._state.copying.named import NamedVariables
+from stepwell._state.copying.own_code import is_importable, is_jax_key, is_ours
 from stepwell._state.copying.paths import fields_of, parts_shown, reachable
 from stepwell._state.copying.surroundings import Surroundings, shared
-from stepwell._state.copying.unpickling import adopt_fields, fill_object, set_state
-from stepwell._state.copying.variables import Name, fingerprint
+from stepwell._state.copying.unpickling import adopt_fields, set_state
 from stepwell._system.signals import pass_on_if_from_handler
 from stepwell._values.pickling import ValuePickler
 from stepwell._values.stored_names import NAMES, PREFIX
@@ -89,7 +88,10 @@ def dump(value: Any, around: Surroundings, hiding: Sequence[Hiding], with_gaps: 
 
 
 class StatePickler(ValuePickler):
-    """Without `names` it refers to no variable, and takes every own pickle as it is."""
+    """Makes one attempt at a faithful pickle.
+
+    Without `names` it only tries a part: it refers to no variable, and adds nothing to own pickles.
+    """
 
     def __init__(
         self,
@@ -102,11 +104,9 @@ class StatePickler(ValuePickler):
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=_PROTOCOL)
         self._around, self._lessons, self._with_gaps = around, lessons, with_gaps
-        self._is_main, unnamed = names is not None, lessons.unnamed
-        self._names = {key: name for key, name in (names or {}).items() if key not in unnamed}
-        self._member_ids = around.variables.member_ids if self._is_main else ()
-        self._named: list[tuple[Name, Any]] = []
-        self._unnameable: set[int] = set()
+        self._is_main = names is not None
+        self._named = NamedVariables(around.variables, names, lessons.unnamed)
+        self._names, self._member_ids = self._named.names, self._named.member_ids
         self._sets: dict[int, sets.AnySet] = {}
         layers = around.layers
         self._references: dict[int, tuple[Any, ...]] = {
@@ -135,9 +135,8 @@ class StatePickler(ValuePickler):
         self._has_code = self._has_jax_key = False
         self._gaps: list[Any] = []
         self._addresses: set[int] = set()  # The numbers that may be an `id()`.
-        # The ids of the parts that are not in this pickle: of objects, and of modules' variables.
+        # Each object that has its own pickle, with the ids of the parts which that lacks.
         self._hidden: list[tuple[Any, set[int]]] = []
-        self._in_variables: list[tuple[Any, set[int]]] = []
 
     def dumps(self, value: Any) -> Pickled:
         try:
@@ -149,9 +148,9 @@ class StatePickler(ValuePickler):
         except Exception as error:
             pass_on_if_from_handler(error)
             raise Unfaithful(self._latest, str(error)) from error
-        variables = self._dump_variables() if self._named else None
-        blob = self._file.getvalue()
-        return Pickled(blob, self._has_code, self._gaps, self._has_jax_key, variables)
+        variables, has_code = self._named.dump(partial(_copy_alone, self._around), self._known)
+        blob, has_code = self._file.getvalue(), has_code or self._has_code
+        return Pickled(blob, has_code, self._gaps, self._has_jax_key, variables)
 
     # What is referred to
 
@@ -163,8 +162,8 @@ class StatePickler(ValuePickler):
             return None
         if key in self._references:
             return self._references[key]
-        if (key in self._names or key in self._member_ids) and (reference := self._name(value)):
-            return self._references.setdefault(key, reference)
+        if (key in self._names or key in self._member_ids) and (found := self._named.refer(value)):
+            return self._references.setdefault(key, found)
         if kind in _PLAIN:
             return None
         self._latest = value
@@ -181,38 +180,6 @@ class StatePickler(ValuePickler):
                     raise TypeError(f"it holds stepwell's own {value.__qualname__}")
                 self._references[key] = "stepwell", NAMES[place_of_code]
         return self._references.get(key)
-
-    def _name(self, value: Any) -> tuple[Any, ...] | None:
-        """Refer to a module's variable, or to a member of one."""
-        if (key := id(value)) in self._lessons.unnamed or isinstance(value, enum.Enum):
-            return None
-        variables, variable = self._around.variables, self._names.get(key)
-        if not (name := (variable, []) if variable else variables.name_of_member(value)):
-            return None
-        self._named.append((name, value))
-        return "variable", len(self._named) - 1
-
-    def _dump_variables(self) -> bytes | None:
-        """Add copies of the variables, for the case that they have changed by the restore."""
-        names, values = zip(*self._named, strict=True)
-        checksums = [*map(fingerprint, values)]
-        # A bare object cannot change, and has no copy.
-        copy = _copy_alone([None if type(v) is object else v for v in values], self._around)
-        if copy is None or None in checksums:
-            culprits = [
-                value
-                for value, checksum in zip(values, checksums, strict=True)
-                if checksum is None
-                or not (type(value) is object or _copy_alone(value, self._around))
-            ]
-            self._unnameable = set(map(id, culprits or values))
-            return None
-        self._has_code |= copy.has_code
-        parts = [fidelity.hidden_parts([value], {}, self._known) for value in values]
-        self._in_variables = list(zip(values, parts, strict=True))
-        holders = Counter(key for keys in parts for key in keys)
-        sharing = {n for n, keys in enumerate(parts) if any(holders[key] > 1 for key in keys)}
-        return pickle.dumps((names, checksums, sharing, copy.blob), _PROTOCOL)
 
     # What is copied
 
@@ -277,8 +244,8 @@ class StatePickler(ValuePickler):
         kind: Any = type(value)
         is_ours_with_gaps = self._with_gaps and is_ours(kind) and kind.__new__ is object.__new__
         if kind.__getstate__ is EzPickle.__getstate__ or is_ours_with_gaps:
-            return _by_fields(value)
-        is_dict_shared = _is_dict_shared(value)
+            return own_pickles.by_fields(value)
+        is_dict_shared = own_pickles.has_shared_dict(value)
         own_way = self.dispatch_table.get(kind)
         reduced = own_way(value) if own_way else value.__reduce_ex__(_PROTOCOL)
         if isinstance(reduced, str):
@@ -290,18 +257,17 @@ class StatePickler(ValuePickler):
             return make, arguments, (vars(value), slots), items, pairs, adopt_fields
         if not (kind in copyreg.dispatch_table if own_way else fidelity.may_hide_parts(kind)):
             return reduced
-        if _only_calls_the_class(value, reduced):
-            return _by_fields(value)
+        if own_pickles.only_calls_the_class(value, reduced):
+            return own_pickles.by_fields(value)
         make, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
         items, pairs = list(items or ()), list(pairs or ())
         given = [make, arguments, state, items, pairs]
         is_own = self._is_main and setter is None and self._around.variables.is_own(kind)
         is_remade = hasattr(kind, "__setstate__") or make is not copyreg.__newobj__  # type: ignore[attr-defined]
-        lacking = (
-            left_out(fields_of(value), given[1:], self._around, is_remade=is_remade)
-            if is_own
-            else {}
-        )
+        lacking = {}
+        if is_own:
+            test = partial(can_be_copied, self._around)
+            lacking = own_pickles.left_out(fields_of(value), given[1:], test, is_remade=is_remade)
         given += lacking.values()
         if (shown := parts_shown(value, given)) is None:
             known = (*self._known, id(value))
@@ -310,7 +276,7 @@ class StatePickler(ValuePickler):
                 given += (each for each in fields if wanted & reachable([each], known).keys())
             shown = reachable(given, known)
             self.note_hidden(value, [value], shown)
-        if setter is None and (handed := handed_on(value, shown) | lacking):
+        if setter is None and (handed := own_pickles.handed_on(value, shown) | lacking):
             state, setter = (state, handed), set_state
         items_again, pairs_again = (iter(each) if each else None for each in (items, pairs))
         return make, arguments, state, items_again, pairs_again, setter
@@ -331,10 +297,7 @@ class StatePickler(ValuePickler):
         lessons, owners = self._lessons, self._memory.owners
         blanks = (key for key in self._memory.blanks if isinstance(owners[key], BUFFERS))
         buffers = {key for key in blanks if key in self.memo.copy()}
-        held = (
-            owner for owner, parts in self._in_variables if parts and self._pickled.keys() & parts
-        )
-        unnamed = self._unnameable.union(map(id, held))
+        unnamed = self._named.needing_copies(lambda: self._pickled)
         hidden = {key for _, keys in self._sharers(self._hidden) for key in keys} - lessons.hidden
         lessons.simulations += self._physics.strangers
         lessons.buffers |= buffers
@@ -363,88 +326,20 @@ class StatePickler(ValuePickler):
                 raise Unfaithful(targets[address], "the env keeps its address, as id() gives it")
 
 
-def _copy_alone(value: Any, around: Surroundings) -> Pickled | None:
+def _copy_alone(around: Surroundings, value: Any) -> tuple[bytes, bool] | None:
+    """Return a pickle that needs nothing else of the env, and whether it has bytecode."""
     pickler = StatePickler(around, Lessons())
     try:
         copy = pickler.dumps(value)
         pickler.check_sharing()
     except Unfaithful:
         return None
-    return None if pickler.learn() or copy.has_jax_key else copy
+    return None if pickler.learn() or copy.has_jax_key else (copy.blob, copy.has_code)
 
 
-def left_out(
-    fields: Mapping[str, Any], given: list[Any], around: Surroundings, *, is_remade: bool
-) -> dict[str, Any]:
-    """Return the attributes that an own pickle lacks and that can be copied: they may be state.
-
-    `given` is what that pickle has. `is_remade` says that code of the class runs on arrival.
-    """
-    own = set(map(id, fields.values()))
-    kept: dict[str, Any] = {}
-    pending, unnamed = list(given), []
-    for part in pending:
-        if type(part) is dict and id(part) not in own:
-            kept |= part
-        elif type(part) in (tuple, list) and id(part) not in own:
-            pending += part
-        else:
-            unnamed.append(part)
-    others = set(map(id, [*unnamed, *(kept[name] for name in kept.keys() - fields.keys())]))
-    is_only_a_selection = all(
-        id(part) in own or part is None or isinstance(part, type)
-        for part in (*kept.values(), *unnamed)
-    )
-    lacking = {}
-    for name, value in fields.items():
-        if kept.get(name, _GAPS) is value:
-            continue
-        if is_remade and type(value) in (int, str):
-            # If the pickle has something else in its place, that is the state behind a handle.
-            if id(value) in others:  # That may be another attribute with the same value.
-                lacking[name] = value
-            elif is_only_a_selection:
-                raise TypeError(f"its own pickle lacks {name}, which may be state or a handle")
-        elif type(value) in SCALARS or _can_be_copied(value, around):
-            lacking[name] = value
-    return lacking
-
-
-def _can_be_copied(value: Any, around: Surroundings) -> bool:
+def can_be_copied(around: Surroundings, value: Any) -> bool:
     try:
         StatePickler(around, Lessons()).dumps(value)
     except Unfaithful:
         return False
     return not renderers.is_renderer(value)
-
-
-def is_jax_key(value: Any) -> bool:
-    """An old-style key is just two unsigned numbers."""
-    if library_of(value) not in ("jax", "jaxlib"):
-        return False
-    dtype = str(getattr(value, "dtype", ""))
-    return dtype.startswith("key") or (dtype == "uint32" and value.shape[-1:] == (2,))
-
-
-def handed_on(owner: Any, shown: Mapping[int, Any]) -> dict[str, Any]:
-    """The attributes that its own pickle holds as they are, and that it may copy on arrival."""
-    fields = getattr(owner, "__dict__", {})
-    return {k: v for k, v in fields.items() if id(v) in shown and fidelity.can_change(v)}
-
-
-def _is_dict_shared(value: Any) -> bool:
-    fields = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
-    unshared: dict[str, Any] = {}
-    return isinstance(fields, dict) and sys.getrefcount(fields) > sys.getrefcount(unshared) + 1
-
-
-def _only_calls_the_class(value: Any, reduced: tuple[Any, ...]) -> bool:
-    """Such a pickle gives the object as it was at first, so its attributes are the better copy."""
-    kind: Any = type(value)
-    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
-    is_stateless = reduced[0] is kind and all(part is None for part in reduced[2:])
-    return is_plain and is_stateless and kind.__hash__ in (None, object.__hash__)
-
-
-def _by_fields(value: Any) -> Any:
-    return copyreg.__newobj__, (type(value),), fields_of(value), None, None, fill_object  # type: ignore[attr-defined]

@@ -25,7 +25,7 @@ _CLASSES = {
 
 @lru_cache(maxsize=1024)
 def _is_renderer_class(kind: type) -> bool:
-    """Not so a user's subclass, which may have a state of its own."""
+    """Whether a library's class only draws. A user's subclass may have a state of its own."""
     library = str(getattr(kind, "__module__", "")).partition(".")[0]
     return any(each.__name__ in _CLASSES.get(library, ()) for each in kind.__mro__)
 
@@ -35,7 +35,7 @@ def _is_surface(value: Any) -> bool:
 
 
 def is_renderer(value: Any) -> bool:
-    """A surface that is not on the screen is state: some envs observe what they draw on one."""
+    """Whether it only shows the env. A surface off the screen is state: an env may observe it."""
     if _is_surface(value):
         return value is importlib.import_module("pygame.display").get_surface()
     # What matplotlib has drawn on no figure may be a shape, to tell what is inside.

@@ -13,9 +13,8 @@ from stepwell._seeding import derive_seed
 from stepwell._state.copying import emulators
 from stepwell._state.copying.copier import attributes_of, layers
 from stepwell._state.copying.memory import is_a
-from stepwell._state.copying.own_code import is_ours, library_of
+from stepwell._state.copying.own_code import is_jax_key, is_ours, library_of
 from stepwell._state.copying.paths import DEAD_ENDS
-from stepwell._state.copying.pickles import is_jax_key
 from stepwell._state.copying.surroundings import shared
 from stepwell._state.snapshot import NO_SEED_FOR_JAX
 
@@ -23,7 +22,7 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 def reseed(env: Any, seed: int) -> None:
-    """The env's own generator becomes what `reset(seed=seed)` would make it."""
+    """Seed every generator in the env. Its `np_random` becomes what `reset(seed=seed)` makes."""
     values = [value for layer in layers(env) for _, value in sorted(attributes_of(layer).items())]
     held = list(_contents(values, layers(env)))
     if any(map(is_jax_key, held)):

@@ -14,7 +14,7 @@ from stepwell._state.copying.variables import Variables
 
 
 def shared() -> dict[str, Any]:
-    """What belongs to the process, and so is the same object after a restore."""
+    """Return what belongs to the process, and so is the same object after a restore."""
     return {
         "numpy.random": np.random.mtrand._rand,  # noqa: SLF001
         "random": random.random.__self__,  # type: ignore[attr-defined]

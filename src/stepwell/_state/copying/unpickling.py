@@ -21,7 +21,7 @@ def _stored_code(name: str) -> Any:
 
 
 class StateUnpickler(pickle.Unpickler):
-    """Changes no env. `emulators` lists the arguments of `emulators.load`, which is left to do."""
+    """Loads a state and changes no env. The caller then gives `emulators` to `emulators.load`."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class StateUnpickler(pickle.Unpickler):
     def _load_variables(
         self, names: Sequence[Name], checksums: list[int], sharing: set[int], blob: bytes
     ) -> list[Any]:
-        """Those that share parts are either all the modules' own, or all copies."""
+        """Return each variable, or its copy if it has changed. Those that share parts go alike."""
         values = [self._around.variables.get(*name) for name in names]
         changed = {n for n, value in enumerate(values) if fingerprint(value) != checksums[n]}
         copies = StateUnpickler(blob, self._around).load() if changed else []

@@ -19,7 +19,7 @@ from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
 from stepwell._state.copying import members
-from stepwell._state.copying.own_code import SCALARS, is_ours, library_of, names_in
+from stepwell._state.copying.own_code import SCALARS, codes_in, is_ours, library_of, names_in
 
 Name: TypeAlias = tuple[str, list[members.Step]]  # A variable, and the way from it to a member.
 
@@ -29,7 +29,7 @@ _MOST_PER_ENV = 10_000  # Of more members, an env keeps no table of its own.
 
 
 class Variables:
-    """It follows the code of the env's own packages and of the user's files, but no library's."""
+    """Finds them in the code of the env's own packages and the user's files, but no library's."""
 
     def __init__(self, layers: Iterable[Any]) -> None:
         layers = list(layers)
@@ -86,7 +86,7 @@ class Variables:
         return any(map(members.compares_identities, self._code))
 
     def _is_filled_by_code(self, key: str) -> bool:
-        """A registry, a log or a cache holds what envs have made, which branches must not share."""
+        """Whether envs add to the variable, as to a log. Its members are then their own state."""
         if key not in self._is_filled:
             name = self._places[key][1]
             users = (code for code in self._code if name in code.co_names + code.co_freevars)
@@ -117,9 +117,10 @@ class Variables:
             names = [] if issubclass(code, enum.Enum) else list(vars(code))
             namespaces = [(f"{code.__module__}.{code.__qualname__}", vars(code))]
         else:
-            self.makers |= dict.fromkeys(map(id, _nested_in(code.__code__)), code)
-            self._code += [code.__code__, *_nested_in(code.__code__)]
-            names, cells = list(names_in(code.__code__)), _captured_by(code)
+            outer, *nested = codes_in(code.__code__)
+            self.makers |= dict.fromkeys(map(id, nested), code)
+            self._code += [outer, *nested]
+            names, cells = names_in(outer), _captured_by(code)
             names += code.__code__.co_freevars
             namespaces = [(code.__module__, code.__globals__), (code.__qualname__, cells)]
             for module in map(code.__globals__.get, names):
@@ -150,13 +151,6 @@ def _has_identity(value: Any) -> bool:
     if kind in (str, tuple):
         return len(value) > 0
     return kind not in SCALARS and not issubclass(kind, type | FunctionType | ModuleType)
-
-
-def _nested_in(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _nested_in(constant)
 
 
 class _Fingerprinter(pickle.Pickler):

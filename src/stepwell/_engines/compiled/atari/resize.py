@@ -37,7 +37,7 @@ class AreaResizer:
 
 
 class _Axis:
-    """A matrix product would do, but the order in which BLAS adds decides how a half is rounded."""
+    """Shrinks along one axis. With BLAS, the order of its sums would decide how halves round."""
 
     def __init__(self, source: int, target: int) -> None:
         weights = period_of_weights(source, target)

@@ -44,7 +44,7 @@ def _library_of(value: Any) -> ctypes.CDLL | None:
 
 
 def _path_of(library: ctypes.CDLL) -> str | None:
-    """A bare name is left for the system to look up."""
+    """Return the absolute path of a library, or its bare name for the system to look up."""
     name = library._name  # noqa: SLF001
     return os.path.abspath(name) if name and os.path.dirname(name) else name
 

@@ -9,7 +9,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def read(path: Path) -> bytes | None:
-    """Numba's own files have no checksum, so it would run damaged code."""
+    """Return the data if its checksum holds. Numba has none, and would run damaged code."""
     try:
         content = path.read_bytes()
     except OSError:

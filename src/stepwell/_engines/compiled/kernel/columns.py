@@ -116,8 +116,10 @@ class Layout(NamedTuple):
 
 
 class Table:
-    """With `fixed` the shapes are part of the layout, so most checks of an index compile to
-    nothing. Without it, the same code serves columns of any size.
+    """The addresses of all columns, for compiled code.
+
+    With `fixed` the shapes are part of the layout, so most checks of an index compile to nothing.
+    Without it, the same code serves columns of any size.
     """
 
     def __init__(self, root: Group, *, fixed: bool) -> None:

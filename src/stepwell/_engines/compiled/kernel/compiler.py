@@ -20,8 +20,9 @@ import numpy as np
 
 from stepwell._engines.compiled.kernel import copies, loops
 from stepwell._engines.compiled.kernel.columns import Layout
-from stepwell._engines.compiled.kernel.reading import codes_in, name_in_library, names_in
+from stepwell._engines.compiled.kernel.reading import name_in_library
 from stepwell._errors import UsageError
+from stepwell._state.copying.own_code import codes_in, names_in
 
 try:
     from stepwell._engines.compiled.kernel import numba_internals as internals

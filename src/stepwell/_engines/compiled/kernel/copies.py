@@ -15,7 +15,7 @@ TARGET, TARGET_STRIDE, SOURCE, SOURCE_STRIDE, SIZE, ONLY_IF, ENTRY_BYTES = range
 
 
 class Copies:
-    """`cell` holds the address of the list, which moves as it grows."""
+    """One list of copies. `cell` holds its address, which changes as it grows."""
 
     def __init__(self) -> None:
         self._entries: list[int] = []
@@ -24,7 +24,10 @@ class Copies:
         self._publish()
 
     def add(self, target: Array | int, source: Array | int, only_if: Array | None = None) -> None:
-        """Each is a column, or one address for all. `only_if` has an int64 per source row."""
+        """Add a copy between two columns, either of which may be one address for all rows.
+
+        `only_if` has an int64 for each source row, and those with 0 are left out.
+        """
         size = (target if isinstance(source, int) else source)[:1].nbytes  # type: ignore[index]
         condition = 0 if only_if is None else only_if.ctypes.data
         if size:

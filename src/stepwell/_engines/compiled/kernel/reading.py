@@ -4,25 +4,14 @@ import dis
 import sys
 import sysconfig
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from stepwell._state.copying.own_code import codes_in, names_in
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-
-
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """A function's code, and that of the functions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
-
-
-def names_in(code: CodeType) -> list[str]:
-    """The globals and attributes that it names."""
-    return sorted({name for each in codes_in(code) for name in each.co_names})
 
 
 def name_in_library(value: Any) -> str | None:

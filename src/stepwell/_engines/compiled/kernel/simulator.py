@@ -11,7 +11,7 @@ import numpy as np
 from stepwell import kernels
 from stepwell._engines.compiled import classic
 from stepwell._engines.compiled.block import InfoColumns, Options, Simulator, Tasks
-from stepwell._engines.compiled.generators import Generators
+from stepwell._engines.compiled.generators import RowGenerators
 from stepwell._engines.compiled.job import Job, step_op
 from stepwell._engines.compiled.kernel import infos, loops
 from stepwell._engines.compiled.kernel.columns import Group, Record, Table, no_field, shared
@@ -29,7 +29,7 @@ _CHUNKS_PER_THREAD = 16  # Where the cost of a step is unknown.
 
 
 def is_compiled(wanted: bool) -> bool:
-    """`NUMBA_DISABLE_JIT=1` has the effect of `compiled=False`."""
+    """Whether a kernel will be compiled. `NUMBA_DISABLE_JIT=1` acts as `compiled=False`."""
     if not wanted:
         return False
     import numba
@@ -81,7 +81,7 @@ class KernelSimulator(Simulator):
             self._params.is_shared = attributes_assigned(env.reset, env.step).isdisjoint(given)
         self._info = Record("info", env.info or {}, count)
         self.reset_infos = self._info.members
-        self._overrides, self._generators = Overrides(count), Generators(count)
+        self._overrides, self._generators = Overrides(count), RowGenerators(count)
         self._lengths = np.zeros(count, np.int64)
         self._failures = np.zeros(count, np.intp if self.is_compiled else object)
         self._table: Table | None = None
@@ -207,7 +207,7 @@ class KernelSimulator(Simulator):
         return like_default(name, value, self._defaults[name])
 
     def column(self, name: str) -> Array:
-        """Each env's own value of something that options may replace, to write to."""
+        """Return the writable column of a value that options may replace, with a row per env."""
         if self._table and self._params.is_shared:
             self._table.unshare()
             self._params.is_shared = False

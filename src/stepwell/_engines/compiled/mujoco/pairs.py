@@ -101,7 +101,7 @@ def _candidates(model: Any) -> list[tuple[int, int]] | None:
 
 
 def _is_clear_cut(model: Any, *geoms: int) -> bool:
-    """Flat faces often start exactly in touch, where rounding decides if the search finds them."""
+    """Whether rounding cannot decide if the search finds this pair, as it can for flat faces."""
     shapes = set(model.geom_type[list(geoms)].tolist())
     has_margin = model.geom_margin[list(geoms)].any()
     is_plain = not (model.geom_adhesion[list(geoms)].any() or model.flg_surfacevel)

@@ -38,7 +38,7 @@ def can_vary(field: str, value: Array) -> bool:
 
 
 def digest_of(model: Any) -> str:
-    """Of a model's content, whichever files it came from."""
+    """Return a digest of a model's content, whichever files it came from."""
     digest = hashlib.sha256()
     for field in (*dir(model), *(f"opt.{name}" for name in dir(model.opt))):
         is_about_files = "path" in field or field in ("nbuffer", "signature")
@@ -57,7 +57,7 @@ def has_hidden_state(model: Any) -> bool:
 
 
 class Physics:
-    """`named` are the attributes that the kernel's code names."""
+    """Holds the columns for a block. `named` are the attributes that the kernel's code names."""
 
     def __init__(self, model: Any, count: int, named: Collection[str]) -> None:
         self.model, self.count, self._named = model, count, named

@@ -141,7 +141,7 @@ class MujocoSimulator(KernelSimulator):
         return renderer.render(self.render_mode)
 
     def state_to_draw(self, row: int) -> Any:
-        """With a whole `MjModel` and `MjData`, which MuJoCo's own renderer takes."""
+        """Return the state with a whole `MjModel` and `MjData`, as MuJoCo's renderer needs."""
         model, data = self._plain.model_of(row), self._data_to_draw
         self._physics.write_data(row, data)
         mujoco.mj_forward(model, data)

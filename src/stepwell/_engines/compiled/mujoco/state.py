@@ -69,7 +69,7 @@ class PlainCalls:
         return self._datas[row % len(self._datas)]
 
     def model_of(self, row: int) -> Any:
-        """It is this env's until another's is asked for."""
+        """Return the one model, with this env's values until another env's are asked for."""
         self._model = self._model or copy(self._physics.model)
         self._physics.write_model(row, self._model)
         return self._model

@@ -79,7 +79,7 @@ class TaskSimulator(MujocoSimulator):
 
     @cached_property
     def _identity(self) -> str:
-        """Gymnasium's own model goes unsaid, so its snapshots outlast an upgrade of MuJoCo."""
+        """Say which task this is. Gymnasium's own model has no digest, so it may be upgraded."""
         options, defaults = self._options, complete_options(self._name, {}, self._name)
         changed = {key: repr(options[key]) for key in defaults if options[key] != defaults[key]}
         if changed.pop("xml_file", None) is None:

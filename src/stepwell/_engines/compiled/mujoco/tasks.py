@@ -48,7 +48,7 @@ def squares(values, low, high):
 
 
 def action_cost(action, weight):
-    """In float32 the order of a sum shows in the reward, so this is NumPy's: in eight lanes."""
+    """Sum the squares in eight lanes as NumPy does, since in float32 the order shows."""
     whole = len(action) - len(action) % 8
     total = half = pair = np.float32(0)
     for lane in range(8):
