@@ -252,8 +252,8 @@ def wine(session: nox.Session, python: Path) -> Iterator[Callable[..., str]]:
         try:
             run("winecfg", "-v", "win10")
             session.env.update(
-                # No debugger waits after a crash, and the C runtime is Microsoft's.
-                WINEDLLOVERRIDES=f"{no_downloads};winedbg.exe=d;ucrtbase=n",
+                # No debugger waits after a crash, and Python has Microsoft's C runtime.
+                WINEDLLOVERRIDES=f"{no_downloads};winedbg.exe=d;ucrtbase=n,b",
                 WINEPATH=on_windows(python, python / "Library/bin"),
                 PYTHONPYCACHEPREFIX=on_windows(python / "bytecode"),
             )
