@@ -26,6 +26,7 @@ from stepwell._pool.hot_path import HotPath
 from stepwell._pool.ledger import State
 from stepwell._pool.replay.recovery import Recovery
 from stepwell._sources.base import SimulatorSource
+from stepwell._system import monotonic
 from stepwell._transport.messages import Description, Op
 from tests.native.values import SPACES, Shapeshifter, disguised, outcome, plain, stay_awake
 from tests.support import inside
@@ -195,6 +196,15 @@ def test_worker_processes_by_their_pipes_and_their_slots():
             filled_at |= {link.slot[FILLED_AT] for link in inside.links(both.native.pool)}
             calls += 1
         both.agree(lambda side: side.pool.reset() and side.pool.get_attr("actions"))
+
+
+def test_the_c_reads_the_same_clock_as_the_caller_and_finely():
+    with stepwell.Pool(Counter, 1, workers=1) as pool:
+        pool.reset()
+        for _ in range(20):
+            before = monotonic()
+            pool.step([0])
+            assert before < inside.ledger(pool).answered_at[0] <= monotonic()
 
 
 class Walk(Simulator):

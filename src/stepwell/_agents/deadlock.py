@@ -3,10 +3,10 @@
 import sys
 import threading
 import traceback
-from time import monotonic
 from types import FrameType
 
 from stepwell._agents.hub import Hub, Waiter
+from stepwell._system import monotonic
 
 # A learner may pass its seat on to another thread, which then has this long to make a call.
 GRACE = 2.0

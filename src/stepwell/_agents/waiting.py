@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from itertools import islice
-from time import monotonic
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from stepwell._batch import Batch
 from stepwell._errors import Error, Replaced, SeatError, StallWarning, warn
 from stepwell._pool.faults import compose_error
 from stepwell._pool.stalls import StallTimer
+from stepwell._system import monotonic
 
 _STALL_AFTER = 5.0  # A missing seat is most often a mistake, so it is named sooner than a slow env.
 _LOOK_AT_THREADS_AFTER = 0.25  # Their stacks are too costly to read in every wait.

@@ -3,10 +3,10 @@
 import itertools
 from collections import deque
 from collections.abc import Iterable
-from time import monotonic
 
 from stepwell._pool.rows import Scope
 from stepwell._pool.stalls import StallTimer
+from stepwell._system import monotonic
 
 NO_ROW = -1
 

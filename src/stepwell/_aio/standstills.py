@@ -5,13 +5,13 @@ their holders wait in the same line.
 """
 
 from collections.abc import Iterable
-from time import monotonic
 
 import numpy as np
 
 from stepwell._aio.leases import Lease
 from stepwell._errors import name_envs
 from stepwell._pool.driver import Driver
+from stepwell._system import monotonic
 
 
 class Standstills:

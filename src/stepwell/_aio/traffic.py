@@ -11,7 +11,6 @@ from asyncio import AbstractEventLoop, Future
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from functools import partial
-from time import monotonic
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,6 +29,7 @@ from stepwell._errors import Closed, Replaced, StallWarning, warn
 from stepwell._pool.driver import Driver, Replies
 from stepwell._pool.faults import JUST_RESET, Fault, compose_error
 from stepwell._pool.rows import VIEW_IS_CLOSED, Rows, Scope
+from stepwell._system import monotonic
 from stepwell._transport.messages import Op
 
 Answer: TypeAlias = tuple[Future[Any], Any]  # A result or an exception.

@@ -3,11 +3,10 @@
 import mmap
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from time import monotonic
 from typing import Protocol
 
 from stepwell._backends.base import Link, Shared
-from stepwell._system import mappings, pipes
+from stepwell._system import mappings, monotonic, pipes
 from stepwell._transport.channel import Channel
 from stepwell._transport.inbox import PIPE_WRITTEN
 from stepwell._transport.messages import Reply, Request

@@ -7,7 +7,6 @@ tried with every `recv` size, and raced in turns against the best so far, which 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any, NamedTuple
 
 from stepwell._bench.contenders import pool_lap
@@ -15,7 +14,7 @@ from stepwell._bench.race import Lap, race
 from stepwell._envs.internals import internals
 from stepwell._envs.pool import Pool
 from stepwell._errors import Error
-from stepwell._system import machine
+from stepwell._system import machine, monotonic
 
 BACKENDS = ("process", "thread", "inline")
 _MOST_WORKERS_PER_CORE = 4  # More than one pays where envs wait, on a simulator's socket say.

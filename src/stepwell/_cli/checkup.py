@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from time import monotonic
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -26,6 +25,7 @@ from stepwell._episodes.rollouts import rollouts
 from stepwell._errors import EnvError, EnvTimeout, UsageError
 from stepwell._pool.faults import NAN_IS_TOLD_ONCE
 from stepwell._store.episode import Episode
+from stepwell._system import monotonic
 from stepwell._values.spaces import Layout, Leaf
 
 _FEWEST_EPISODES, _MOST_EPISODES = 2, 50

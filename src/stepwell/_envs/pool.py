@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from time import monotonic
 from typing import Any, Literal
 
 from gymnasium import Space
@@ -32,6 +31,7 @@ from stepwell._pool.stats import Stats, read_stats
 from stepwell._seeding import Seed, seeds_for
 from stepwell._sources import resolve
 from stepwell._sources.base import Recipe, Source
+from stepwell._system import monotonic
 from stepwell._transport.messages import Assignment
 from stepwell._values.pickling import seal
 

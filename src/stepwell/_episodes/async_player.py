@@ -5,7 +5,6 @@ import math
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError
-from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from stepwell._episodes.player import Ending, Player, T
 from stepwell._episodes.worlds import DrivenWorlds, Part, Setback
 from stepwell._errors import EnvError, EnvTimeout, Error, StallWarning, warn
 from stepwell._pool.stalls import StallTimer
+from stepwell._system import monotonic
 from stepwell._transport.status import Limit
 from stepwell._values.spaces import Array, Layout, has_rows
 

@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from time import monotonic
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
@@ -29,6 +28,7 @@ from stepwell._errors import Closed
 from stepwell._pool.calls import PendingCall, open_result
 from stepwell._pool.faults import Fault
 from stepwell._pool.loan import Loan, Share
+from stepwell._system import monotonic
 from stepwell._transport.status import Doing
 from stepwell._values.pickling import Sealed, seal
 from stepwell._values.spaces import Array

@@ -9,7 +9,6 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
-from time import monotonic
 from typing import Any, TypeAlias
 
 from stepwell._aio.env import copied
@@ -19,6 +18,7 @@ from stepwell._episodes.extras import copy_extras
 from stepwell._episodes.tasks import NOT_YET, Task, TaskStream
 from stepwell._errors import UsageError
 from stepwell._store.episode import Decision, Episode
+from stepwell._system import monotonic
 
 AsyncPolicy: TypeAlias = Callable[[Batch], Awaitable[Any]]
 

@@ -3,8 +3,9 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from time import monotonic
 from typing import TypeVar
+
+from stepwell._system import monotonic
 
 T = TypeVar("T")
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from stepwell._system import monotonic
 from stepwell._transport.row_writer import RowWriter
 from stepwell._transport.status import SINCE
 
@@ -35,12 +36,12 @@ class ImportCredit:
         if not is_in_call or self._is_new(spec):
             return self._load(spec)
         credit, self._left = self._left, 0.0  # That covers the imports within this one.
-        since, began = self._writer.status[SINCE], time.monotonic()
+        since, began = self._writer.status[SINCE], monotonic()
         self._writer.status[SINCE] = since + credit
         try:
             return self._load(spec)
         finally:
-            used = min(time.monotonic() - began, credit)
+            used = min(monotonic() - began, credit)
             self._writer.status[SINCE], self._left = since + used, credit - used
 
     def revoke(self) -> None:

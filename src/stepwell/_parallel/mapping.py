@@ -5,7 +5,6 @@ import pickle
 import reprlib
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from time import monotonic
 from typing import Any, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from stepwell._errors import UsageError
@@ -14,7 +13,7 @@ from stepwell._parallel.hosts import CallTimeout, Death, error_of, pack
 from stepwell._parallel.jobs import Job
 from stepwell._parallel.runners import Runner, WorkerRunner
 from stepwell._pool.arguments import check_count, check_flag, check_seconds
-from stepwell._system import machine
+from stepwell._system import machine, monotonic
 from stepwell._system.clock import RunningClock
 from stepwell._system.ray_connection import is_connected
 from stepwell._system.signals import LONGEST_SLEEP, pass_on_if_from_handler

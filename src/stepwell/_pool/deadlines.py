@@ -75,7 +75,7 @@ class CallLimits:
 class WorkerClock:
     """Times one worker, from the looks that the caller takes at its status.
 
-    `since` gives the seconds for which the job has run since a reading of `time.monotonic`.
+    `since` gives the seconds for which the job has run since a reading of `monotonic`.
     """
 
     def __init__(self, deadlines: Deadlines, since: Callable[[float], float]) -> None:

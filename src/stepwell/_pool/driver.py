@@ -12,7 +12,6 @@ in the critical section.
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -34,6 +33,7 @@ from stepwell._pool.snapshots import Codec
 from stepwell._pool.supervisor import Supervisor
 from stepwell._pool.wait_loop import WaitLoop
 from stepwell._pool.waiting import NO_NEWS_SEEN, Wait
+from stepwell._system import monotonic
 from stepwell._system.signals import DeferredSignals
 from stepwell._transport.board import Board, Index
 from stepwell._transport.messages import Description, Op, Spaces

@@ -7,7 +7,6 @@ import copy
 import io
 from collections.abc import Mapping, Sequence
 from functools import partial
-from time import monotonic
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -22,7 +21,7 @@ from stepwell._pool.oldest import next_in_backlog, oldest_rows
 from stepwell._pool.rows import Ids, Rows, Scope
 from stepwell._pool.supervisor import Supervisor
 from stepwell._pool.waiting import Wait
-from stepwell._system import pipes
+from stepwell._system import monotonic, pipes
 from stepwell._system.fence import fence
 from stepwell._system.signals import DeferredSignals
 from stepwell._transport.alarm import Alarm

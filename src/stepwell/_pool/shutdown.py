@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from time import monotonic
 
 from stepwell._backends.base import Link
 from stepwell._errors import name_envs, warn
@@ -11,7 +10,7 @@ from stepwell._pool import deadlines
 from stepwell._pool.deadlines import Deadlines, WorkerClock
 from stepwell._pool.notices import MOST_WAITING
 from stepwell._pool.rows import Blocks
-from stepwell._system import pipes
+from stepwell._system import monotonic, pipes
 from stepwell._system.clock import RunningClock
 from stepwell._transport.messages import Close, EnvsClosed, Notice
 from stepwell._transport.status import STOP, Doing

@@ -1,7 +1,6 @@
 """Brings the workers from nothing to envs that are built and a board that is shared."""
 
 from collections.abc import Callable, Sequence
-from time import monotonic
 
 from stepwell._backends import Backend
 from stepwell._errors import StallWarning, UsageError, name_envs, warn
@@ -11,7 +10,7 @@ from stepwell._pool.limits import check_board_fits
 from stepwell._pool.rows import Blocks
 from stepwell._pool.stalls import StallTimer
 from stepwell._pool.supervisor import Supervisor
-from stepwell._system import pipes
+from stepwell._system import monotonic, pipes
 from stepwell._transport.board import Board
 from stepwell._transport.messages import (
     Assignment,

@@ -5,7 +5,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from time import monotonic
 from typing import Protocol
 
 import numpy as np
@@ -20,7 +19,7 @@ from stepwell._pool.rows import Blocks
 from stepwell._pool.shutdown import close_workers
 from stepwell._pool.waiting import Waiters
 from stepwell._seeding import derive_seed
-from stepwell._system import pipes, processes
+from stepwell._system import monotonic, pipes, processes
 from stepwell._system.clock import RunningClock
 from stepwell._system.signals import CriticalSection, DeferredSignals
 from stepwell._transport.messages import Assignment, Reply, Request, Setter

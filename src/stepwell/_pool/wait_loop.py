@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from stepwell._pool.notices import issue_catching
 from stepwell._pool.rows import OWNERS, Rows, Scope
 from stepwell._pool.stalls import Stalls
 from stepwell._pool.waiting import NEVER_ENOUGH, NO_NEWS_SEEN, Wait
+from stepwell._system import monotonic
 from stepwell._values.spaces import count_nonzero
 
 _LOOKS_PER_STALL = 50  # Envs are looked at so many times within `stall_after`.

@@ -4,12 +4,11 @@ import itertools
 import math
 import threading
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
 from stepwell._pool.notices import Catch
 from stepwell._pool.rows import Rows, Scope
-from stepwell._system import pipes
+from stepwell._system import monotonic, pipes
 from stepwell._transport.alarm import Bell
 
 NEVER_ENOUGH = 2**40  # As `Wait.wanted`, for a wait that only its `until` ends.

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from stepwell._store.folder import (
 )
 from stepwell._store.manifest import Manifest, describe_tasks
 from stepwell._store.values import Unstorable
-from stepwell._system import filesystem
+from stepwell._system import filesystem, monotonic
 from stepwell._values.spaces import Array
 
 # The rename alone survives a kill. A sync survives a power cut too, but can take far longer than

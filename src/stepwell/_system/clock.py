@@ -5,9 +5,8 @@ import threading
 import time
 import weakref
 from collections import deque
-from time import monotonic
 
-from stepwell._system import interrupts
+from stepwell._system import interrupts, monotonic
 
 _TICK = 0.05
 _STANDSTILL = 4 * _TICK  # A gap between two ticks that is longer than this.

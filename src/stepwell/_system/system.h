@@ -1,6 +1,6 @@
 /* All that the C needs of the operating system. Each system's header defines:
  *
- *   monotonic               As `time.monotonic`, which is the same in every process.
+ *   monotonic               As in this package's Python. It is the same in every process.
  *   current_core            Where this thread runs, or 0 where that cannot be told.
  *   yield_core              Lets any other thread that is ready have the core.
  *   has_given_way           Whether the core may have gone to another program since the last call.

@@ -4,14 +4,10 @@
 #include <winsock2.h>
 
 static inline double monotonic(void) {
-#if PY_VERSION_HEX < 0x030D0000
-    return (double)GetTickCount64() / 1e3;
-#else
     LARGE_INTEGER ticks, per_second;
     QueryPerformanceCounter(&ticks);
     QueryPerformanceFrequency(&per_second);
     return (double)ticks.QuadPart / (double)per_second.QuadPart;
-#endif
 }
 
 static inline int current_core(void) {

@@ -11,10 +11,9 @@ writes to the pipe says so in the slot, which is then not used until the worker 
 """
 
 from collections.abc import Callable
-from time import monotonic
 from typing import TypeAlias
 
-from stepwell._system import machine, pipes
+from stepwell._system import machine, monotonic, pipes
 from stepwell._system.signals import LONGEST_SLEEP
 from stepwell._transport.channel import READ_BYTES
 from stepwell._transport.messages import Assignment

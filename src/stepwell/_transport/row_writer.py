@@ -3,12 +3,11 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from time import monotonic
 from types import CoroutineType
 from typing import Any
 
 from stepwell._seeding import derive_seed
-from stepwell._system import machine
+from stepwell._system import machine, monotonic
 from stepwell._system.fence import fence
 from stepwell._system.signals import DeferredSignals, pass_on_if_from_handler
 from stepwell._transport.alarm import Alarm, ring

@@ -67,7 +67,7 @@ WHOLE_BLOCK = -1  # In ROW: the engine is working on many envs at once.
 class Activity(NamedTuple):
     doing: Doing
     row: int
-    since: float  # By `time.monotonic`, which all processes of a machine share.
+    since: float  # By `monotonic`, which all processes of a machine share.
     ticket: int | None  # Of the latest request that the worker has taken up, if any.
     held: float = 0.0  # The seconds of this call that went on sending output; inf during a send.
     is_stale: bool = False  # It is the last word from a host that was lost by no act of an env's.

@@ -5,11 +5,11 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from time import monotonic
 from typing import Any, cast
 
 from stepwell._errors import EnvError
 from stepwell._state.snapshot import Uncopyable
+from stepwell._system import monotonic
 from stepwell._transport.history import (
     Checkpoint,
     History,

@@ -13,9 +13,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from time import monotonic
 
-from stepwell._system import interrupts, pipes
+from stepwell._system import interrupts, monotonic, pipes
 from stepwell._worker.last_words import MOST_THREADS
 
 _ANSWER_WAIT = 0.25

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
-from time import monotonic
 from typing import Any, Literal, Unpack
 
 import gymnasium
@@ -23,6 +22,7 @@ from stepwell._errors import UsageError
 from stepwell._pool.arguments import check_count
 from stepwell._pool.calls import function_of
 from stepwell._sources.registry import find_spec
+from stepwell._system import monotonic
 from stepwell._system.signals import LONGEST_SLEEP
 from stepwell._transport.messages import Op
 from stepwell.compat._adapted import (

@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from time import monotonic
 from typing import Any, TypeAlias
 
 import ray
 
 from stepwell._backends.ray.wire import Message, News, count_pieces, cut
+from stepwell._system import monotonic
 from stepwell._system.ray_connection import is_connected
 from stepwell._transport.alarm import Bell
 

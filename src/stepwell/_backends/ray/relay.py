@@ -1,7 +1,6 @@
 """Stands in for the caller on a Ray node: requests to the worker there, and its rows back."""
 
 import os
-from time import monotonic
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from stepwell._backends.base import Shared
 from stepwell._backends.process_link import ProcessLink
 from stepwell._backends.ray import wire
 from stepwell._backends.ray.wire import Ask, Message, News, Shipment
-from stepwell._system import pipes
+from stepwell._system import monotonic, pipes
 from stepwell._system.fence import fence
 from stepwell._transport.alarm import Alarm, Bell
 from stepwell._transport.board import Board, Index

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from stepwell._engines.compiled.member import BlockMember, call_and_write_back
 from stepwell._engines.compiled.server import native_server
 from stepwell._errors import UsageError
 from stepwell._state.snapshot import pack, unpack
+from stepwell._system import monotonic
 from stepwell._transport.board import SLOT_BYTES, BlobColumn, Board, Frame, Index
 from stepwell._transport.messages import Description, Failure, Setter, Work
 from stepwell._transport.row_writer import RowWriter

@@ -16,9 +16,9 @@ from contextvars import Context
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
-from time import monotonic
 from typing import Any
 
+from stepwell._system import monotonic
 from stepwell._system.clock import RunningClock
 from stepwell._transport.messages import Overdue
 from stepwell._transport.row_writer import RowWriter

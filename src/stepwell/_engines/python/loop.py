@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from time import monotonic, thread_time
+from time import thread_time
 from typing import Any
 
 from stepwell._engines.base import Engine
@@ -14,6 +14,7 @@ from stepwell._engines.python.stepper import Stepper
 from stepwell._errors import UsageError
 from stepwell._state.copying.reseeding import reseed
 from stepwell._state.snapshot import pack, unpack
+from stepwell._system import monotonic
 from stepwell._system.signals import pass_on_if_from_handler
 from stepwell._transport.board import Board
 from stepwell._transport.inbox import Inbox, TakeUp

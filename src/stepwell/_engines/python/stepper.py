@@ -4,12 +4,12 @@
 """
 
 from collections.abc import Sequence
-from time import monotonic
 from typing import Any, Protocol
 
 from stepwell._engines.python.recording import Recorder
 from stepwell._engines.python.roster import Roster
 from stepwell._native import is_built
+from stepwell._system import monotonic
 from stepwell._transport.board import cells
 from stepwell._transport.inbox import Inbox, TakeUp
 from stepwell._transport.messages import Work

@@ -4,7 +4,6 @@ import math
 import secrets
 from collections.abc import Collection
 from functools import partial
-from time import monotonic
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from stepwell._pool.replay.journal import Journal
 from stepwell._pool.replay.rules import CheckpointSchedule
 from stepwell._pool.snapshots import Codec
 from stepwell._seeding import derive_seed
+from stepwell._system import monotonic
 from stepwell._transport.board import Board, BoardRow
 from stepwell._transport.history import (
     Extra,
