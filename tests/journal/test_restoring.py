@@ -230,7 +230,7 @@ def test_what_was_set_travels_in_a_snapshot_and_outlasts_a_rebuild(journal):
 def test_a_recipe_is_only_the_latest_episode(seeded, monkeypatch):
     monkeypatch.setattr("stepwell._pool.supervisor._PATROL_INTERVAL", 0.0)
     monkeypatch.setattr("stepwell._pool.replay.journaling._LOOK_INTERVAL", 0.0)
-    monkeypatch.setattr("stepwell._engines.python.loop._WORK_PER_SAVE", 0)
+    monkeypatch.setattr("stepwell._engines.python.engine._WORK_PER_SAVE", 0)
     with inline(BehindHandle, 1, journal=True) as pool, inline(BehindHandle, 1) as new:
         pool.reset()
         for episode in range(30):

@@ -15,7 +15,8 @@ import gymnasium
 import numpy as np
 
 from stepwell._engines.base import Engine
-from stepwell._engines.python.mixed import MixedLoop
+from stepwell._engines.python.engine import PythonEngine
+from stepwell._engines.python.roster import Block
 from stepwell._parallel.import_credit import ImportCredit
 from stepwell._sources.base import Recipe, Source
 from stepwell._transport.messages import Failure, Setter, Unsendable
@@ -126,13 +127,5 @@ class HostSource(Source):
 
 
 def _make_engine(writer: RowWriter, setters: Mapping[int, Mapping[str, Setter]]) -> Engine:
-    return MixedLoop(
-        writer,
-        setters,
-        limits={},
-        factories=[Sealed(partial(Host, writer), remote=False)],
-        isolate_rng=False,
-        watches_modules=False,
-        seeds=[None],
-        instances={},
-    )
+    block = Block([Sealed(partial(Host, writer), remote=False)], seeds=[None], instances={})
+    return PythonEngine(block, {}, writer, setters)

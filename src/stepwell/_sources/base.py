@@ -12,8 +12,8 @@ from gymnasium import Space
 
 from stepwell._engines.base import Engine
 from stepwell._engines.compiled.block import BlockEngine, Simulator
-from stepwell._engines.python.mixed import MixedLoop
-from stepwell._engines.python.roster import Env
+from stepwell._engines.python.engine import PythonEngine
+from stepwell._engines.python.roster import Block, Env
 from stepwell._sources.foreign import as_gymnasium, with_spaces
 from stepwell._sources.shared_data import SharingPickler
 from stepwell._sources.thread_gate import ThreadGate
@@ -108,15 +108,9 @@ class PythonSource(Source):
 
         shared = len(self.factories) == 1
         factories = [sealed(0)] * len(rows) if shared else [sealed(row) for row in rows]
-        return partial(
-            MixedLoop,
-            limits=recipe.limits,
-            factories=factories,
-            isolate_rng=recipe.isolate_rng is not False,
-            watches_modules=recipe.watches_modules,
-            seeds=seeds,
-            instances=self._instances,
-        )
+        isolates = recipe.isolate_rng is not False
+        block = Block(factories, seeds, self._instances, isolates, recipe.watches_modules)
+        return partial(PythonEngine, block, recipe.limits)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -54,7 +54,8 @@ class Member:
     def take_on(self, env: Env) -> None:
         self.env, self.is_async = env, make_blocking(env)
         self.calls_back = False  # Whether `reset` is wrapped, for `save_before_resets`.
-        self._resets = resets = []
+        resets: list[Callable[..., Any]] = []
+        self._resets = resets
         self.reset = lambda **arguments: resets[0](**arguments)
         self._find_methods()
 
@@ -116,24 +117,25 @@ class Member:
         return result
 
 
+class Block(NamedTuple):
+    """How to build one worker's envs. The factories and the seeds are by row."""
+
+    factories: Sequence[Sealed[Callable[[], Env]]]
+    seeds: Sequence[int | None]
+    instances: dict[int, object]  # The pool's envs in this process, to find one that is used twice.
+    isolate_rng: bool = False
+    watches_modules: bool = False
+
+
 class Roster:
     def __init__(
-        self,
-        writer: RowWriter,
-        setters: Mapping[int, Mapping[str, Setter]],
-        factories: Sequence[Sealed[Callable[[], Env]]],
-        isolate_rng: bool,
-        watches_modules: bool,
-        seeds: Sequence[int | None],
-        instances: dict[int, object],
+        self, block: Block, writer: RowWriter, setters: Mapping[int, Mapping[str, Setter]]
     ) -> None:
-        """`instances` is shared by the pool's rosters in this process: who has which env."""
         self.members: dict[int, Member] = {}
-        self._writer, self._setters, self._factories = writer, setters, factories
-        self._isolate_rng, self._seeds = isolate_rng, seeds
-        self._instances = instances
+        self._writer, self._setters = writer, setters
+        self._factories, self._seeds, self._instances, self._isolate_rng, watches = block
         self.on_closed: Callable[[int], None] = lambda row: None
-        self._watch = ModuleWatch() if watches_modules and len(factories) > 1 else None
+        self._watch = ModuleWatch() if watches and len(block.factories) > 1 else None
 
     def describe(self) -> Description:
         env = self.member(0).env

@@ -1,54 +1,53 @@
-"""The engine for Python envs: a loop over them."""
+"""The engine for Python envs. Plain ones run in turn, and `async def` ones on an event loop."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from time import thread_time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepwell._engines.base import Engine
+from stepwell._engines.python.async_env import waiting_by
 from stepwell._engines.python.generators import holds_generators, leaving_no_trace
-from stepwell._engines.python.roster import Env, Member, Roster
+from stepwell._engines.python.roster import Block, Env, Member, Roster
 from stepwell._engines.python.stepper import Stepper
+from stepwell._engines.python.tasks import ResetWithNextTask, ResetWithTasks
 from stepwell._errors import UsageError
 from stepwell._state.copying.reseeding import reseed
 from stepwell._state.snapshot import pack, unpack
 from stepwell._system import monotonic
 from stepwell._system.signals import pass_on_if_from_handler
-from stepwell._transport.board import Board
 from stepwell._transport.inbox import Inbox, TakeUp
 from stepwell._transport.messages import Description, Failure, Setter, Spaces, Work
 from stepwell._transport.row_writer import RowWriter
-from stepwell._transport.status import Doing
-from stepwell._values.copies import own_copy
-from stepwell._values.pickling import Sealed
+from stepwell._transport.status import TICKET, Doing, Limit
 
-# States before resets may take a fiftieth of the time, of which so many seconds can be saved up.
+if TYPE_CHECKING:
+    from stepwell._engines.python.awaiting import AsyncEnvs
+
+# Saving states before resets may take a fiftieth of the time, averaged over so many seconds.
 _WORK_PER_SAVE, _CREDIT_SECONDS = 50, 5.0
 
 
-class EnvLoop(Engine):
+class PythonEngine(Engine):
+    """`limits` are for `async def` calls, which the worker cancels by itself."""
+
     def __init__(
         self,
+        block: Block,
+        limits: Mapping[Doing, Limit],
         writer: RowWriter,
         setters: Mapping[int, Mapping[str, Setter]],
-        *,
-        factories: Sequence[Sealed[Callable[[], Env]]],
-        isolate_rng: bool,
-        watches_modules: bool,
-        seeds: Sequence[int | None],
-        instances: dict[int, object],
     ) -> None:
         super().__init__(writer, setters)
+        self._roster, self._limits = Roster(block, writer, setters), limits
         self._owing_a_save: set[int] = set()  # These are saved before their next reset in any case.
         self._next_save = -math.inf
-        self._roster = Roster(
-            writer, setters, factories, isolate_rng, watches_modules, seeds, instances
-        )
         self._leaving_no_trace: Callable[[Any], Any] = (
-            leaving_no_trace if isolate_rng else _as_it_is
+            leaving_no_trace if block.isolate_rng else _as_it_is
         )
+        self._async_envs: AsyncEnvs | None = None
+        writer.wait_for = lambda coroutine: self._awaiting().wait_for(coroutine)
 
     def describe(self) -> Description:
         return self._roster.describe()
@@ -64,10 +63,30 @@ class EnvLoop(Engine):
         return self._roster.own_spaces()
 
     def env(self, row: int) -> Env:
+        self._finish(row)
         return self._roster.member(row).env
 
     def as_call_of(self, row: int, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        return partial(self._roster.member(row).call, function)
+        member = self._roster.member(row)
+
+        def call(env: Any) -> Any:
+            with waiting_by(self.writer.awaited):
+                return member.call(function, env)
+
+        return call
+
+    def close(self) -> dict[int, Failure]:
+        if self.writer.unfinished:
+            self.writer.unfinished(None)
+        try:
+            return self._roster.close()
+        finally:
+            # The writer outlives the shared memory, and these must not.
+            self.writer.wait_for = self.writer.idle = None
+            if self._async_envs is not None:
+                self._async_envs.close()
+
+    # Saved states
 
     def identity(self, row: int) -> str:
         member = self._roster.member(row)
@@ -77,6 +96,7 @@ class EnvLoop(Engine):
         return "\n".join(lines)
 
     def save(self, row: int, *, partly: bool = False) -> bytes:
+        self._finish(row)
         member = self._roster.member(row)
         generators = member.generators.save() if member.generators else {}
         state = member.copier.save(member.env, partly=partly)
@@ -84,6 +104,7 @@ class EnvLoop(Engine):
         return pack({"partly": partly, **state, **generators})
 
     def load(self, row: int, state: bytes) -> None:
+        self._finish(row)
         saved = unpack(state)
         if holds_generators(saved) and not self._roster.member(row).generators:
             raise UsageError(
@@ -101,6 +122,8 @@ class EnvLoop(Engine):
         if member.generators:
             member.generators.load(saved)
         member.failed = member.newly_built = False
+        if member.is_async:
+            self._awaiting()
 
     def reseed(self, row: int, seed: int) -> None:
         member = self._roster.member(row)
@@ -141,6 +164,8 @@ class EnvLoop(Engine):
 
         member.reset = save_and_reset
 
+    # Tasks
+
     def give_tasks(
         self,
         rows: Sequence[int],
@@ -151,42 +176,65 @@ class EnvLoop(Engine):
         for row, place in zip(rows, places, strict=True):
             if (member := self._roster.members.get(row)) is None:
                 continue
-            if isinstance(member.reset, _ResetWithTasks | _ResetWithNextTask):
+            if isinstance(member.reset, ResetWithTasks | ResetWithNextTask):
                 member.reset = member.reset.reset
             if tasks is not None:
-                member.reset = _ResetWithTasks(member.reset, tasks, place, stride)
+                member.reset = ResetWithTasks(member.reset, tasks, place, stride)
         return True
 
     def follow_next_tasks(self, rows: Sequence[int]) -> bool:
         for row in rows:
             if (member := self._roster.members.get(row)) is not None:
-                member.reset = _ResetWithNextTask(member.reset, self.writer.board, row)
+                member.reset = ResetWithNextTask(member.reset, self.writer.board, row)
         return True
 
-    def close(self) -> dict[int, Failure]:
-        return self._roster.close()
+    # Steps and resets
 
     def serve(self, inbox: Inbox, take_up: TakeUp) -> bytes | None:
+        if self._async_envs is not None:
+            self._async_envs.idle(inbox.descriptor)
+            return inbox.read()
         rest: bytes | None = self._serve(inbox, take_up)
         return rest
 
     def step(self, rows: Sequence[int], work: Work) -> None:
-        self._step_rows(rows, work)
+        if self._async_envs is not None:
+            members = self._roster.members
+            awaited = {row: None for row in rows if row in members and members[row].is_async}
+            for row in awaited:
+                step = partial(self._stepper.step, [row], work)
+                self._async_envs.start(row, work.ticket, Doing.STEPPING, step)
+            rows = [row for row in rows if row not in awaited]
+        if rows:
+            self._step_rows(rows, work)
 
     def reset(self, rows: Sequence[int], work: Work) -> None:
         self._leaving_no_trace(self._reset_each)(rows, work)
 
     def _reset_each(self, rows: Sequence[int], work: Work) -> None:
         for row in rows:
+            self._finish(row)  # A request that this one replaces still runs.
+            self.writer.status[TICKET] = work.ticket
             try:
                 member = self._roster.sound_member(row)
-                started = self.writer.begin(Doing.RESETTING, row)
-                result = member.reset(**self._reset_arguments(row, member, work))
-                self._stepper.record_reset(row, result, started)
             except BaseException as error:
                 self._stepper.fail(row, error)
+                continue
+            if member.is_async:
+                reset = partial(self._reset_one, row, member, work)
+                self._awaiting().start(row, work.ticket, Doing.RESETTING, reset)
             else:
-                self.writer.answer(row)
+                self._reset_one(row, member, work)
+
+    def _reset_one(self, row: int, member: Member, work: Work) -> None:
+        try:
+            started = self.writer.begin(Doing.RESETTING, row)
+            result = member.reset(**self._reset_arguments(row, member, work))
+            self._stepper.record_reset(row, result, started)
+        except BaseException as error:
+            self._stepper.fail(row, error)
+        else:
+            self.writer.answer(row)
 
     def _reset_arguments(self, row: int, member: Member, work: Work) -> dict[str, Any]:
         seed = self.writer.seed_for(row, work.seeds.get(row), newly_built=member.newly_built)
@@ -198,32 +246,24 @@ class EnvLoop(Engine):
         # A copy, because an env may pop its options, and in one process they are not pickled.
         return {"seed": seed, "options": dict(work.attached[row].open())}
 
+    # Envs that are `async def`
 
-@dataclass
-class _ResetWithTasks:
-    reset: Callable[..., Any]
-    tasks: Sequence[Mapping[str, Any]]
-    place: int
-    stride: int
+    def is_awaiting(self, row: int) -> bool:
+        return self._async_envs is not None and self._async_envs.is_busy(row)
 
-    def __call__(self, **arguments: Any) -> Any:
-        if not arguments:  # It is an autoreset.
-            arguments = {"seed": None, "options": own_copy(self.tasks[self.place])}
-            self.place = (self.place + self.stride) % len(self.tasks)
-        return self.reset(**arguments)
+    def _finish(self, row: int) -> None:
+        if self._async_envs is not None:
+            self._async_envs.finish(row)
 
+    def _awaiting(self) -> "AsyncEnvs":
+        """Return the event loop's side. Few envs need asyncio, so it is imported only now."""
+        if self._async_envs is None:
+            from stepwell._engines.python.awaiting import AsyncEnvs
 
-@dataclass
-class _ResetWithNextTask:
-    reset: Callable[..., Any]
-    board: Board
-    row: int
-
-    def __call__(self, **arguments: Any) -> Any:
-        if not arguments:  # It is an autoreset.
-            task = Sealed.of_pickle(self.board.next_tasks[self.row].tobytes())
-            arguments = {"seed": None, "options": task.open()}
-        return self.reset(**arguments)
+            self._async_envs = AsyncEnvs(self.writer, self._roster.members, self._limits)
+            self._roster.on_closed = self._async_envs.forget
+            self.writer.idle = self._async_envs.idle
+        return self._async_envs
 
 
 def _as_it_is(function: Any) -> Any:
