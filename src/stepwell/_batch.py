@@ -252,5 +252,7 @@ def _selector(rows: Sequence[int] | Array) -> Array:
 def step_result(batch: Batch, row: int) -> tuple[Any, bool, bool, dict[str, Any]]:
     """Return what follows the observation in the result of Gymnasium's `step`."""
     reward = batch.rewards[row] if batch.rewards.ndim > 1 else batch.rewards.item(row)
-    info = {**batch.infos[row], "interrupted": True} if batch.interrupted[row] else batch.infos[row]
+    info = batch._infos[row]
+    if batch.interrupted.item(row):
+        info = {**info, "interrupted": True}
     return reward, batch.terminated.item(row), batch.truncated.item(row), info

@@ -12,7 +12,7 @@ import numpy as np
 from stepwell._aio.bridge import Bridge, bridge_of
 from stepwell._aio.leases import Lease
 from stepwell._aio.requests import Acquire, CallRequest, LeaseRequest, Release, RowRequest
-from stepwell._batch import Batch, columns_of, layout_of, step_result
+from stepwell._batch import columns_of, layout_of, step_result
 from stepwell._errors import UsageError
 from stepwell._pool.arguments import ResetOptions, check_type
 from stepwell._pool.calls import PendingCall, function_of, open_result
@@ -142,7 +142,7 @@ class AcquiredEnv:
         batch, place = await self._exchange(
             RowRequest(self._lease, self._new_future(), Op.STEP, action)
         )
-        return _observation(batch, place), *step_result(batch, place)
+        return layout_of(batch).copy_of_row(columns_of(batch), place), *step_result(batch, place)
 
     async def call(self, method: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a method by its name, or a function of the env, as the pool's `call` does."""
@@ -181,7 +181,7 @@ class AcquiredEnv:
         seed, own = seeds[0] if seeds else None, options[0] if options else None
         request = RowRequest(self._lease, self._new_future(), op, None, seed, own)
         batch, place = await self._exchange(request)
-        return _observation(batch, place), batch.infos[place]
+        return layout_of(batch).copy_of_row(columns_of(batch), place), batch.infos[place]
 
     async def _exchange(self, request: RowRequest) -> Any:
         if self._awaits_row:
@@ -204,12 +204,6 @@ class AcquiredEnv:
         self._view.scope.check_open()
         self._bridge.post(request, request.future.get_loop())
         return request.future
-
-
-def _observation(batch: Batch, place: int) -> Any:
-    """Copy one row's observation, so that keeping it does not keep the whole batch."""
-    columns = [column[place : place + 1].copy() for column in columns_of(batch)]
-    return layout_of(batch).row(columns, 0)
 
 
 def copied(action: Any) -> Any:

@@ -112,7 +112,7 @@ class Traffic:
                 RebuildRequest(lease, future, partial(self._driver.queries.rebuild, lease.row))
             )
         else:
-            self._answers.append((future, _unless_closed(lease, None)))
+            self._answers.append((future, Closed(VIEW_IS_CLOSED) if lease.scope.closed else None))
 
     def _call(self, request: CallRequest) -> None:
         self._in_flight[request.lease.row] = request
@@ -195,8 +195,9 @@ class Traffic:
         return [row for row in others.tolist() if type(self._in_flight.get(row)) is RowRequest]
 
     def _answer(self, replies: Replies, rows: Rows) -> None:
-        for place, row in enumerate(replies.batch.ids.tolist() if replies.batch else ()):
-            self._end(row, (replies.batch, place))
+        if batch := replies.batch:
+            for place, row in enumerate(batch.ids.tolist()):
+                self._end(row, (batch, place))
         for row, fault in replies.faults.items():
             self._fail(row, fault)
         for row in [row for row, call in self._calls.items() if call.pending.is_over()]:
@@ -225,7 +226,8 @@ class Traffic:
     def _end(self, row: int, reply: Any) -> None:
         self._calls.pop(row, None)
         request = self._in_flight.pop(row)
-        self._answers.append((request.future, _unless_closed(request.lease, reply)))
+        is_closed = request.lease.scope.closed
+        self._answers.append((request.future, Closed(VIEW_IS_CLOSED) if is_closed else reply))
 
     # These two answer a coroutine early. Its request then runs on, as a cancelled one does.
 
@@ -245,7 +247,3 @@ class Traffic:
     def _take_answers(self) -> list[Answer]:
         answers, self._answers = self._answers, []
         return answers
-
-
-def _unless_closed(lease: Lease, reply: Any) -> Any:
-    return Closed(VIEW_IS_CLOSED) if lease.scope.closed else reply

@@ -173,8 +173,8 @@ class HotPath:
             seconds = min(wait.deadline, supervisor.next_patrol) - now
             quotas: Array | int = 0
             if self.alarm.quotas and wait.wanted == len(ready):
-                owed = np.histogram(rows.numbers[~ready], supervisor.blocks.edges)[0]
-                quotas = owed + counts
+                workers = supervisor.blocks.edges[1:].searchsorted(rows.numbers[~ready], "right")
+                quotas = np.bincount(workers, minlength=len(counts)) + counts
             set_alarm = partial(self._set_alarm, wait, sum(counts) + lacking, quotas)
             if seconds <= 0 or waiters.sleep(seconds, set_alarm):
                 break

@@ -74,17 +74,18 @@ class Infos(Sequence[Info]):
         position = range(self._count)[row]
         if isinstance(position, range):
             return [self[each] for each in position]
+        if self._blobs is None:
+            return self._decoded.setdefault(position, {})
         if position not in self._decoded:
-            self._decoded[position] = self._decode(position)
+            self._decoded[position] = self._decode(self._blobs, position)
         return self._decoded[position]
 
-    def _decode(self, position: int) -> Info:
-        if self._blobs is None:
-            return {}
+    @staticmethod
+    def _decode(blobs: Blobs, position: int) -> Info:
         try:
-            return decode_info(self._blobs[position])
+            return decode_info(blobs[position])
         except Unloadable as error:
-            env = self._blobs.ids[position]
+            env = blobs.ids[position]
             raise EnvError(f"env {env} returned {error} It needs no reset.") from error.__cause__
 
     def __iter__(self) -> Iterator[Info]:

@@ -118,6 +118,7 @@ class Layout:
         self.has_pickled = any(leaf.pickled for leaf in self.leaves)
         self.is_one_array = not self.nested and not self.has_pickled
         self.tree = _tree(space)
+        self._is_one_number = isinstance(space, spaces.Discrete)
 
     def matches(self, other: "Layout") -> bool:
         """Whether values of the two spaces can share a batch."""
@@ -159,6 +160,12 @@ class Layout:
                 for leaf, column in zip(self.leaves, columns, strict=True)
             ]
         )
+
+    def copy_of_row(self, columns: Sequence[Array], row: int) -> Any:
+        """Do as `row` does, with a result that keeps no column alive."""
+        if self.is_one_array:
+            return columns[0][row] if self._is_one_number else columns[0][row, ...].copy()
+        return self.row([column[row : row + 1].copy() for column in columns], 0)
 
     def rows(self, columns: Sequence[Array], count: int) -> Iterable[Any]:
         """Iterate over the single values in `count` rows of columns."""
@@ -212,6 +219,8 @@ def object_column(values: Sequence[Any]) -> Array:
 
 def conform_observation(leaf: Leaf, value: Any, name: str = "obs") -> Array:
     """Return `value` as an array that `leaf` holds with nothing broadcast, rounded or wrapped."""
+    if type(value) is np.ndarray and value.dtype is leaf.dtype and value.shape == leaf.shape:
+        return value
     array = np.asarray(value)
     if array.shape != leaf.shape:
         raise ValueError(
