@@ -105,6 +105,22 @@ def test_a_pair_from_reset_is_told_from_an_observation(reset, space, obs, info):
         assert pool.env(0).reset(seed=1) == (obs, info)
 
 
+def test_an_info_that_was_taken_for_part_of_the_observation_is_an_error():
+    class Echo:
+        def reset(self, **task):
+            return "question", {}
+
+        def step(self, action):
+            return action, 0.0, False, False, {}
+
+    with Pool(Echo, 1, backend="inline") as pool:
+        pool.reset()
+        assert pool.step([("a pair too", {})]).obs == (("a pair too", {}),)
+        pool.reset()
+        with pytest.raises(EnvError, match="a parameter `seed`"):
+            pool.step(["answer"])
+
+
 def test_five_values_and_options_are_passed_on():
     class Modern(Legacy):
         def reset(self, *, seed=None, options=None):

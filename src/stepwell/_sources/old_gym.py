@@ -15,6 +15,8 @@ _ANY = "**"  # Among the keywords of a `reset`, if the innermost one takes any.
 
 
 class OldGymEnv(Proxy):
+    _began_with_pair = False  # The reset's `(value, dict)` was taken for the observation.
+
     def __init__(self, real: Any) -> None:
         super().__init__(real)
         self.observation_space = _own_space(real, "observation_space")
@@ -48,14 +50,16 @@ class OldGymEnv(Proxy):
             elif callable(getattr(self._real, "seed", None)):
                 self._real.seed(seed)
         result = self._reset_real(keywords)
-        return result if self._has_info(result) else (result, {})
+        has_info = self._has_info(result)
+        self._began_with_pair = not has_info and _is_pair(result)
+        return result if has_info else (result, {})
 
     def _reset_real(self, keywords: dict[str, Any]) -> Any:
         return self._real.reset(**keywords)
 
     def _has_info(self, result: Any) -> bool:
         """Whether a reset returned `(obs, info)`, and not an observation that looks like it."""
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        if not _is_pair(result):
             return False
         space = self.observation_space
         if isinstance(space, ObjectSpace) or (isinstance(space, spaces.Tuple) and len(space) == 2):
@@ -69,6 +73,13 @@ class OldGymEnv(Proxy):
                 "step() must return (obs, reward, done, info) or "
                 f"(obs, reward, terminated, truncated, info), not {result!r:.80}"
             )
+        if self._began_with_pair:
+            self._began_with_pair = False
+            if not _is_pair(result[0]):
+                raise UsageError(
+                    f"the reset of {self} seems to return (obs, info), which was taken for the "
+                    "observation. Give reset() a parameter `seed`, or return the observation alone."
+                )
         if len(result) == 5:
             return result
         obs, reward, done, info = result
@@ -84,6 +95,10 @@ class OldGymEnv(Proxy):
         if not args and self.render_mode != self._fixed_mode:
             kwargs.setdefault("mode", self.render_mode)
         return super().render(*args, **kwargs)
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Mapping)
 
 
 def reset_keywords(env: Any) -> set[str]:
