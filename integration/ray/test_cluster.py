@@ -11,6 +11,7 @@ import pytest
 import ray
 
 import stepwell
+from stepwell._backends.ray.actor import THREADS
 from stepwell._transport.status import Doing
 from tests.episodes.tasks import Errand
 from tests.support import inside
@@ -290,3 +291,26 @@ def test_a_pool_opens_no_port():
             pool.reset()
     assert seen
     assert all(each <= before for each in seen)
+
+
+def test_values_of_any_size_arrive_whole_however_the_sizes_change():
+    """They travel in one piece, in several, in more than a call has room for, and in the store."""
+    sizes = [10, *[99_900, 100_100, 450_000] * 3, 3_150_000, 3_150_000, 10, 4_000_000, 250_000, 10]
+    with stepwell.Pool(Counter, 1, backend="ray") as pool:
+        for size in sizes:
+            sent = np.random.default_rng(size).bytes(size)
+            assert pool.call(lambda env, data: data[::-1], sent) == [sent[::-1]]
+
+
+def test_more_requests_than_an_actor_has_threads_pass_a_step_that_waits(tmp_path):
+    gate, count = Gate(tmp_path), 3 * THREADS
+    with stepwell.Pool(partial(Scripted, id), count, workers=1, backend="ray") as pool:
+        pool.reset()
+        pool.set_attr("script", [gate], [1])
+        pool.send([0, 0], [0, 1])
+        gate.wait_until_reached()
+        for env in range(2, count):
+            pool.send([0], [env])
+        assert pool.recv(1).ids.tolist() == [0]
+        gate.open()
+        assert pool.recv().obs.tolist() == [1] * (count - 1)

@@ -285,3 +285,15 @@ def test_the_oldest_of_many_rows_come_first():
             some = chance.sample(range(count), chance.choice([1, 40]))
             both.agree(lambda side, some=some: side.pool.async_reset(some))
             both.agree(partial(recv, chance.choice([1, 2, 16, 16, 30, 200])))
+
+
+def test_a_few_requests_are_found_anywhere_in_a_large_pool():
+    """The C passes over runs of idle envs."""
+
+    def exchange(ids, side):
+        side.pool.send([0] * len(ids), ids)
+        assert side.pool.recv().ids.tolist() == ids
+
+    with both_paths(Counter, 512, backend="inline") as both:
+        for ids in ([0], [127], [128], [255, 256], [383], [384], [511], [5, 300, 511]):
+            both.agree(partial(exchange, ids))

@@ -36,8 +36,10 @@ static PyObject *in_flight(PyObject *object, PyObject *args) {
     Rows rows = read_rows(self, given);
     if (!rows.ids) return NULL;
     if (find_in_backlog(self, rows, owner, most, NULL) >= 0) count = most;
-    for (Py_ssize_t i = 0; i < rows.count && count < most; i++)
+    for (Py_ssize_t i = 0; i < rows.count && count < most; i++) {
+        i = skip_idle(self, rows, i);
         count += self->owners[rows.numbers[i]] == owner;
+    }
     return PyErr_Occurred() ? NULL : PyLong_FromSsize_t(count);
 }
 

@@ -170,6 +170,19 @@ static inline Rows read_rows(const HotPath *self, PyObject *object) {
     return index ? rows : (Rows){0};
 }
 
+/* Move a position on past whole runs of envs with nothing in flight, which for a few requests to a
+ * large pool is several times as fast as a look at each. It never passes the last env. */
+static inline Py_ssize_t skip_idle(const HotPath *self, Rows rows, Py_ssize_t position) {
+    enum { RUN = 128 };
+    for (; position % RUN == 0 && rows.is_one_run && position + RUN < rows.count; position += RUN) {
+        const int64_t *owners = self->owners + rows.numbers[0] + position;
+        int64_t any = 0;
+        for (int i = 0; i < RUN; i++) any |= owners[i];
+        if (any) break;
+    }
+    return position;
+}
+
 /* As `Ledger.next_in_backlog`. It returns the place of the first of them, or -1. */
 static inline Py_ssize_t find_in_backlog(HotPath *self, Rows rows, int64_t owner, Py_ssize_t most,
                                          int64_t *positions) {

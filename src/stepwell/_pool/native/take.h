@@ -89,6 +89,7 @@ static Verdict pick_rows(HotPath *self, Taking *taking, Rows rows, Py_ssize_t mo
     bool has_backlog = taking->backlog_start >= 0;
     if (has_backlog) qsort(positions, most, sizeof *positions, ascending);
     for (Py_ssize_t k = 0; k < (has_backlog ? most : rows.count); k++) {
+        if (!has_backlog) k = skip_idle(self, rows, k);
         int64_t i = has_backlog ? positions[k] : k, row = rows.numbers[i];
         if (is_ready(self, row, taking->owner))
             picks[count++] = (Pick){row, rows.ids[i], self->tickets[row], i};

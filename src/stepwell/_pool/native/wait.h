@@ -43,8 +43,10 @@ static Next look(HotPath *self, Wait *wait) {
     int64_t total = alarm_total(&self->board.alarm, quotas), lacking = wait->wanted;
     if (wants_all && !(lacking = add_lacking_rows(self, wait, quotas))) return HAS_ROWS;
     if (!wants_all && find_in_backlog(self, wait->rows, wait->owner, lacking, NULL) >= 0) lacking = 0;
-    for (Py_ssize_t i = 0; !wants_all && i < wait->rows.count && lacking > 0; i++)
+    for (Py_ssize_t i = 0; !wants_all && i < wait->rows.count && lacking > 0; i++) {
+        i = skip_idle(self, wait->rows, i);
         lacking -= is_ready(self, wait->rows.numbers[i], wait->owner);
+    }
     if (lacking > 0 && now >= wait->deadline) return NEEDS_A_LOOK;
     if (!is_at(self->waiters, self->waiters_listener, Py_None))
         return lacking > 0 ? IS_ODD : HAS_ROWS;
