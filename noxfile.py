@@ -189,7 +189,7 @@ def windows(session: nox.Session) -> None:
 
     `nox -s windows -- ARGUMENT...` gives those to pytest, and runs nothing else.
     """
-    python, wheels = (Path(session.virtualenv.location, name) for name in ("python", "wheels"))
+    python, wheels = CACHE / "windows/python", CACHE / "windows/wheels"
     install_for_windows(session, python, wheels)
     build_for_windows(session, python)
     with wine(session, python) as run:
@@ -213,6 +213,7 @@ def install_for_windows(session: nox.Session, python: Path, wheels: Path) -> Non
     # pip would choose the dependencies for this system, so uv lists them.
     install(session, "pip")
     listed, limits = wheels.with_suffix(".txt"), wheels.with_suffix(".limits")
+    limits.parent.mkdir(parents=True, exist_ok=True)
     limits.write_text(TYPER_FOR_WINE)
     resolve = uv.find_uv_bin(), "pip", "compile", "--quiet", *target, "--constraints", limits
     session.run_install(*resolve, "--output-file", listed, "pyproject.toml", external=True)
