@@ -136,7 +136,8 @@ class AcquiredEnv:
     async def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         """Return `(obs, reward, terminated, truncated, info)` of one step. The action is copied.
 
-        If the env fails, this raises `EnvError`, and the env needs a reset.
+        After an `EnvError` the env needs a reset. A step that `on_error` has cut sets
+        `info["interrupted"]`.
         """
         action = copied(tuple(action) if self._takes_tuples else action)
         batch, place = await self._exchange(

@@ -68,7 +68,8 @@ class Envs(ABC):
 
         Raises:
             UsageError: Nothing is in flight, and there is no `timeout`.
-            EnvError: Envs failed. Reset its `ids`. The next `recv` has the rows of the others.
+            EnvError: Envs failed, and `on_error` did not bring them back. Reset its `ids`. The next
+                `recv` has the rows of the others.
         """
 
     @abstractmethod
@@ -86,7 +87,8 @@ class Envs(ABC):
             options: For the envs' own `reset`: a dict for all, or a list with one per id.
 
         Raises:
-            EnvError: Envs failed. Reset its `ids`. `recv` has the rows of the others.
+            EnvError: Envs failed, and `on_error` did not bring them back. Reset its `ids`. The next
+                `recv` has the rows of the others.
         """
 
     @abstractmethod
@@ -100,7 +102,8 @@ class Envs(ABC):
 
         Raises:
             UsageError: An action does not fit its space, or an env is busy or needs a reset.
-            EnvError: Envs failed. Reset its `ids`. `recv` has the rows of the others.
+            EnvError: Envs failed, and `on_error` did not bring them back. Reset its `ids`. The next
+                `recv` has the rows of the others.
         """
 
     def snapshot(self, ids: Ids | None = None) -> list[bytes]:

@@ -33,7 +33,8 @@ def make(task_id: str | Envs, env_type: str, **config: Any) -> Any:
         **config: EnvPool's options for the task, and those of `stepwell.Pool`.
 
     Raises:
-        UsageError: The task is unknown, or it cannot have one of the options.
+        UsageError: The task is unknown, or an option's value cannot be used.
+        TypeError: The task has no option of one of these names.
     """
     if env_type not in _ENV_TYPES:
         raise UsageError(f"env_type must be one of {_ENV_TYPES}, not {env_type!r:.80}.")
