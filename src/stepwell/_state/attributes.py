@@ -4,6 +4,7 @@ Before Python 3.13, an object whose `__dict__` has once been read loses the inte
 access to its attributes. That costs CartPole an eighth of each step, or more.
 """
 
+import gc
 import inspect
 import sys
 from types import FunctionType
@@ -21,6 +22,13 @@ def own_attribute(owner: Any, name: str) -> Any:
         return object.__getattribute__(owner, name)
     except AttributeError:
         return None
+
+
+def own_values(owner: Any) -> list[Any]:
+    """Return the values of an object's attributes, without making its `__dict__`."""
+    held = [each for each in gc.get_referents(owner) if each is not type(owner)]
+    has_a_dict = len(held) == 1 and type(held[0]) is dict
+    return list(held[0].values()) if has_a_dict else held
 
 
 def restore_speed(owner: Any) -> None:

@@ -20,6 +20,7 @@ from numpy.random import mtrand
 from stepwell._engines.python import generator_memory
 from stepwell._native import is_built
 from stepwell._seeding import derive_seed
+from stepwell._state.attributes import own_values
 from stepwell._state.snapshot import Uncopyable
 from stepwell._values.user_modules import Execute, ImportHook
 
@@ -213,19 +214,18 @@ def may_draw(layers: Iterable[Any], method: str) -> bool:
     for layer in layers:
         if method == "reset" and hasattr(type(layer), "reset_model"):  # MuJoCo's hook for users.
             return True
-        kind, held = type(layer), getattr(layer, "__dict__", {}).values()
+        kind = type(layer)
         if not kind.__module__.startswith(_WITH_OWN_GENERATORS):
             return True
         # As Gymnasium makes them, they hold no function and no global generator.
+        held = own_values(layer)
         if any(map(callable, held)) or not _GLOBAL_KINDS.isdisjoint(map(type, held)):
             return True
-        functions = (each for each in vars(kind).values() if type(each) is FunctionType)
-        homes = {
-            getattr(each, "__globals__", {}).get("__name__", "")
-            for each in (*functions, getattr(kind, method))
-        }
-        if not all(home.startswith(_WITH_OWN_GENERATORS) for home in homes):
-            return True
+        functions = [each for each in vars(kind).values() if type(each) is FunctionType]
+        for function in (*functions, getattr(kind, method)):
+            home = getattr(function, "__globals__", {}).get("__name__", "")
+            if not home.startswith(_WITH_OWN_GENERATORS):
+                return True
     return False
 
 
