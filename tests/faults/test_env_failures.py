@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import sys
 import threading
 import warnings
@@ -108,7 +109,7 @@ def test_an_info_that_cannot_be_pickled_is_named(backend):
     [
         (partial(Scripted, throw, "init"), EnvError, "KeyError.*Traceback"),
         (lambda: None, EnvError, "not an env"),
-        (partial(Scripted, segfault, "init"), WorkerDied, f"{CRASHED}.*in segfault"),
+        (partial(Scripted, segfault, "init"), WorkerDied, f"{re.escape(CRASHED)}.*in segfault"),
         (partial(Scripted, freeze, "init"), EnvTimeout, "reset_timeout=3.*in freeze"),
     ],
 )
@@ -126,7 +127,7 @@ def test_a_constructor_fails(killable_backend, factory, kind, message):
     [
         (kill_own_process, WorkerDied, rf"{KILLED}.*env 3 was in step\(\)"),
         (lambda env: os._exit(7), WorkerDied, "code 7 while env 3"),
-        (segfault, WorkerDied, f"{CRASHED}.* while env 3.*in segfault"),
+        (segfault, WorkerDied, f"{re.escape(CRASHED)}.* while env 3.*in segfault"),
         (freeze, EnvTimeout, r"env 3 was in step\(\) \(step_timeout=1\).*in freeze"),
     ],
 )

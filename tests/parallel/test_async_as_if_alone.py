@@ -4,7 +4,6 @@ import asyncio
 import contextvars
 import os
 import random
-import shlex
 import signal
 import sys
 import threading
@@ -16,7 +15,7 @@ import pytest
 import stepwell
 from tests.support.envs import Counter
 from tests.support.processes import wait_until
-from tests.support.system import ALARM
+from tests.support.system import ALARM, WINDOWS
 
 TRACE = contextvars.ContextVar("trace", default=0)
 
@@ -99,8 +98,8 @@ class HungThread(Tools):
 
 class HungShell(Tools):
     async def hang(self):
-        sleep = shlex.join([sys.executable, "-c", "import time; time.sleep(600)"])
-        await (await asyncio.create_subprocess_shell(f"{sleep}; true")).wait()
+        sleep = f'"{sys.executable}" -c "import time; time.sleep(600)"'
+        await (await asyncio.create_subprocess_shell(f"{sleep} && exit")).wait()
 
 
 def test_a_late_step_leaves_no_subprocess():
@@ -109,11 +108,13 @@ def test_a_late_step_leaves_no_subprocess():
         with pytest.raises(stepwell.EnvTimeout, match="was cancelled"):
             pool.step([1])
         pool.reset()
-        warden = psutil.Process(pool.call(lambda env: os.getpid())[0]).parent()
+        worker = psutil.Process(pool.call(lambda env: os.getpid())[0])
+        keeper = psutil.Process() if WINDOWS else worker.parent()
+        assert worker in keeper.children()
 
         def living():
             try:
-                return [p for p in warden.children(recursive=True) if p.status() != "zombie"]
+                return [p for p in keeper.children(recursive=True) if p.status() != "zombie"]
             except psutil.NoSuchProcess:
                 return []
 

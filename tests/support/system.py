@@ -19,7 +19,7 @@ KILLED_CODE = 9 if WINDOWS else -signal.SIGKILL
 INTERRUPTED_CODE = 0xC000013A if WINDOWS else -signal.SIGINT
 # What stepwell's errors say of a worker after `kill`, and after `crash`.
 KILLED = "exited with code 9" if WINDOWS else "killed by SIGKILL"
-CRASHED = "access violation" if WINDOWS else "killed by SIGSEGV"
+CRASHED = "killed by an access violation (0xC0000005)" if WINDOWS else "killed by SIGSEGV"
 
 # Signals that a program may handle. `signal.raise_signal` sends either, and `set_alarm` the second.
 USER_SIGNAL = signal.SIGTERM if WINDOWS else signal.SIGUSR1
