@@ -1,10 +1,12 @@
-"""When checkpoints are due. The seconds are made up, so no clock is read."""
+"""When checkpoints are due, and when tries run out. The seconds are made up, so no clock is read."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from stepwell._pool.faults import Loss
 from stepwell._pool.replay.journal import Journal
-from stepwell._pool.replay.rules import CheckpointSchedule
+from stepwell._pool.replay.rules import MOST_LOSSES_IN_A_ROW, CheckpointSchedule, Tries
 from stepwell._pool.rows import Blocks
 from stepwell._transport.status import Activity, Doing
 
@@ -54,3 +56,13 @@ def test_workers_that_are_nearly_due_save_together():
     schedule = new_schedule(3)
     assert due(schedule, 0.7, 0.6, 0.1) == []
     assert due(schedule, 0.75, 0.7, 0.1) == [0, 1]
+
+
+def test_a_worker_that_is_always_lost_just_after_its_replay_is_given_up():
+    tries, given_up = Tries(ledger=None), []
+    for ticket in range(1, 2 * MOST_LOSSES_IN_A_ROW + 1):
+        tries.on_replayed(0, ticket)
+        loss = Loss(0, range(2), Activity(Doing.WAITING, 0, 0.0, ticket), "", "", None)
+        given_up.append(list(tries.to_give_up(loss)))
+    assert given_up == [[]] * (2 * MOST_LOSSES_IN_A_ROW - 1) + [[0, 1]]
+    assert not tries.to_give_up(replace(loss, activity=loss.activity._replace(ticket=ticket + 1)))

@@ -193,7 +193,7 @@ class Recovery:
     def _on_replayed(self, worker: int, reply: Replayed) -> None:
         block = self._blocks.ranges[worker]
         self._under_way[worker].discard(reply.ticket)
-        self._tries.on_replayed(worker)
+        self._tries.on_replayed(worker, reply.ticket)
         back = [block[row] for row in reply.rows if row not in reply.failures]
         works = [
             _work_of(row - block.start, entry, extra)

@@ -83,6 +83,9 @@ class Tries:
         self._failed: dict[int, int] = {}  # The ticket of each row's latest request that failed.
         self._failed_calls: dict[int, int] = {}  # Likewise, by worker.
         self._losses: Counter[int] = Counter()
+        self._replayed: dict[int, int] = {}  # The ticket of each worker's latest finished replay.
+        # Losses after a replay and before any other request, as by a thread that the replay starts.
+        self._relapses: Counter[int] = Counter()
 
     def has_another(self, row: int, ticket: int) -> bool:
         """Note that a request has failed, and return whether it gets another try."""
@@ -97,14 +100,18 @@ class Tries:
         self._failed_calls[loss.worker] = ticket
         return is_first
 
-    def on_replayed(self, worker: int) -> None:
+    def on_replayed(self, worker: int, ticket: int) -> None:
+        self._replayed[worker] = ticket
         del self._losses[worker]
 
     def to_give_up(self, loss: Loss) -> Sequence[int]:
         """Count a loss, and return the envs that are not to be brought back after it."""
         ledger, doing, ticket = self._ledger, loss.activity.doing, loss.activity.ticket
         self._losses[loss.worker] = losses = 1 if ticket else self._losses[loss.worker] + 1
-        if losses >= 2 * MOST_LOSSES_IN_A_ROW:
+        if ticket:
+            is_relapse = ticket == self._replayed.get(loss.worker)
+            self._relapses[loss.worker] = self._relapses[loss.worker] + 1 if is_relapse else 0
+        if max(losses, self._relapses[loss.worker]) >= 2 * MOST_LOSSES_IN_A_ROW:
             return loss.rows
         culprits = [] if loss.culprit is None else [loss.culprit]
         if ticket is None:
