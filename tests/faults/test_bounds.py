@@ -97,8 +97,8 @@ def test_descendants_count_and_shared_pages_count_once():
 def test_under_replay_a_leak_costs_no_step(tmp_path):
     def leak():
         wait_until((tmp_path / "leak").exists)
-        (tmp_path / "leak").unlink()  # This call is replayed in the successor.
-        sys.leaked = b"x" * LIMIT
+        if os.getpid() == worker:  # The call is replayed in the successor.
+            sys.leaked = b"x" * LIMIT
 
     with stepwell.Pool("CartPole-v1", 1, seed=0, on_error="replay", memory_limit=LIMIT) as pool:
         pool.reset()

@@ -1,4 +1,4 @@
-"""When checkpoints are due, and when tries run out. The seconds are made up, so no clock is read."""
+"""When checkpoints are due, and when tries run out. No clock is read."""
 
 from dataclasses import replace
 

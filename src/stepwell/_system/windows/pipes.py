@@ -18,6 +18,10 @@ MOST_WORKERS = 500  # `select` takes 512 sockets.
 READABLE, WRITABLE = 1, 2
 NO_SIGPIPE = 0
 
+# A worker that floods its caller has to wait, as at a full pipe. Left alone, a socket's buffers
+# grow to megabytes, and take one write whole whatever its size.
+_BUFFER_BYTES = 1 << 16
+
 _sockets: dict[int, socket.socket] = {}
 
 
@@ -39,7 +43,7 @@ def read(descriptor: int, size: int) -> bytes:
 
 
 def write(descriptor: int, data: bytes | memoryview) -> int:
-    return _sockets[descriptor].send(data)
+    return _sockets[descriptor].send(memoryview(data)[: 2 * _BUFFER_BYTES])
 
 
 def close(descriptor: int) -> None:
@@ -59,6 +63,8 @@ def line() -> tuple[socket.socket, int]:
     for end in (ours, theirs):
         end.setblocking(True)  # The program may have set a default timeout.
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            end.setsockopt(socket.SOL_SOCKET, buffer, _BUFFER_BYTES)
     return ours, adopt(theirs)
 
 
