@@ -41,7 +41,7 @@ def test_names_and_signatures():
 
 
 def test_the_reference_has_every_name():
-    reference = (ROOT / "docs" / "api.md").read_text()
+    reference = (ROOT / "docs" / "api.md").read_text("utf-8")
     assert [name for name in stepwell.__all__ if f"`{name}" not in reference] == []
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from stepwell._cli import checkup
 from tests.support.stores import command
-from tests.support.system import LINUX
+from tests.support.system import LINUX, WINDOWS
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +16,7 @@ def short_windows(monkeypatch):
     monkeypatch.setattr(checkup, "_WINDOW_SECONDS", 100)
 
 
+CAN_WEIGH = LINUX or WINDOWS
 UNSEEDED = {"seed": "failed", "neighbours": "skipped"}
 
 
@@ -37,14 +38,14 @@ UNSEEDED = {"seed": "failed", "neighbours": "skipped"}
         ("SharesState", {"neighbours": "warning", "snapshot": "warning"}, "workers=num_envs"),
         ("WithFile", {}, "WithFile.logs['steps'] cannot be copied (it is an open file), but"),
         ("ReadsTheClock", UNSEEDED | {"snapshot": "warning"}, "obs differs at step 1 from there"),
-        ("Leaks", {"memory": "warning"}, "kB a step" if LINUX else "cannot be measured"),
+        ("Leaks", {"memory": "warning"}, "kB a step" if CAN_WEIGH else "cannot be measured"),
     ],
 )
 def test_findings(env, expected, words, capsys):
     code, out, _ = command(capsys, "check", f"tests.cli.faulty:{env}", "--json")
     report = json.loads(out)
     found = {each["check"]: each["status"] for each in report["findings"]}
-    if not LINUX and "memory" in found:
+    if not CAN_WEIGH and "memory" in found:
         expected = expected | {"memory": "skipped"}
     assert {check: status for check, status in found.items() if status != "ok"} == expected
     assert words in out

@@ -14,6 +14,7 @@ from stepwell import Decision, MultiAgentPool, Pool, UsageError, collect, evalua
 from tests.agents.games import Pair
 from tests.episodes.tasks import Errand, assert_same, steady
 from tests.support.envs import Counter, Echo, kill_own_process, send_by_value
+from tests.support.marks import wine_cannot_show
 from tests.support.system import stop
 
 send_by_value(__name__)
@@ -139,6 +140,7 @@ def test_a_policy_that_kills_its_worker_is_named():
         evaluate(pool, kill_own_process, episodes=1, in_workers=True)
 
 
+@wine_cannot_show("that a process is suspended")
 def test_a_worker_that_is_stopped_in_the_policy_times_out():
     with Pool(Errand, 1, call_timeout=2) as pool:
         with pytest.raises(stepwell.EnvTimeout, match="no sign of life"):

@@ -13,6 +13,7 @@ from stepwell import Decision, Pool, UsageError, WorkerDied, collect, evaluate, 
 from tests.episodes.tasks import Errand, steady
 from tests.journal.envs import BehindHandle
 from tests.support.envs import send_by_value
+from tests.support.system import KILLED
 
 send_by_value(__name__)
 
@@ -162,7 +163,7 @@ def test_an_evaluation_lets_a_policy_keep_a_state_for_each_env(make):
     assert [each.actions.tolist() for each in episodes] == [[0, 1, 0]] * 7
 
 
-@pytest.mark.filterwarnings("ignore:worker 0 was killed")
+@pytest.mark.filterwarnings(f"ignore:worker 0 .*{KILLED}")
 def test_a_fatal_step_is_made_up_for_only_by_the_same_actions(tmp_path):
     def tasks(name):
         return [{"length": 4}, {"length": 3, "fault": "die", "at": 2, "once": tmp_path / name}]

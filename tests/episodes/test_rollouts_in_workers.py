@@ -12,6 +12,7 @@ from stepwell import Decision, EnvError, EnvTimeout, Pool, UsageError, WorkerDie
 from tests.episodes.tasks import Errand, assert_same_rollouts, steady
 from tests.journal.envs import BehindHandle
 from tests.support.envs import Counter, Echo, Scripted, kill_own_process, send_by_value
+from tests.support.system import KILLED
 
 send_by_value(__name__)
 
@@ -144,7 +145,7 @@ def test_replay_loses_no_step_in_a_rollout_or_between_two(tmp_path):
     def kill(pool):
         pool.call(Dying(tmp_path / "between"), ids=[0])
 
-    with pytest.warns(RuntimeWarning, match="was killed.*\nReplaying") as told:
+    with pytest.warns(RuntimeWarning, match=f"{KILLED}.*\nReplaying") as told:
         kept = play("process", {"fault": "die", "at": 1, "once": str(tmp_path / "in")}, kill)
     assert len(told) == 2
     assert_same_rollouts(kept, play("inline", {}, id))
@@ -163,7 +164,7 @@ class Dying:
 def test_restart_begins_new_episodes_after_a_death(tmp_path):
     dying = partial(Scripted, kill_own_process, nth=5, once=tmp_path / "once")
     with Pool([dying, Counter], workers=1, on_error="restart") as pool:
-        with pytest.warns(RuntimeWarning, match="was killed"):
+        with pytest.warns(RuntimeWarning, match=KILLED):
             kept = first(3, pool, None, steps=3, in_workers=True)
         assert [each.obs[0].tolist() for each in kept] == [[0, 0], [0, 0], [3, 3]]
         assert kept[1].first[0].all()

@@ -12,6 +12,8 @@ from stepwell._system import machine
 from stepwell._transport.inbox import Inbox
 from stepwell._transport.messages import Assignment
 from tests.support import scale
+from tests.support.marks import windows_lacks
+from tests.support.system import WINDOWS
 
 many = pytest.mark.parametrize("workers", [2, 20, 256])
 
@@ -56,13 +58,20 @@ def test_quotas_hold_back_no_ring_that_any_waiter_needs(waits, reports):
 
 @pytest.mark.parametrize(
     ("cores", "quota", "stays_awake"),
-    [(16, math.inf, True), (16, 16, True), (15, math.inf, False), (64, 16, False), (64, 17, True)],
+    [(16, None, True), (15, None, False)]
+    + [
+        pytest.param(*case, marks=windows_lacks("cgroups"))
+        for case in [(16, 16, True), (64, 16, False), (64, 17, True)]
+    ],
 )
 def test_a_worker_waits_awake_only_with_a_core_of_its_own(cores, quota, stays_awake, monkeypatch):
     """It has one of 20 envs on 16 workers."""
-    monkeypatch.setattr(machine, "LINUX", True)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores), raising=False)
-    monkeypatch.setattr(machine, "_cpu_quota", lambda: quota)
+    if WINDOWS:
+        monkeypatch.setattr(machine, "usable_cores", lambda: cores)
+    else:
+        monkeypatch.setattr(machine, "LINUX", True)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores), raising=False)
+        monkeypatch.setattr(machine, "_cpu_quota", lambda: quota or math.inf)
     inbox = Inbox(0, memoryview(b""))
     inbox.note_assignment(Assignment(print, range(19, 20), 20, None, {}, (15, 16), ()))
     assert bool(inbox.awake_seconds) == stays_awake

@@ -210,7 +210,7 @@ class AwaitsWithFile(Awaits, WithFile):
 
 
 class InC(Pushed):
-    """Its state is that of the C library's generator, in memory that it gets from that library."""
+    """Its state is a generator's, in memory that it gets from the C library."""
 
     def __init__(self):
         super().__init__()
@@ -223,7 +223,9 @@ class InC(Pushed):
         return result
 
     def push(self):
-        return LIBC.rand_r(self.handle)
+        state = ctypes.c_uint.from_address(self.handle.value)
+        state.value = state.value * 69069 + 1
+        return state.value
 
     def close(self):
         LIBC.free(self.handle)

@@ -1,7 +1,6 @@
 """A copy of a Python env has the original's future, or else the env is refused by name."""
 
 import io
-import os
 import pickletools
 from functools import partial
 
@@ -262,4 +261,4 @@ def test_how_an_env_is_shown_is_up_to_its_pool():
         blind.reset()
         blind.step([2])
         watched.restore(blind.snapshot())
-        assert f"(Right){os.linesep}S\x1b[41mF" in watched.render()[0]
+        assert "(Right)\nS\x1b[41mF" in watched.render()[0]

@@ -118,5 +118,5 @@ def test_a_new_snapshot_is_as_the_docs_say(case):
     assert struct.unpack_from("<17sIH", blob) == (b"stepwell snapshot", zlib.crc32(blob[21:]), 2)
     parts = read_parts(blob[23:])
     names = {*parts, *(read_parts(parts["state"]) if "state" in parts else ())}
-    documented = set(re.findall("`(.*?)`", (ROOT / "docs/snapshots.md").read_text()))
+    documented = set(re.findall("`(.*?)`", (ROOT / "docs/snapshots.md").read_text("utf-8")))
     assert {re.sub(r"^requests\..*", "requests.*", name) for name in names} <= documented

@@ -9,9 +9,13 @@ from hypothesis import strategies as st
 import stepwell
 from tests.snapshots.futures import inline
 from tests.snapshots.graphs import DOUBTFUL, EXACT, KINDS, Graph
+from tests.support.marks import wine_cannot_show
+from tests.support.system import WINE
 
 OWNERS = ["array", "table", "long bytearray", "struct", "own records", "permuted", "objects"]
 BASES = [*OWNERS, "dict", "helper", "closure", "generator"]
+# Wine puts objects below 4 GB, where an address is not told from an ordinary number.
+SHOWN = [kind for kind in KINDS if not (WINE and kind == "keyed by id")]
 held_places = st.lists(st.integers(0, 12), max_size=6)
 
 
@@ -51,19 +55,25 @@ def test_these_are_always_copied(plan, held):
 
 
 @settings(max_examples=60)
-@given(plans([*KINDS]), held_places)
+@given(plans(SHOWN), held_places)
 def test_any_is_copied_or_refused(plan, held):
     compare_unless_refused(plan, held)
 
 
 @settings(max_examples=25)
-@given(plans([*KINDS]), held_places)
+@given(plans(SHOWN), held_places)
 @example([("array", 0), ("mapped", 0)], [])
 def test_with_a_journal_none_is_refused(plan, held):
     compare_futures(plan, held, journal=True)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=() if kind in SHOWN else wine_cannot_show("high addresses"))
+        for kind in KINDS
+    ],
+)
 def test_each_kind_beside_what_it_shares(kind):
     plan = [(each, 0) for each in (*BASES, "list", kind)]
     compare = compare_unless_refused if kind in DOUBTFUL else compare_futures

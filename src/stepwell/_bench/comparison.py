@@ -1,5 +1,6 @@
 """One env under stepwell, Gymnasium's two vector envs and the ceiling, side by side."""
 
+import multiprocessing
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -13,9 +14,10 @@ from stepwell._envs.internals import internals
 from stepwell._envs.pool import Pool
 from stepwell._sources.base import PythonSource, Recipe
 
+# A fork has this process's registrations, which a fork server would lack.
+_START = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
 _PEERS: dict[str, Callable[..., Any]] = {
-    # Forked, on every Python: a fork server would lack this process's registrations.
-    "AsyncVectorEnv": partial(AsyncVectorEnv, context="fork"),
+    "AsyncVectorEnv": partial(AsyncVectorEnv, context=_START),
     "SyncVectorEnv": SyncVectorEnv,
 }
 CEILING = "ceiling"

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from time import thread_time
 from typing import Any
 
 import gymnasium
@@ -41,8 +40,8 @@ def random_actions(space: gymnasium.Space[Any], count: int | None = None) -> Ite
 def think(seconds: float) -> None:
     """Stand in for a policy: use this much CPU time, mostly without the GIL, as torch would."""
     if seconds:
-        until = thread_time() + seconds
-        while thread_time() < until:
+        until = machine.busy_seconds() + seconds
+        while machine.busy_seconds() < until:
             hashlib.md5(_FOOD_FOR_THOUGHT, usedforsecurity=False)
 
 

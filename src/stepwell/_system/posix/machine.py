@@ -5,6 +5,7 @@ import math
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 
 from stepwell._system.launch import PINNING
@@ -18,6 +19,7 @@ LIMITS_MEMORY = LINUX
 REORDERS_WRITES = os.uname().machine not in ("x86_64", "amd64")
 
 yield_core = os.sched_yield  # Lets another thread that is ready run on this core.
+busy_seconds = time.thread_time  # A fine clock for a thread that keeps its core busy.
 
 
 def _cgroup_files(controller: str, name: str) -> Iterator[list[bytes]]:

@@ -16,6 +16,7 @@ REORDERS_WRITES = "AMD64" not in sys.version
 _CORES_IN_A_GROUP = 64  # A process's affinity tells of one group only.
 
 unpinned = nullcontext  # What a thread starts has the affinity of the process, not the thread's.
+busy_seconds = time.perf_counter  # A thread's own clock moves in steps of 16 ms.
 
 
 def yield_core() -> None:
