@@ -44,10 +44,8 @@ _WITHOUT_MOVE = {
     ReplyKind.CUT: ReplyKind.CUT_WITHOUT_MOVE,
 }
 _NOBODY: Slots = frozenset()
-_STEP, _END = (
-    ReplyKind.STEP,
-    ReplyKind.END,
-)  # Looking a member up on its enum costs as much as a call.
+# Looking a member up on its enum costs as much as a call.
+_STEP, _END = ReplyKind.STEP, ReplyKind.END
 
 
 class Ends(Enum):
@@ -139,9 +137,7 @@ class Barrier:
         self.failed: set[int] = set()
         self._ends = {how: set[int]() for how in Ends}  # By each agent's latest request.
         self._told: set[int] = set()  # They have had their last reply of this episode.
-        self._ending: dict[
-            int, ReplyKind
-        ] = {}  # The last replies of this episode that are held back.
+        self._ending: dict[int, ReplyKind] = {}  # This episode's last replies that are held back.
         self.held: dict[int, list[LastRow]] = {}  # Those of earlier episodes, the oldest first.
         # The agents that have yet to make their first move, with the last row that is shown then.
         self.beginning: dict[int, LastRow | None] = {}
@@ -322,12 +318,12 @@ class Barrier:
         return too_late
 
     def interrupt(self) -> None:
-        """The step was lost to a fault, and the env will be built again."""
+        """Cut the episode, since its step was lost to a fault and the env will be built again."""
         self.spoiled, self.running = Spoiled("fault"), False
         self._cut()
 
     def fail(self) -> set[int]:
-        """The request raised. Return the agents whose reply is that error."""
+        """Note that the request raised. Return the agents whose reply is that error."""
         listening, victims = self._listening(), set[int]()
         concerned = listening - (self._ended - self._ends[Ends.WITH_THE_EPISODE])
         for agents in self._seating.agents:
@@ -403,7 +399,7 @@ class Barrier:
         self._begin_episode(None)
 
     def load(self, saved: Mapping[str, Any], standing: Standing) -> None:
-        """The world has been restored. Agents that are due get their rows again."""
+        """Take up a saved state, once the world is restored. Due agents get their rows again."""
         self.running, self.over, self.seed = False, saved["over"], saved["seed"]
         self.wanted, self._moved = set(saved["wanted"]), set(saved["moved"])
         self._due, self._unmoved, self._ended = standing.due, standing.unmoved, set(saved["ended"])

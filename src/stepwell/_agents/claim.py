@@ -32,7 +32,7 @@ class Claim:
 
     @property
     def root(self) -> "Claim":
-        """The seat's own claim."""
+        """Return the claim of the seat that this one is, or is a view of."""
         return self._root or self
 
     @property

@@ -145,7 +145,7 @@ class Hub:
         self.advance(range(len(self.barriers)))
 
     def advance_after_actions(self, worlds: Iterable[int]) -> None:
-        """As `advance`, but waiters sleep on if all that can follow is the workers' answers."""
+        """Do as `advance` does, but wake nobody if only the workers' answers can follow."""
         if self._start(worlds) or not self.driver.remote:
             self.wake_others()
 

@@ -82,7 +82,7 @@ def _wait_for_rest(hub: Hub, worlds: list[int]) -> None:
 
 
 def _drop_requests(hub: Hub, world: int) -> None:
-    """The replies from the restored world go to the seats themselves, and not to their views."""
+    """Replace a world's requests with a restore, whose replies go to the seats and to no view."""
     ends = [hub.seating.ends] * len(hub.roles)
     for role, seat in hub.seats.items():
         hub.drop_requests(role, world)

@@ -57,7 +57,7 @@ class SeatWait:
         self.is_over = False
 
     def run(self, begin: Callable[[], None]) -> Batch:
-        """`begin` makes the call's checks and moves, in the hub's critical section."""
+        """Call `begin` in the hub's critical section, wait, and take the rows."""
         hub, claim = self._hub, self._claim
         try:
             with hub.critical:
@@ -171,7 +171,7 @@ class SeatWait:
             )
 
     def _is_stuck(self, needs: dict[int, set[int]], has_rows: bool) -> bool:
-        """Every world of `needs` waits for a seat."""
+        """Return whether to stop waiting for worlds that all need other seats, or raise."""
         hub, waiter = self._hub, self._waiter
         alone = is_only_thread()
         busy = {each.owner.role for each in hub.waits if each is not waiter} | {*hub.departures}
@@ -260,7 +260,7 @@ class SeatWait:
         return batch
 
     def _make_batch(self, worlds: list[int]) -> tuple[Batch, list[int]]:
-        """Also return the ids that it answers, some of which have no row."""
+        """Return the batch and the ids that it answers, some of which have no row."""
         claim = self._claim
         if self._most is not None:
             worlds.sort(key=self._hub.arrivals.__getitem__)

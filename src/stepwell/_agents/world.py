@@ -96,7 +96,7 @@ class World(Proxy):
 
     @property
     def _agents(self) -> dict[str, Any]:
-        """All that a snapshot needs besides the env. The keys are stored."""
+        """Return all that a snapshot needs besides the env. The keys are stored."""
         data, *objects = self._obs.values()
         return {
             "records": data,

@@ -57,13 +57,13 @@ class Internals(Outline):
 
     @property
     def seat(self) -> "SeatInternals | None":
-        """This object if it belongs to a seat, and otherwise None."""
+        """Return this object if it belongs to a seat, and otherwise None."""
         return None
 
     @property
     @abstractmethod
     def base(self) -> "PoolInternals":
-        """Those of the view whose envs are the worlds. On a seat these are all of its pool's."""
+        """Return the internals of the pool or view whose envs are the worlds."""
 
     @abstractmethod
     def fixed_view(self, op: Op, ids: Ids | None = None) -> Envs:

@@ -141,7 +141,7 @@ def call_function(
 
 
 def _around_call(env: Any) -> AbstractContextManager[None]:
-    """An adapter that makes its game new for each episode has to see what a call changes."""
+    """Let an adapter that builds its game anew for each episode see what a call changes."""
     for layer in layers(env):
         if keeping_edits := getattr(type(layer), "_keeping_edits", None):
             return cast(AbstractContextManager[None], keeping_edits(layer))

@@ -74,6 +74,7 @@ class Driver:
         notices: The warnings and the output that the next call on their envs will issue.
         queries: Makes the requests that are not answered by a row.
         workers: Kills workers, and sets further time limits.
+        later_seeds: Seeds the resets that follow a collector's episodes.
     """
 
     def __init__(

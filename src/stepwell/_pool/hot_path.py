@@ -89,7 +89,6 @@ class HotPath:
         self.checker = ActionChecker(board.action_layout, action_spaces, self._observed_nan)
         self.alarm = Alarm(board.alarm_cells, len(supervisor.links))
         self.seconds_waited = cells(np.zeros(1))
-        self._carry_out = dispatch.carry_out
 
     def close(self) -> None:
         self.alarm.detach()
@@ -119,7 +118,7 @@ class HotPath:
         owner: int,
         eager: bool,
     ) -> Rows:
-        ledger, rows = self.ledger, scope.select(ids)
+        ledger, dispatch, rows = self.ledger, self.dispatch, scope.select(ids)
         steps, resets = rows.divide(resetting) if op.is_step else (None, rows)
         if steps is not None:
             used = None
@@ -141,10 +140,10 @@ class HotPath:
             concerns_others = ledger.lost or count_nonzero(ledger.owners[rows.index])
             if resets is not None:
                 anew = Op.RESET if op.is_step else op
-                self._carry_out(ledger.post_resets(resets, seeds, options, owner, anew), eager, {})
+                dispatch.carry_out(ledger.post_resets(resets, seeds, options, owner, anew), eager)
             if steps is not None:
-                self.dispatch.write_actions(steps, columns)
-                self._carry_out(ledger.post_steps(steps, op, owner), eager, attached)
+                dispatch.write_actions(steps, columns)
+                dispatch.carry_out(ledger.post_steps(steps, op, owner), eager, attached)
             if concerns_others:
                 self.supervisor.waiters.announce()
         return rows

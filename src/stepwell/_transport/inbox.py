@@ -35,7 +35,7 @@ class Inbox:
         self._has_input = pipes.watch(descriptor)
 
     def note_assignment(self, assignment: Assignment) -> None:
-        """Only a worker with a core of its own stays awake. On a cluster its actor needs that."""
+        """Stay awake between requests only with a core to spare. On Ray, the actor needs it."""
         _, workers = assignment.place
         has_a_core = assignment.envs_on_machine is None and machine.has_cores_to_spare(workers)
         self.awake_seconds = _LONGEST_AWAKE if has_a_core else 0.0

@@ -110,7 +110,7 @@ def _replace(layer: Any, name: str) -> None:
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """An object of another kind that holds an env may well run its coroutines by itself."""
+    """Yield an env and what it wraps. Stop at other holders, which may await it themselves."""
     while env is not None:
         yield env
         names = ("_real", "env", "aec_env") if _is_wrapper(type(env)) else ("_real",)

@@ -105,12 +105,12 @@ class AsyncEnvs:
             self._run(lambda: not self.is_busy(row))
 
     def idle(self, until_readable: int) -> None:
-        """Between requests, connections and background tasks go on."""
+        """Run the envs' background tasks until the next request makes the descriptor readable."""
         self._run(bool, until_readable)
         self._rest()
 
     def forget(self, row: int) -> None:
-        """For when an env has been closed."""
+        """End the task of an env that has been closed."""
         if (task := self._tasks.pop(row, None)) is not None:
             task.end()
 
@@ -208,7 +208,7 @@ class AsyncEnvs:
     # Running the event loop
 
     def _run(self, is_done: Callable[[], bool], interruption: int | None = None) -> None:
-        """Until a call ends and `is_done`, or until the descriptor is readable."""
+        """Run the loop until `is_done` holds after a call, or the descriptor is readable."""
         watching = nullcontext() if interruption is None else self._loop.stopped_by(interruption)
         try:
             self._is_done = is_done

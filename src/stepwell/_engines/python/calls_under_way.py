@@ -99,7 +99,7 @@ class CallsUnderWay:
 
     @contextmanager
     def running(self, row: int) -> Iterator[None]:
-        """For each stretch in which an env holds the event loop, within a call or not."""
+        """Time a stretch in which an env holds the event loop, within a call or not."""
         writer = self._writer
         if call := self.by_row.get(row):
             self.show(call)
@@ -152,7 +152,7 @@ class CallsUnderWay:
 
 
 def _where(call: RunningCall | None) -> str:
-    """A thread's stack ends in the event loop, so follow what the call is awaiting."""
+    """Return the stack of the coroutines that a call awaits, which its thread's does not show."""
     link: Any = call and call.awaiting and call.awaiting[1]
     frames = []
     while getattr(link, "cr_frame", None) is not None:

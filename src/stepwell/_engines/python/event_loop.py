@@ -22,7 +22,7 @@ class Owner:
         self.threads: dict[Future[Any], object] = {}
 
     def context(self) -> Context:
-        """For the env's task. The tasks that it starts inherit this."""
+        """Return a context for the env's task, which the tasks that it starts inherit."""
         context = copy_context()
         context.run(_owner.set, self)
         return context

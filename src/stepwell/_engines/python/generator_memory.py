@@ -23,7 +23,7 @@ def _view(address: int, size: int) -> memoryview:
 
 
 def of_random(generator: random.Random) -> memoryview:
-    """All that its base class, which is written in C, adds to an object."""
+    """Return the memory that the generator's base class, which is written in C, adds to it."""
     header, size = object.__basicsize__, random.Random.__mro__[1].__basicsize__
     return _view(id(generator) + header, size - header)
 
@@ -42,7 +42,7 @@ def of_spare_normal(generator: np.random.RandomState) -> memoryview:
 
 
 def of_torch(torch: Any) -> memoryview | None:
-    """None, with a warning, if a probe is not laid out as expected."""
+    """Return its generator's memory. Warn and return None if that has an unknown layout."""
     probe = torch.Generator().manual_seed(_MARKER)
     start = ctypes.string_at(probe._cdata, 256).find(struct.pack("Q", _MARKER))  # noqa: SLF001
     torch.randn(1, generator=probe, dtype=torch.float64, device="cpu")

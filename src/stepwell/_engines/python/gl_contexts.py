@@ -10,7 +10,7 @@ from typing import Any
 
 
 def keep_apart() -> None:
-    """For when an env has been built. Nothing is imported, and only rendering pays for it."""
+    """Have each MuJoCo viewer render in its own context, if an env has imported that module."""
     if rendering := sys.modules.get("gymnasium.envs.mujoco.mujoco_rendering"):
         _mend(rendering.OffScreenViewer)
 

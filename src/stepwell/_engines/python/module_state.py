@@ -58,7 +58,7 @@ class ModuleWatch:
         self._modules: tuple[int, dict[str, Mapping[str, Any]]] = 0, {}
 
     def takes_call(self, row: int, method: str) -> bool:
-        """Whether this env's next call is to be watched. If so, it is counted."""
+        """Return whether this env's next call is to be watched. If so, it is counted."""
         is_affordable = self._seconds < _SECONDS or row in list(self._calls)[:_SURELY_WATCHED]
         is_affordable |= len(self._calls) < _SURELY_WATCHED
         if (
@@ -152,14 +152,14 @@ def _traced(
 
 
 def _is_read(place: Place, writes: _Writes, codes: set[tuple[CodeType, bool]]) -> bool:
-    """A draw reads its generator. A counter that only constructors read hands out ids."""
+    """Return whether envs read a variable. A counter that only constructors read does not count."""
     readers = (code for code, constructs in codes if not (constructs and writes.only_counts))
     return writes.is_generator or _is_among(place, set[str]().union(*map(_names_read, readers)))
 
 
 @lru_cache(maxsize=256)
 def _names_read(code: CodeType) -> set[str]:
-    """The variables, attributes and keys whose earlier values it uses, but to update them."""
+    """Return the names and keys whose earlier values the code uses, other than to update them."""
     read, assigned = set[str](), set[str]()
     on_every_path: set[str] | None = None  # What is assigned before the first branch.
     loads: list[dis.Instruction] = []  # Those of the present statement.
@@ -191,7 +191,7 @@ def _names_read(code: CodeType) -> set[str]:
 
 
 def _is_refill(following: list[dis.Instruction]) -> bool:
-    """Whether a name is followed by `.fill(`, `[:] =` or `[...] =`."""
+    """Return whether a name is followed by `.fill(`, `[:] =` or `[...] =`."""
     constants = [each.argval for each in takewhile(lambda i: i.opname == "LOAD_CONST", following)]
     rest = [each.opname for each in following[len(constants) :] if each.opname != "BUILD_SLICE"]
     is_stored = rest[:1] in (["STORE_SUBSCR"], ["STORE_SLICE"])
@@ -217,14 +217,14 @@ def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int
 
 
 def _is_key(instruction: dis.Instruction, load: dis.Instruction) -> bool:
-    """Whether it is a string just after a name, as in `STATE["level"]`."""
+    """Return whether this is a string just after a name, as in `STATE["level"]`."""
     line, column = _span(load)[1]
     is_string = instruction.opname == "LOAD_CONST" and type(instruction.argval) is str
     return is_string and _span(instruction)[0] == (line, column + 1)
 
 
 def _is_among(place: Place, read: set[str]) -> bool:
-    """Whether its own name is read, or that of the dict or list that holds it."""
+    """Return whether a variable's name is read, or that of the dict or list that holds it."""
     for step in reversed(place[1:]):
         if step in read:
             return True

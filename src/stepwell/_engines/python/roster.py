@@ -86,14 +86,14 @@ class Member:
             self._find_methods()
 
     def seed_generators(self, seed: int) -> None:
-        """This takes as long as several small steps, so it is put off if nothing will draw."""
+        """Seed its global generators. That is slow, so it is put off if the env never draws."""
         if self.generators and self._may_draw:
             self.generators.seed(seed)
         elif self.generators:
             self.generators.owed_seed = seed
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, under the env's generators."""
+        """Wrap `function` to run under the env's generators."""
         return self.generators.around(function) if self.generators else function
 
     def _watched(
@@ -167,7 +167,7 @@ class Roster:
         return self.members[row]
 
     def sound_member(self, row: int) -> Member:
-        """The env for a reset: one that has failed is built again."""
+        """Return an env that is fit for a reset. One that has failed is built again first."""
         member = self.members.get(row)
         if member is None or member.failed:
             self.discard(row)
@@ -254,7 +254,7 @@ class Roster:
 
 
 def _is_space_of(space: Space[Any], layout: Layout) -> bool:
-    """`Box.__eq__` allows for rounding, which takes longer than building many an env."""
+    """Compare spaces exactly. `Box.__eq__` allows for rounding, and is very slow."""
     return all(map(_is_same, Layout(space).leaves, layout.leaves))
 
 
@@ -274,7 +274,7 @@ def _reset_defaults(method: Any) -> dict[str, Any]:
 
 
 def _identity(env: Env) -> int:
-    """The adapter of another library's env is new each time, so it answers for the real one."""
+    """Return the `id` of the real env, which may lie behind an adapter that is new each time."""
     return getattr(type(env.unwrapped), "_id_of_real_env", id)(env.unwrapped)
 
 

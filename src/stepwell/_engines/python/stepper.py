@@ -44,7 +44,7 @@ class Stepper:
         self._numbers = actions[0] if is_one_number else None
 
     def accelerated(self) -> Stepping:
-        """The C where it is built, and otherwise this general path."""
+        """Return the C where it is built, and otherwise this general path."""
         if not is_built("stepwell._engines.python._stepper"):
             return self
         from stepwell._engines.python import _stepper
@@ -71,7 +71,7 @@ class Stepper:
                 writer.answer(row)
 
     def action(self, row: int, work: Work) -> Any:
-        """A copy: an env may keep it, and the board's row will change."""
+        """Copy a row's action, since the env may keep it and the board will change."""
         board = self.writer.board
         layout = board.action_layout
         if layout.is_one_array:
@@ -81,7 +81,7 @@ class Stepper:
         return layout.join([next(objects if leaf.pickled else fixed) for leaf in layout.leaves])
 
     def _unpickled(self, row: int, work: Work) -> Any:
-        """What this has to import does not count against the step's time limit."""
+        """Load an action's pickled leaves. Their imports do not count against the step's limit."""
         self.writer.begin(Doing.UNPICKLING, row)
         objects = work.attached[row].open()
         self.writer.begin(_STEPPING, row)
