@@ -17,7 +17,7 @@ import pytest
 
 import stepwell
 from stepwell._engines.compiled.block import Simulator
-from stepwell._engines.compiled.job import HAS_FAILURES, OP, Job, step_op
+from stepwell._engines.compiled.job import HAS_FAILURES, OP, Job
 from stepwell._engines.compiled.threads import _Job
 from stepwell._envs import pool as pool_module
 from stepwell._envs.internals import internals
@@ -27,7 +27,7 @@ from stepwell._pool.ledger import State
 from stepwell._pool.replay.recovery import Recovery
 from stepwell._sources.base import SimulatorSource
 from stepwell._system import monotonic
-from stepwell._transport.messages import Description, Op
+from stepwell._transport.messages import Description, Op, step_op
 from tests.native.values import SPACES, Shapeshifter, disguised, outcome, plain, stay_awake
 from tests.support import inside
 from tests.support.envs import Counter

@@ -9,12 +9,11 @@ from stepwell._batch import Batch, Finals, columns_of, finals_of
 from stepwell._envs.base import Envs
 from stepwell._envs.common import CommonCalls
 from stepwell._envs.internals import SeatInternals
-from stepwell._envs.view import step_op
 from stepwell._errors import EnvError
 from stepwell._pool.arguments import ResetOptions
 from stepwell._pool.rows import Ids
 from stepwell._seeding import Seed
-from stepwell._transport.messages import Op
+from stepwell._transport.messages import Op, step_op
 from stepwell._values.infos import Info, Infos
 from stepwell._values.spaces import Array, Layout
 

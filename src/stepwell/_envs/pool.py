@@ -9,7 +9,7 @@ from gymnasium import Space
 
 from stepwell import kernels
 from stepwell._backends import Backend, BackendOptions, backend_class
-from stepwell._envs.view import View, ViewInternals, step_op
+from stepwell._envs.view import View, ViewInternals
 from stepwell._errors import UsageError
 from stepwell._pool.arguments import (
     WorkerEnv,
@@ -32,7 +32,7 @@ from stepwell._seeding import Seed, seeds_for
 from stepwell._sources import resolve
 from stepwell._sources.base import Recipe, Source
 from stepwell._system import monotonic
-from stepwell._transport.messages import Assignment
+from stepwell._transport.messages import Assignment, step_op
 from stepwell._values.pickling import seal
 
 EnvSource = str | Callable[..., Any]

@@ -27,7 +27,7 @@ from stepwell._pool.rows import Ids, Scope
 from stepwell._pool.snapshots import Snapshots
 from stepwell._pool.standing import standing_rows
 from stepwell._seeding import Seed, seeds_for
-from stepwell._transport.messages import Description, Op, Spaces
+from stepwell._transport.messages import Description, Op, Spaces, step_op
 from stepwell._values.pickling import seal
 from stepwell._values.spaces import Array
 
@@ -38,10 +38,6 @@ NOT_PICKLED = (
     "a pool cannot be pickled or copied: its workers belong to this process. "
     "Make the pool where it is used."
 )
-
-
-def step_op(autoreset: bool) -> Op:
-    return Op.STEP_WITH_AUTORESET if autoreset else Op.STEP
 
 
 class View(CommonCalls):

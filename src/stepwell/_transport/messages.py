@@ -114,6 +114,10 @@ class Op(IntEnum):
         return self not in (Op.RESET, Op.RESTORE)
 
 
+def step_op(autoreset: bool) -> Op:
+    return Op.STEP_WITH_AUTORESET if autoreset else Op.STEP
+
+
 _OPS = tuple(Op)
 _WORK_HEAD = struct.Struct("=qi??2x")  # The ticket, the op, eager, and whether seeds follow rows.
 _NO_SEED = -1

@@ -10,10 +10,6 @@ from stepwell._values.spaces import Array
 OP, HAS_FAILURES, HAS_RUN = range(3)
 
 
-def step_op(autoreset: bool) -> Op:
-    return Op.STEP_WITH_AUTORESET if autoreset else Op.STEP
-
-
 class Job:
     """The function does the op in `cells` for a range of `rows`, and writes those of the board.
 

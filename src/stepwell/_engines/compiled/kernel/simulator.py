@@ -12,7 +12,7 @@ from stepwell import kernels
 from stepwell._engines.compiled import classic
 from stepwell._engines.compiled.block import InfoColumns, Options, Simulator, Tasks
 from stepwell._engines.compiled.generators import RowGenerators
-from stepwell._engines.compiled.job import Job, step_op
+from stepwell._engines.compiled.job import Job
 from stepwell._engines.compiled.kernel import infos, loops
 from stepwell._engines.compiled.kernel.columns import Group, Record, Table, no_field, shared
 from stepwell._engines.compiled.kernel.copies import Copies
@@ -21,7 +21,7 @@ from stepwell._engines.compiled.kernel.reading import attributes_assigned
 from stepwell._engines.compiled.options import like_array, like_default, refuse_unknown
 from stepwell._errors import UsageError
 from stepwell._transport.board import Board
-from stepwell._transport.messages import Description, Op
+from stepwell._transport.messages import Description, Op, step_op
 from stepwell._values.spaces import Array, Layout
 
 _CHUNK_SECONDS = 5e-6  # Of work that a thread claims at once.
