@@ -171,6 +171,7 @@ class Batch:
 layout_of: Callable[[Batch], Layout] = attrgetter("_layout")
 columns_of: Callable[[Batch], list[Array]] = attrgetter("_columns")  # One per leaf of `obs`.
 infos_of: Callable[[Batch], Infos] = attrgetter("_infos")
+step_infos_of: Callable[[Batch], Infos] = attrgetter("step_infos")
 finals_of: Callable[[Batch], Finals | None] = attrgetter("_finals")
 states_of: Callable[[Batch], States | None] = attrgetter("_states")
 

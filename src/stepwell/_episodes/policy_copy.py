@@ -25,7 +25,7 @@ from stepwell._episodes.policy_parts import (
 from stepwell._errors import UsageError
 from stepwell._seeding import derive_seed
 from stepwell._system.signals import pass_on_if_from_handler
-from stepwell._values.pickling import Sealed
+from stepwell._values.pickling import Sealed, dump_result
 from stepwell._values.settings import Settings
 from stepwell._values.spaces import Array
 from stepwell._values.user_modules import user_modules
@@ -119,7 +119,7 @@ class Copy:
         It is then seeded, and the policy is asked again. Every row begins an episode, so a
         recurrent policy forgets the first answer.
         """
-        untouched = Sealed(batch, remote=True)
+        untouched = Sealed.of_pickle(dump_result(batch))
         answer = self._policy(batch)
         return self._policy(untouched.open()) if self._seed(self._state()) else answer
 

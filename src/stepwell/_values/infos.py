@@ -27,6 +27,27 @@ class Blobs:
             return self.spilled[row]
         return self.data[row, : self.sizes[row]].tobytes()
 
+    def __reduce__(self) -> Any:
+        """Pickle the bytes that all rows begin with only once. They are most of a record."""
+        first = self.data[:1]
+        differs = (self.data != first).any(0)
+        shared = int(differs.argmax()) if count_nonzero(differs) else len(differs)
+        parts = first[:, :shared], self.data[:, shared:]
+        return _unpickle_blobs, (self.ids, self.sizes, *parts, self.spilled)
+
+
+def _unpickle_blobs(
+    ids: Array, sizes: Array, shared: Array, rest: Array, spilled: dict[int, bytes]
+) -> Blobs:
+    heads = np.broadcast_to(shared, (len(rest), shared.shape[1]))
+    return Blobs(ids, sizes, np.concatenate((heads, rest), 1), spilled)
+
+
+def _widened(data: Array, width: int) -> Array:
+    if data.shape[1] == width:
+        return data
+    return np.concatenate((data, np.zeros((len(data), width - data.shape[1]), np.uint8)), 1)
+
 
 class Infos(Sequence[Info]):
     """One dict per row. Reading a row twice gives the same dict."""
@@ -47,20 +68,22 @@ class Infos(Sequence[Info]):
     @classmethod
     def end_to_end(cls, parts: Sequence["Infos"], ids: Array) -> "Infos":
         """Join the infos of several batches of the envs `ids`, and decode none of them."""
-        count, held = len(parts) * len(ids), [part._blobs for part in parts if part._blobs]
-        joined = cls(count)
-        if held:
-            data = np.zeros((count, max(each.data.shape[1] for each in held)), np.uint8)
-            joined._blobs = Blobs(np.tile(ids, len(parts)), np.zeros(count, np.int32), data, {})
-        for start, part in zip(range(0, count, len(ids)), parts, strict=True):
-            joined._decoded |= {start + row: info for row, info in part._decoded.items()}
-            if (ours := joined._blobs) and (theirs := part._blobs):
-                rows = slice(start, start + len(ids))
-                ours.sizes[rows], ours.data[rows, : theirs.data.shape[1]] = (
-                    theirs.sizes,
-                    theirs.data,
-                )
-                ours.spilled |= {start + row: blob for row, blob in theirs.spilled.items()}
+        count, starts = len(ids), range(0, len(parts) * len(ids), len(ids))
+        joined = cls(len(parts) * count)
+        for start, part in zip(starts, parts, strict=True):
+            for row, info in part._decoded.items():
+                joined._decoded[start + row] = info
+        if widths := [part._blobs.data.shape[1] for part in parts if part._blobs]:
+            empty = Blobs(ids, np.zeros(count, np.int32), np.zeros((count, 0), np.uint8), {})
+            every, width = [part._blobs or empty for part in parts], max(widths)
+            sizes = np.concatenate([each.sizes for each in every])
+            data = np.concatenate([_widened(each.data, width) for each in every])
+            spilled = {
+                start + row: blob
+                for start, each in zip(starts, every, strict=True)
+                for row, blob in each.spilled.items()
+            }
+            joined._blobs = Blobs(np.tile(ids, len(parts)), sizes, data, spilled)
         return joined
 
     def __len__(self) -> int:

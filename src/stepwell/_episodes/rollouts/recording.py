@@ -1,11 +1,11 @@
 """The loop that plays and records one rollout, be it in the caller or in a worker."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from stepwell._batch import Batch, columns_of, states_of, step_columns_of
+from stepwell._batch import Batch, columns_of, states_of, step_columns_of, step_infos_of
 from stepwell._envs.internals import Outline
 from stepwell._episodes.extras import as_ragged
 from stepwell._episodes.policy import AnswerColumns, Policy, actions_of
@@ -32,7 +32,8 @@ class Recorder:
     def play(self, policy: Policy, step: Step, tasks: Tasks, batch: Batch) -> tuple[Rollout, Batch]:
         """Play on from `batch`. Also return the batch to go on from."""
         count, answers, is_seat = self._num_envs, self._answers, self._is_seat
-        before, decided, outcomes = (_Columns(self._steps, count) for _ in range(3))
+        before, outcomes = _Columns(self._steps, count), _Columns(self._steps, count)
+        decided = _RaggedColumns(self._steps, count)
         running = [] if tasks.running is None else [tasks.running]
         infos: list[Sequence[Info]] = []
         ids, is_plain = np.arange(count), self._is_plain
@@ -54,7 +55,7 @@ class Recorder:
             ]  # fmt: skip
             is_whole = len(batch.ids) == count
             outcomes.write(t if is_whole else (t, batch.ids), columns)
-            own = cast(Infos, batch.step_infos).copy()
+            own = step_infos_of(batch).copy()
             infos.append(own if is_whole else _SomeInfos(own, batch.ids, count))
 
         first, *obs = before.arrays
@@ -90,22 +91,30 @@ def _reached(batch: Batch) -> list[Array]:
 
 
 class _Columns:
-    """Arrays with these leading axes. One whose rows come to differ in shape turns ragged."""
+    """Arrays with these leading axes. The first write gives them their dtypes and other axes."""
 
     def __init__(self, *leading: int) -> None:
         self.arrays: list[Array] = []
-        self._leading, self._more_axes = leading, len(leading) - 1
+        self._leading = leading
 
     def write(self, index: Any, columns: list[Array]) -> None:
-        if not (arrays := self.arrays):
-            arrays += [np.zeros((*self._leading, *c.shape[1:]), c.dtype) for c in columns]
-        for place, column in enumerate(columns):
-            if arrays[place].ndim > column.ndim + self._more_axes:
-                arrays[place] = as_ragged(arrays[place], len(self._leading))
-        put(arrays, index, columns)
+        if not self.arrays:
+            self.arrays = [np.zeros((*self._leading, *c.shape[1:]), c.dtype) for c in columns]
+        put(self.arrays, index, columns)
 
 
-class _Latest(_Columns):
+class _RaggedColumns(_Columns):
+    """For extras: an array whose rows come to differ in shape gets an array in each cell."""
+
+    def write(self, index: Any, columns: list[Array]) -> None:
+        axes = len(self._leading)
+        for place, array in enumerate(self.arrays):
+            if array.ndim - axes >= columns[place].ndim:
+                self.arrays[place] = as_ragged(array, axes)
+        super().write(index, columns)
+
+
+class _Latest(_RaggedColumns):
     """The latest row of each env."""
 
     def update(self, ids: Array, columns: list[Array]) -> list[Array]:

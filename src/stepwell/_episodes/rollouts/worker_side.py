@@ -20,7 +20,7 @@ from stepwell._transport.results import results_of
 from stepwell._transport.status import Doing
 from stepwell._values.copies import with_own_objects
 from stepwell._values.infos import Infos
-from stepwell._values.pickling import Sealed
+from stepwell._values.pickling import Sealed, dump_result
 from stepwell._values.spaces import Array, count_nonzero
 from stepwell._worker.runner import LocalRunner
 
@@ -81,7 +81,7 @@ def play_part(job: Job, runner: LocalRunner, ticket: int) -> Done | PartFailed:
     outline.runner = None
     return Done(
         pack(rollout, runner.writer.board.observation_layout, outline.ids),
-        Sealed(Progress(outline, batch, random_policy, failures), remote=True),
+        Sealed.of_pickle(dump_result(Progress(outline, batch, random_policy, failures))),
         tasks,
         Standing(rows, envs.returns, envs.lengths, states),
         envs.take_counts(),
