@@ -127,7 +127,11 @@ def test_an_env_cannot_change_a_task(steps):
 def test_bad_tasks_are_refused():
     with Pool(Errand, 1, backend="inline") as pool:
         assert next(rollouts(pool, None, steps=1)).task_ids is None
-        for tasks, text in [([], "empty"), ({"length": 1}, "list of dicts"), (iter([3]), "task 0")]:
+        for tasks, text in [
+            ([], "empty"),
+            ({"length": 1}, "list of dicts"),
+            (iter([3]), r"tasks\[0\]"),
+        ]:
             with pytest.raises(UsageError, match=text):
                 next(rollouts(pool, None, steps=1, tasks=tasks))
         with pytest.raises(UsageError, match="must be a sequence"):

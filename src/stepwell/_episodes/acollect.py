@@ -19,7 +19,8 @@ from stepwell._episodes.arguments import check_players, check_rules, check_wante
 from stepwell._episodes.async_player import AsyncPlayer
 from stepwell._episodes.collect import in_order, play_episodes
 from stepwell._episodes.loop_side import AsyncPolicy, LoopSide
-from stepwell._episodes.plan import Seeds, Task
+from stepwell._episodes.plan import Seeds
+from stepwell._episodes.tasks import Task
 from stepwell._pool.arguments import check_seconds
 from stepwell._store.episode import Episode
 from stepwell._store.folder import check_folder
@@ -150,9 +151,9 @@ async def astream(
 
 
 def _in_thread(work: Callable[[], T], name: str = "stepwell-astream") -> asyncio.Future[Future[T]]:
-    """Unlike the loop's own executor, this is never full and never holds up the program's exit.
+    """Run `work` in a new daemon thread. The loop's executor can be full, and delays the exit.
 
-    Seats take a thread whose name begins with "stepwell-" for one that will never play.
+    The seats' search for deadlocks ignores threads whose names begin with "stepwell-".
     """
     over, run = asyncio.get_running_loop().create_future(), contextvars.copy_context().run
     threading.Thread(target=run, args=[run_for, over, work], name=name, daemon=True).start()
@@ -160,7 +161,7 @@ def _in_thread(work: Callable[[], T], name: str = "stepwell-astream") -> asyncio
 
 
 async def _outlast(*futures: asyncio.Future[Any]) -> None:
-    """The envs and the store are the threads' until they end, so a cancellation has to wait."""
+    """Wait for these threads even if cancelled, since they use the envs and the store."""
     ended = asyncio.gather(*futures)
     try:
         await asyncio.shield(ended)

@@ -86,7 +86,7 @@ def check_wanted(
     tasks: Any,
     stream_of: Callable[..., TaskStream] | None = None,
 ) -> Wanted:
-    """`stream_of` reads an async iterator of tasks, where those are allowed."""
+    """Check which episodes are asked for. `stream_of` reads async tasks, where those are legal."""
     size = check_count(group_size, "group_size")
     seed = as_python(seed)
     is_listed = isinstance(seed, Sequence) and not isinstance(seed, str | bytes)
@@ -130,7 +130,7 @@ def check_wanted(
 
 
 def check_tasks(tasks: Any) -> Any:
-    """A sequence is not copied: it may read its tasks from a file when they are asked for."""
+    """Return the tasks as a sequence. One is not copied, since it may read them from a file."""
     if isinstance(tasks, str | bytes | Mapping) or not isinstance(tasks, Iterable):
         raise UsageError(f"tasks must be a list of dicts, not {tasks!r:.80}.")
     if not isinstance(tasks, Sequence):

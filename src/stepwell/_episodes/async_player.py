@@ -25,7 +25,7 @@ _LOOKS_PER_STALL = 4
 
 
 class AsyncPlayer(Player[T]):
-    """Each row goes on as soon as its own answer or reply is there."""
+    """A player in which no row waits for the policy's answers to the others, or for their steps."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class AsyncPlayer(Player[T]):
             self._base.driver.workers.limit(self._base.scope.all, self._call_limit)
 
     def proceed(self, starts: Mapping[int, Start]) -> None:
-        """A clock begins with the reset, unless that waits for other seats or for a new env."""
+        """Also start the episodes' clocks, unless a reset waits for other seats or a new env."""
         if self._call_limit and not self._is_seat:
             is_broken, rows = self._base.driver.states.is_broken, self._base.scope.all.numbers
             self._run_clocks(world for world in starts if not is_broken(rows.item(world)))
@@ -87,7 +87,7 @@ class AsyncPlayer(Player[T]):
         self._side.ask(questions)
 
     def _act_on_answers(self) -> list[Ending]:
-        """Return the episodes whose policy has failed."""
+        """Send the policy's answers, and return the episodes in which it has failed."""
         answers, plain, failed = self._side.answers, {}, {}
         while answers:
             question = answers.popleft()
@@ -179,7 +179,7 @@ class AsyncPlayer(Player[T]):
     # Time
 
     def _run_clocks(self, worlds: Iterable[int]) -> None:
-        """An episode gets its time anew if another env hung, and held up their worker."""
+        """Start these worlds' clocks. One starts again if another env has hung in its worker."""
         for world in worlds:
             kills = self._base.driver.workers.kills.item(self._base.scope.all.numbers.item(world))
             if self._kills_by_start.get(world) != kills:
@@ -188,9 +188,10 @@ class AsyncPlayer(Player[T]):
             self._clocks.start(world, self._side.time())
 
     def _end_overdue(self) -> list[Ending]:
-        """A step in a worker process is waited for, to tell the env that hangs from its neighbours.
+        """End the episodes whose time has run out.
 
-        That ends, since the worker is killed if one call takes as long as a whole episode may.
+        A step in a worker process is waited for, to tell an env that hangs from its neighbours.
+        That wait ends, since the worker is killed if one call takes as long as an episode may.
         """
         self._clocks.advance(self._side.time())
         endings = []
@@ -210,7 +211,7 @@ class AsyncPlayer(Player[T]):
         return endings
 
     def _break_off(self, world: int, setback: Setback) -> Ending:
-        """An episode that has used up its time gets no other try."""
+        """Make the setback final if the episode has used up its time."""
         if setback.blamed and setback.error is None and world in self._clocks.overdue:
             error = EnvTimeout(setback.text, self._worlds.rows_of(world))
             setback = setback._replace(error=error)

@@ -8,12 +8,13 @@ from typing import Literal, overload
 from stepwell._envs.base import Envs
 from stepwell._envs.internals import internals
 from stepwell._episodes.arguments import Wanted, check_pad, check_players, check_rules, check_wanted
-from stepwell._episodes.plan import Plan, Seeds, Task
+from stepwell._episodes.plan import Plan, Seeds
 from stepwell._episodes.play import Rules, Run
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.progress import counted
 from stepwell._episodes.recorder import EpisodeRecorder
 from stepwell._episodes.storing import open_store
+from stepwell._episodes.tasks import Task
 from stepwell._errors import UsageError
 from stepwell._store.episode import Episode
 from stepwell._store.folder import check_folder

@@ -10,11 +10,12 @@ from stepwell._envs.base import Envs
 from stepwell._envs.internals import Outline, internals
 from stepwell._episodes.arguments import check_pad, check_players, check_rules, check_wanted
 from stepwell._episodes.evaluation import Evaluation
-from stepwell._episodes.plan import Plan, Seeds, Task
+from stepwell._episodes.plan import Plan, Seeds
 from stepwell._episodes.play import Run
 from stepwell._episodes.player import UNSEEN, Ending, Recorder
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.progress import counted
+from stepwell._episodes.tasks import Task
 from stepwell._episodes.worlds import Part
 from stepwell._values.infos import Info, Infos
 from stepwell._values.spaces import Array, count_nonzero

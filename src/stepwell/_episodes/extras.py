@@ -64,7 +64,7 @@ class _Leaf:
         )
 
     def tidy(self, column: Array) -> Array:
-        """One array, if these rows are alike: it must not matter what others were played."""
+        """Stack a ragged column whose rows are alike, as if no other episode had been played."""
         if self._ragged and len(shapes := {np.shape(row) for row in column.flat}) == 1:
             return np.stack(column.ravel().tolist()).reshape(*column.shape, *shapes.pop())
         return column
@@ -107,7 +107,7 @@ def copy_extras(extras: Any) -> Any:
 
 
 def as_ragged(array: Array, axes: int) -> Array:
-    """An array of its first `axes` axes, in whose cells the rest of `array` lies."""
+    """Return an object array with the first `axes` axes, whose cells hold the further ones."""
     cells = object_column([array[place].copy() for place in np.ndindex(array.shape[:axes])])
     return cells.reshape(array.shape[:axes])
 

@@ -23,15 +23,15 @@ from stepwell._store.digests import ObjectDigester, has_attributes
 from stepwell._store.models import model_digest
 from stepwell._store.values import Encoder, Json, Unstorable
 
-# By the pool's numbers. A world that has died since cannot be asked again, and a seat cannot
-# reset one alone.
+# What each env has said of itself, by its row. It is kept since a world that has died cannot be
+# asked again, and a seat cannot reset one alone.
 _answers: WeakKeyDictionary[Driver, dict[tuple[int, bool], dict[str, Json]]] = WeakKeyDictionary()
 
 
 def describe_envs(envs: Envs, *, by_name: bool) -> list[dict[str, Json]]:
-    """One entry for all envs, or for a list one each: group g is played on entry g % count.
+    """Return one entry for all envs, or one each for a list, whose group g is on entry g % count.
 
-    Format 1 knew an argument that is not plain data `by_name`. Now it is known by its content.
+    An argument that is not plain data is described by its content, or `by_name` as in format 1.
     """
     origin = internals(envs).origin
     # A seat's episodes are dealt to the pool's worlds, not to its rows.
@@ -79,7 +79,7 @@ def gymnasium_spec(envs: Envs) -> str | None:
 
 
 def _spec_as_json(env: Any) -> str | None:
-    """Runs in the worker."""
+    """Return the env's spec as `gymnasium_spec` does. This runs in the worker."""
     if not isinstance(spec := getattr(env, "spec", None), EnvSpec):
         return None
     try:
@@ -89,7 +89,7 @@ def _spec_as_json(env: Any) -> str | None:
 
 
 def _ask(envs: Envs, row: int, by_name: bool, *, may_reset: bool) -> dict[str, Json]:
-    """A factory is known by what it makes: its own name may be `<lambda>`."""
+    """Have an env describe itself, since the name of its factory may be just `<lambda>`."""
     try:
         introduce = partial(_introduce, by_name=by_name)
         return dict(internals(envs).base.apply(introduce, [row], "describing the env")[0])
@@ -101,7 +101,7 @@ def _ask(envs: Envs, row: int, by_name: bool, *, may_reset: bool) -> dict[str, J
 
 
 def _introduce(env: Any, by_name: bool) -> dict[str, Json]:
-    """Runs in the worker."""
+    """Return the env's id, arguments and class. This runs in the worker."""
     inner = env.unwrapped
     if isinstance(inner, Proxy):
         inner = getattr(real := real_env_of(inner), "unwrapped", real)
@@ -137,7 +137,7 @@ def _describe_arguments(arguments: Mapping[str, Any], by_name: bool) -> Json:
 
 
 class _DigestingEncoder(Encoder):
-    """An env's arguments may be anything. An object's fields are not shown: one may be a secret."""
+    """Encodes any argument of an env. An object becomes a digest, since it may hold a secret."""
 
     def _tagged(self, value: Any) -> Json:
         return self.other(value) if has_attributes(value) else super()._tagged(value)

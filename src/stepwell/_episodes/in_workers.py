@@ -1,4 +1,4 @@
-"""`in_workers=True`: a player in each worker, and one face for all of them in the caller.
+"""`in_workers=True`: a player in each worker, which the caller uses as if they were one.
 
 The caller hands out every episode, so it always knows which one an env that failed was playing.
 A worker plays in slices of time. Between two it serves other requests, and it always has the next
@@ -54,7 +54,7 @@ class _Setup(NamedTuple):
 
 
 class _Report(NamedTuple):
-    """The answer to a slice. Its worlds are the worker's own."""
+    """A worker's answer to a slice. It numbers the worlds from its own first."""
 
     ended: list[tuple[int, Fault | None, list[Any]]]  # A world, what went wrong, and the results.
     counts: list[Array]
@@ -74,7 +74,7 @@ class _Host:
 
 
 class PlayersInWorkers(Generic[T]):
-    """It is used as a `Player` is."""
+    """Has the methods of a `Player`, but leaves the playing to one in each worker."""
 
     def __init__(
         self,
@@ -160,7 +160,7 @@ class PlayersInWorkers(Generic[T]):
         return endings
 
     def _on_loss(self, host: _Host, fault: Fault) -> list[Ending]:
-        """The steps so far went with the worker."""
+        """End the episodes of a worker that has died. The steps that it had recorded are lost."""
         ids, endings = host.share.rows.ids.tolist(), []
         error = self._loan.fail(ids, fault)
         for own, start in sorted(host.playing.items()):
@@ -214,7 +214,7 @@ def _play_slice(
     worker: LocalRunner,
     ticket: int,
 ) -> _Report | None:
-    """None if an earlier slice has raised, which ends the run."""
+    """Play for about `seconds`. Return None if an earlier slice has raised, which ends the run."""
     kept = worker.kept.pop(run, None)
     if setup is not None:
         kept = _make_player(worker, ticket, setup[0], setup[1].open())

@@ -18,7 +18,7 @@ class LocalWorlds(Worlds):
     def __init__(self, envs: LocalEnvs, outline: LocalOutline) -> None:
         super().__init__(outline)
         self.envs = envs
-        self.faults: dict[int, Fault] = {}  # Each world's latest.
+        self.faults: dict[int, Fault] = {}  # Each world's latest fault.
 
     def send(self, actions: Any, ids: Array, starts: Mapping[int, Start]) -> None:
         if len(ids):

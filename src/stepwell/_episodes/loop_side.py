@@ -27,7 +27,7 @@ _LOOK_SECONDS = 0.05  # A thread that waits for a task looks this often whether 
 
 
 class NotAsync(UsageError):
-    """The policy is a plain function. That is no failure of one episode."""
+    """The policy is a plain function. This ends the run, also under `on_failure="record"`."""
 
 
 @dataclass(eq=False, slots=True)
@@ -84,7 +84,7 @@ class LoopSide:
         return len(self._episodes) < self._most_waiting
 
     def holds_up_episodes(self) -> bool:
-        """Whether a free env may be waiting for this side."""
+        """Return whether a free env may be waiting for this side."""
         return self._reads_task or not self.has_room() or self.may_begin_more
 
     def ask(self, questions: list[Question]) -> None:
@@ -99,7 +99,7 @@ class LoopSide:
             self._loop.call_soon_threadsafe(self._arrived.set)
 
     def stream_of(self, tasks: AsyncIterable[Task], *, cycles: bool) -> TaskStream:
-        """Each task is asked for only when an env is free for it."""
+        """Return a stream that has the loop read each task only when an env is free for it."""
         source, is_read, end = aiter(tasks), threading.Event(), object()
         readings: list[asyncio.Task[Any]] = []
 
@@ -136,7 +136,7 @@ class LoopSide:
         return TaskStream(poll(), cycles=cycles, wait=wait)
 
     def stop_player(self) -> None:
-        """After `cancel`, and outside the loop. Whatever it waits for, it then gets `Closed`."""
+        """End the player's wait with `Closed`. Call this after `cancel`, and outside the loop."""
         if self._envs is not None:
             self._envs.close()
 
@@ -184,7 +184,7 @@ class LoopSide:
         self._loop.call_soon(self._watch_unbegun, questions)
 
     def _watch_unbegun(self, questions: list[Question]) -> None:
-        """A task that is cancelled before its first turn runs none of its code."""
+        """Watch the tasks that have not begun: if cancelled now, they could not report that."""
         for question in questions:
             if question.task and not question.has_begun:
                 question.task.add_done_callback(partial(self._on_failure, question))
@@ -195,7 +195,7 @@ class LoopSide:
             task.exception()  # Only the first is raised, and asyncio would log all the others.
 
     async def _ask_policy(self, question: Question) -> None:
-        """Only a failure gets a done callback, which would cost a tenth of a quick step."""
+        """Await the policy. Only a failure gets a done callback, which costs a tenth of a step."""
         question.has_begun, task = True, question.task
         assert self.policy is not None
         assert task is not None

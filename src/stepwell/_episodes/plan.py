@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell._episodes.tasks import NOT_YET, NotYet, TaskStream
-from stepwell._episodes.tasks import Task as Task
+from stepwell._episodes.tasks import NOT_YET, NotYet, Task, TaskStream
 from stepwell._seeding import derive_seed, seed_of_group
 
 Seeds: TypeAlias = int | np.integer[Any] | Sequence[int] | NDArray[np.integer[Any]] | None
@@ -25,13 +24,13 @@ class Start(NamedTuple):
 
     @property
     def action_seed(self) -> int:
-        """For random actions, which differ within a group."""
+        """The seed of random actions, which differs between the members of a group."""
         return derive_seed(self.seed, f"member {self.member}") if self.member else self.seed
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`seed` is that of the whole run, or a list with one per group."""
+    """Says how each episode begins. `seed` is that of the run, or a list with one per group."""
 
     seed: int | Sequence[int]
     group_size: int = 1

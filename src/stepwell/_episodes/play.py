@@ -29,7 +29,7 @@ class Rules:
     min_batch: int | None
     in_workers: bool
     make_player: Callable[..., Player[Any]] = Player  # Unless `in_workers`.
-    may_begin: Callable[[], bool] = lambda: True  # If not, the player must wake when that changes.
+    may_begin: Callable[[], bool] = lambda: True  # If false, the player must wake once it is true.
 
 
 class Run(Generic[T]):
@@ -60,9 +60,9 @@ class Run(Generic[T]):
         self._waiting: list[int] = []  # The worlds whose next episode cannot begin yet.
 
     def play(self) -> Generator[tuple[int, list[T]], None, None]:
-        """Each episode as it ends: its index, and one result, or one per agent that took part.
+        """Yield each episode as it ends: its index, and a result for each row that took part.
 
-        However this is left, a reset is all that the envs need.
+        However the run ends, the envs work again after a reset.
         """
         later_seeds = self._later_seeds()
         try:
@@ -89,7 +89,7 @@ class Run(Generic[T]):
         return base.driver.later_seeds.draw(base.scope, base.origin.seed)
 
     def _leave_no_trace(self, later_seeds: list[int]) -> None:
-        """Keep what the envs play from now on from following from the seeds of this run."""
+        """Seed the envs' next resets, so that later episodes do not depend on this run's seeds."""
         base = self._worlds.internals.base
         if self._worlds.takes_seeds:
             # Workers that play by themselves take over all envs, whether these play or not.
@@ -117,7 +117,7 @@ class Run(Generic[T]):
             if start is NOT_YET:
                 self._waiting.append(world)
             elif start is not None:
-                if start.task is not None:  # The record's own copy.
+                if start.task is not None:  # The episode keeps this copy.
                     start = start._replace(task=options_of(start))
                 self._playing[world] = starts[world] = start
                 self._begun.add(world)
@@ -177,9 +177,10 @@ class Run(Generic[T]):
 
 
 def _schedule(envs: Internals, own: set[int], indices: Iterable[int], plan: Plan) -> Schedule:
-    """In a list of envs, a group keeps to its env.
+    """Let any free world play the next episode, except in two cases.
 
-    On a seat every episode has its world, so that all seats of a pool play the same ones.
+    In a list of envs, a group keeps to one env. On a seat each episode has a fixed world, so that
+    all seats of a pool play the same ones.
     """
     is_list = envs.origin.is_list
     if not is_list and not envs.seat:

@@ -35,7 +35,7 @@ class Ending(NamedTuple):
 
 
 class Recorder(ABC, Generic[T]):
-    """What is kept of the episodes. `steps` is how many each row's episode has had so far."""
+    """Keeps what a collector returns. `steps` counts the steps so far of each row's episode."""
 
     keeps_extras = False
 
@@ -73,13 +73,13 @@ class Player(Generic[T]):
         self._limit, self._min_batch = limit, min_batch
         self._policy = RandomPolicy(worlds.outline) if policy is None else policy
         self.playing: dict[int, Start] = {}  # By world.
-        self._ended: defaultdict[int, list[Part]] = defaultdict(list)  # Likewise.
+        self._ended: defaultdict[int, list[Part]] = defaultdict(list)  # By world.
         self._steps = np.zeros(worlds.outline.num_envs, np.int64)  # The actions sent, by row.
         self._indices = self._steps.copy()  # The episode of each row.
         self._all_ids = np.arange(worlds.outline.num_envs)
         self._ones = np.ones_like(self._steps)  # Cheaper to add than a Python 1.
-        self._rounds_to_limit = math.inf if limit is None else 0  # No row reaches it sooner.
-        self._due: tuple[Batch, Array] | None = None  # The rows that want an action, and steps.
+        self._rounds_to_limit = math.inf if limit is None else 0  # Until a row can reach it.
+        self._due: tuple[Batch, Array] | None = None  # Rows to act on, and their step counts.
         self._repeats: Repeats | None = None
         if worlds.outline.origin.restarts:
             self._repeats = Repeats(worlds.outline, keeps_extras=recorder.keeps_extras)
@@ -120,7 +120,7 @@ class Player(Generic[T]):
         return [self._end(each) for each in worlds.finished(self._ended) if each in self.playing]
 
     def results(self, ending: Ending) -> list[T]:
-        """One for each row that took part. This must be called once for every ending."""
+        """Return a result for each row that took part. Call this once for every ending."""
         if len(ending.parts) == 1 and ending.parts[0].length > 0:
             return [self._recorder.finish(ending, ending.parts[0])]
         results = [self._recorder.finish(ending, part) for part in ending.parts]
@@ -134,7 +134,7 @@ class Player(Generic[T]):
         ]
 
     def close(self) -> None:
-        """It holds nothing that outlives it."""
+        """Release what the player holds elsewhere. This one holds nothing."""
 
     def _is_repeat(self, row: int, start: Start) -> bool:
         assert self._repeats is not None
@@ -194,7 +194,7 @@ class Player(Generic[T]):
             self._due = rows_at(batch, going), steps[going]
 
     def _late(self, steps: Array) -> Array:
-        """A mask of the rows that have had their steps."""
+        """Return a mask of the rows that have reached `max_episode_steps`."""
         assert self._limit is not None
         self._rounds_to_limit = self._limit - self._steps.item(self._steps.argmax())
         late: Array = steps >= self._limit
@@ -226,5 +226,5 @@ class Player(Generic[T]):
         return Ending(world, start, worlds.seed_of(world, start), parts, setback)
 
     def _broken_part(self, row: int) -> Part:
-        """A row that had not ended loses its last request, which had no effect."""
+        """Return the part of a row that had not ended, without its last request, which failed."""
         return Part(row, self._steps.item(row) - 1, False, True, True, self._worlds.agent_of(row))

@@ -34,7 +34,7 @@ class AnswerColumns:
         self._only_arrays = False  # The space is one array, and the policy gives no extras.
 
     def split(self, answer: Any, ids: Array) -> list[Array]:
-        """The objects in the columns are copies, since a policy may fill the same list again."""
+        """Check an answer, and return its columns. Objects are copied: a policy may reuse them."""
         columns = self._checker.columns(actions_of(answer), ids)
         if self.layout.has_pickled:
             columns = with_own_objects(columns)
@@ -62,18 +62,18 @@ class AnswerColumns:
         )
 
     def split_accepted(self, answer: Any, ids: Array) -> list[Array]:
-        """As `split`, for actions that need no second check. The usual ones are not yet cast."""
+        """Do as `split` does, for actions that were checked. A bare array is returned uncast."""
         if self._only_arrays and type(answer) is np.ndarray:
             return [answer]
         return self.split(answer, ids)
 
     def unzip(self, columns: list[Array]) -> tuple[list[Array], dict[str, Any]]:
-        """The actions' columns, and the extras as the policy nests them."""
+        """Return the actions' columns, and the extras as the policy nests them."""
         if self._only_arrays or self._extras is None:
             return columns, {}
         count = len(self.layout.leaves)
         return columns[:count], self._extras.join(columns[count:])
 
     def nothing(self) -> tuple[list[Array], dict[str, Any]]:
-        """What `unzip` gives for no steps, whether or not the policy has ever been called."""
+        """Return what `unzip` gives for no steps, even if the policy has never been called."""
         return [np.zeros((0, *leaf.shape), leaf.dtype) for leaf in self.layout.leaves], {}

@@ -1,4 +1,4 @@
-"""A policy's way to the workers, and what keeps its copies from going wrong unnoticed.
+"""Copies a policy to the workers, and raises where a copy would silently go wrong.
 
 Each copy draws random numbers of its own, and sees the caller's module settings.
 """
@@ -100,7 +100,7 @@ class Copy:
         self._calls = self._calls_at_check = 0
         self._generators: dict[int, Any] = {}  # Those that have been seeded, by their `id`.
         self._digests: dict[str, Any] | None = None  # What later changes are measured against.
-        self._of_others: dict[str, tuple[Any, list[Any]]] = {}  # Per-env arrays, at first.
+        self._of_others: dict[str, tuple[Any, list[Any]]] = {}  # Digests of per-env arrays.
         self._within(self._prepare)
         self._undrawn = None if is_renewed else self._within(states_of, self._generators.values())
 
@@ -114,9 +114,9 @@ class Copy:
         return self._within(self._policy, batch)
 
     def _call_first(self, batch: Batch) -> Any:
-        """A generator that this call makes may start out alike in all copies.
+        """Call the policy, and again if it has made a generator, which is seeded in between.
 
-        It is then seeded, and the policy is asked again. Every row begins an episode, so a
+        Such a generator might start out alike in all copies. Every row begins an episode, so a
         recurrent policy forgets the first answer.
         """
         untouched = Sealed.of_pickle(dump_result(batch))
@@ -142,7 +142,7 @@ class Copy:
         return bool(self._within(states_of, self._generators.values()) != self._undrawn)
 
     def _parts(self, *, by_env: bool = True) -> dict[str, Part]:
-        """Return those that are this copy's concern. The caller's own modules are not."""
+        """Return the policy's parts, without those of modules that are shared with the caller."""
         parts = parts_of(self._policy, self._own, lambda each: not by_env and self._is_by_env(each))
         has_own_modules = self._parcel.settings is not None
         return {path: p for path, p in parts.items() if has_own_modules or not p.is_shared}
@@ -182,7 +182,7 @@ class Copy:
                 self._of_others[path] = self._digests[path], self._without_own_envs(value)
 
     def _without_own_envs(self, value: Any) -> list[Any]:
-        """For each axis with an entry per env, a digest of the other workers' entries."""
+        """Return a digest of the other workers' entries, for each axis with an entry per env."""
         array, parcel = as_array(value), self._parcel
         return [
             digest(np.delete(array, parcel.ids, axis)) if size == parcel.num_envs else None
@@ -217,7 +217,7 @@ class Copy:
         return changes
 
     def _own_entries(self, path: str, value: Any, now: Any) -> tuple[Any, ...] | None:
-        """The index of this worker's envs in an array that has changed there and nowhere else."""
+        """Return the index of this worker's envs, if the array has changed there and only there."""
         at_first, others = self._of_others.get(path, (None, []))
         is_alike = at_first and is_array(value) and now and now[:2] == at_first[:2]
         if not is_alike or now == at_first:

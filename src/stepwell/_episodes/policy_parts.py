@@ -129,14 +129,14 @@ def _names_in(code: CodeType) -> list[str]:
 
 
 def _is_own(module: str | None, own: Container[str]) -> bool:
-    """Code that came by value may name a module that this process has not imported."""
+    """Return whether a module is the user's. One that is not imported sent its code by value."""
     return module is not None and (
         module == "__main__" or module in own or module not in sys.modules
     )
 
 
 def _torch(name: str) -> tuple[type, ...]:
-    """A class of torch's, if that has been imported."""
+    """Return this class of torch's in a tuple, which is empty unless torch is imported."""
     found: Any = sys.modules.get("torch")
     for step in name.split("."):
         found = getattr(found, step, None)
@@ -163,7 +163,7 @@ def _is_of_jax(value: Any) -> bool:
 
 
 def is_key(value: Any) -> bool:
-    """Whether this is a random key of JAX's, of the new kind or of the old."""
+    """Return whether this is a random key of JAX's, of the new kind or of the old."""
     return _is_of_jax(value) and (
         str(value.dtype).startswith("key<")
         or (value.dtype == np.uint32 and value.shape[-1:] == (2,))

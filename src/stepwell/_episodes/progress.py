@@ -14,7 +14,7 @@ _REFRESH_SECONDS = 0.1
 
 @contextmanager
 def counted(episodes: Iterable[T], total: int | None, *, shown: bool) -> Iterator[Iterable[T]]:
-    """The same episodes, with a bar that lasts as long as the block if it is `shown`."""
+    """Give the same episodes. If `shown`, a bar counts them for as long as the block lasts."""
     if not shown:
         yield episodes
         return

@@ -21,7 +21,7 @@ from stepwell._store.writer import Writer, open_writer
 def open_store(
     folder: Path, envs: Envs, wanted: Wanted, max_episode_steps: int | None, *, resume: bool
 ) -> Iterator[Writer]:
-    """With no seed in `wanted`, the stored one is taken, or else a new one is drawn and stored."""
+    """Open a store for writing. With no seed in `wanted`, take the stored one or draw a new one."""
     origin, pairs, tasks = internals(envs).origin, internals(envs).agents, wanted.tasks
 
     def describe(resumed: Manifest | None) -> Manifest:
@@ -56,7 +56,7 @@ def open_store(
 
 
 def _describe_tasks(tasks: Sequence[Task] | TaskStream, resumed: Manifest | None) -> Json:
-    """A store that was begun with an iterator knows only its first task in advance."""
+    """Describe the tasks for the manifest: only the first, if the store began with an iterator."""
     is_streamed = resumed.streams_tasks if resumed else isinstance(tasks, TaskStream)
     if not isinstance(tasks, TaskStream):
         known = [tasks[0]] if is_streamed else tasks

@@ -1,12 +1,12 @@
-"""Tasks that are read from an iterator as their episodes begin."""
+"""Checks and copies tasks, and reads those of an iterator as their episodes begin."""
 
+import copy
 import enum
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 from stepwell._errors import UsageError
 from stepwell._system.signals import pass_on_if_from_handler
-from stepwell._values.copies import own_copy
 
 Task: TypeAlias = Mapping[str, Any]
 
@@ -19,6 +19,7 @@ NotYet: TypeAlias = Literal[_Waiting.NOT_YET]
 NOT_YET: NotYet = _Waiting.NOT_YET  # An async iterator has not given its next task yet.
 NO_TASKS = "tasks is empty. Pass at least one dict, or None."
 _END = object()
+_UNCHANGEABLE = frozenset({type(None), bool, int, float, str})
 
 
 class TaskStream:
@@ -62,7 +63,7 @@ class TaskStream:
             if task is _END:
                 self._has_ended = True
             else:  # A generator may fill the same dict again.
-                self._kept[self._count] = _copy(check_task(task, self._count), self._count)
+                self._kept[self._count] = copy_task(check_task(task, self._count), self._count)
                 self._count += 1
         if not self._count:
             raise UsageError(NO_TASKS)
@@ -70,7 +71,7 @@ class TaskStream:
 
 
 def check_task(task: Any, place: int) -> Task:
-    if not isinstance(task, Mapping):
+    if type(task) is not dict and not isinstance(task, Mapping):
         raise UsageError(
             f"tasks[{place}] must be a dict, which is passed to reset() as its options, "
             f"not {task!r:.80}."
@@ -78,12 +79,16 @@ def check_task(task: Any, place: int) -> Task:
     return task
 
 
-def _copy(task: Task, place: int) -> Task:
+def copy_task(task: Task, number: int, name: str = "tasks[{}]") -> dict[str, Any]:
+    """Return a copy that an env or a generator may change. `name` and `number` are for errors."""
     try:
-        return own_copy(dict(task))
+        if _UNCHANGEABLE.issuperset(map(type, task.values())):
+            return dict(task)
+        return copy.deepcopy(dict(task))
     except Exception as error:
         pass_on_if_from_handler(error)
         raise UsageError(
-            f"tasks[{place}] cannot be copied ({type(error).__name__}: {error}). Keep plain data "
-            "in a task, and let the env make such objects from it."
+            f"each reset gets a copy of its task, but {name.format(number)} cannot be copied "
+            f"({type(error).__name__}: {error}). Keep plain data in a task, and let the env make "
+            "such objects from it."
         ) from error

@@ -1,10 +1,9 @@
-"""What differs between a pool and a seat, for one who plays episodes on them.
+"""Gives a player one interface for pools and seats.
 
 An episode is played in a world. On a pool each env is a world, with one row; on a seat a world
 has a row for each agent.
 """
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,22 +14,22 @@ from stepwell._batch import Batch
 from stepwell._envs.base import Envs
 from stepwell._envs.internals import Outline, SeatInternals, internals
 from stepwell._episodes.plan import Start
-from stepwell._errors import EnvError, UsageError
+from stepwell._episodes.tasks import copy_task
+from stepwell._errors import EnvError
 from stepwell._pool.faults import Fault
-from stepwell._system.signals import pass_on_if_from_handler
 from stepwell._values.spaces import Array
 
 
 class Part(NamedTuple):
-    """One row's share of an episode."""
+    """What one row played of an episode. On a pool that is all of it."""
 
     env: int
     length: int
     terminated: bool
     truncated: bool
-    interrupted: bool  # Its last request had no effect, or it was cut before its first move.
+    interrupted: bool  # Whether its last request had no effect, or it never got to move.
     agent: Any
-    earned: Any = None  # If it was cut before its first move, but had been paid.
+    earned: Any = None  # The reward of an agent whose episode was cut before its first move.
 
 
 class Setback(NamedTuple):
@@ -43,12 +42,12 @@ class Setback(NamedTuple):
 
     @classmethod
     def of(cls, fault: Fault, blamed: bool, error: EnvError | None) -> "Setback":
-        headline = fault.tell(lambda _: "the env")  # It must not matter which one played.
+        headline = fault.tell(lambda _: "the env")  # The text is the same on any env.
         return cls(f"{headline}\n\n{fault.detail}".rstrip(), blamed, error, by_fault=True)
 
 
 class Worlds(ABC):
-    """The defaults are for worlds of one row."""
+    """The worlds in which a player plays. The default methods suit worlds of one row."""
 
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
@@ -82,15 +81,15 @@ class Worlds(ABC):
         return late
 
     def finished(self, with_ended_rows: Collection[int]) -> Iterable[int]:
-        """The worlds whose every row has had its last reply."""
+        """Return the worlds whose every row has had its last reply."""
         return list(with_ended_rows)
 
     def settle(self, parts: list[Part]) -> list[Part]:
-        """The parts of an episode that stands, as the env played them."""
+        """Correct the parts of a finished episode to what the env really played."""
         return parts
 
     def seed_of(self, world: int, start: Start) -> int | None:
-        """What the world was really reset with."""
+        """Return the seed of the world's reset, which another seat may have chosen."""
         return start.seed if self.takes_seeds else None
 
     def is_to_be_replayed(self, world: int, interrupted: bool) -> bool:
@@ -126,7 +125,7 @@ class DrivenWorlds(Worlds):
 class PoolWorlds(DrivenWorlds):
     def __init__(self, view: Envs) -> None:
         super().__init__(view)
-        self._flags = np.arange(2 * view.num_envs) >= view.num_envs  # Masks are cut from this.
+        self._flags = np.arange(2 * view.num_envs) >= view.num_envs  # Each mask is a slice of this.
 
     def send(self, actions: Any, ids: Array, starts: Mapping[int, Start]) -> None:
         if not starts:
@@ -183,7 +182,7 @@ class SeatWorlds(DrivenWorlds):
         return [self._as_cut(part) if part.interrupted else part for part in parts]
 
     def _as_cut(self, part: Part) -> Part:
-        """A step limit may cut the episode before an action runs, or before pay is in any row."""
+        """Ask the seat for the totals, since a cut may drop an action or an unreported reward."""
         total, length = self._seat.totals_at_cut(part.env)
         return part._replace(length=length, earned=total if not length and np.any(total) else None)
 
@@ -209,12 +208,12 @@ class SeatWorlds(DrivenWorlds):
         self._seat.spoil(self.world_of[row])
 
     def hit_by(self, error: EnvError) -> set[int]:
-        # One that was lost after it had answered fails at its next step, where every seat hears.
+        # A world that died after it had answered fails only at its next step, for all seats.
         return {world for world in super().hit_by(error) if self._seat.has_failed(world)}
 
 
 def own_view(envs: Envs, *, autoreset: bool) -> Envs:
-    """Its errors give no advice on how to go on, which is not up to the user."""
+    """Return a view for a collector. Its errors do not tell the user to reset envs."""
     view = envs.view(autoreset=autoreset)
     internals(view).set_advice("")
     return view
@@ -230,13 +229,5 @@ def _options(starts: Collection[Start]) -> list[Any] | None:
 
 
 def options_of(start: Start) -> dict[str, Any] | None:
-    """A copy, since an env in this process may change it, and the task is needed again."""
-    try:
-        return None if start.task is None else copy.deepcopy(dict(start.task))
-    except Exception as error:
-        pass_on_if_from_handler(error)
-        raise UsageError(
-            f"each reset gets a copy of its task, but that of episode {start.number} cannot be "
-            f"copied ({type(error).__name__}: {error}). Keep plain data in a task, and let the env "
-            "make such objects from it."
-        ) from error
+    """Return a copy of the episode's task, since an env in this process may change its options."""
+    return None if start.task is None else copy_task(start.task, start.number, "that of episode {}")

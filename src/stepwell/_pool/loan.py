@@ -1,7 +1,7 @@
 """Envs that their workers step by themselves, for a collector whose policy runs there."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -106,36 +106,51 @@ class Loan:
         finally:
             supervisor.patrols_rarely = False
 
-    @contextmanager
-    def tasks_given(self, give: Callable[[], list[PendingCall]]) -> Iterator[bool]:
-        """Have autoresets take the tasks that `give` sends meanwhile, if they can.
+    def following_tasks(
+        self, tasks: Sequence[Mapping[str, Any]], places: Array, stride: int
+    ) -> AbstractContextManager[bool]:
+        """Within the block, autoresets go through `tasks` as `Engine.give_tasks` says.
 
-        A rebuilt or replayed env would not know of them, so only a pool that raises does this.
+        It yields whether they do.
         """
+        return self._with_tasks(partial(self._give_tasks, tasks, places, stride))
+
+    @contextmanager
+    def following_next_tasks(self) -> Iterator[bool]:
+        """Likewise, but each autoreset takes the task that `put_next_tasks` has written."""
+        with self._with_tasks(self._follow_next_tasks) as follows:
+            try:
+                yield follows
+            finally:
+                with suppress(Closed):  # Steps on a cluster would go on carrying them.
+                    if follows:
+                        self.put_next_tasks(dict.fromkeys(self._scope.all.ids.tolist(), b"\0"))
+
+    @contextmanager
+    def _with_tasks(self, ask: Callable[[], list[PendingCall]]) -> Iterator[bool]:
+        """A rebuilt or replayed env would not know of the tasks, so such pools ask nothing."""
         if self.restarts or self.has_journal:
             yield False
             return
         try:
-            calls = give()
+            calls = ask()
             self._driver.wait_loop.until(self._scope, lambda: all(map(PendingCall.is_over, calls)))
             results = [next(iter(call.results.values()), None) for call in calls]
             yield all(isinstance(result, Sealed) and result.open() for result in results)
         finally:
             with suppress(Closed):
-                self.give_tasks(None, self._scope.all.ids, 0)
+                self._give_tasks(None, self._scope.all.ids, 0)
 
-    def give_tasks(
+    def _give_tasks(
         self, tasks: Sequence[Mapping[str, Any]] | None, places: Array, stride: int
     ) -> list[PendingCall]:
-        """Ask for `Engine.give_tasks`, and do not wait."""
         sealed = seal(tasks, "a task", remote=self.remote)
         return [
             self.post(s, partial(_give_tasks, s.own, sealed, places[s.rows.ids], stride))
             for s in self.shares
         ]
 
-    def follow_next_tasks(self) -> list[PendingCall]:
-        """Ask for `Engine.follow_next_tasks`, and do not wait."""
+    def _follow_next_tasks(self) -> list[PendingCall]:
         return [self.post(share, partial(_follow_next_tasks, share.own)) for share in self.shares]
 
     def put_next_tasks(self, pickles: Mapping[int, bytes]) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Generator, Iterable, Iterator
 from stepwell._envs.base import Envs
 from stepwell._envs.internals import internals
 from stepwell._episodes.arguments import check_players, check_run_seed
-from stepwell._episodes.plan import Task
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.rollouts.in_caller import InCaller, start
 from stepwell._episodes.rollouts.in_workers import InWorkers
 from stepwell._episodes.rollouts.rollout import Rollout
 from stepwell._episodes.rollouts.tasks import Tasks, tasks_of
+from stepwell._episodes.tasks import Task
 from stepwell._episodes.worlds import own_view
 from stepwell._errors import UsageError
 from stepwell._pool.arguments import check_count, check_flag

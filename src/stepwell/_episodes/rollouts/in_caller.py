@@ -2,8 +2,7 @@
 
 import pickle
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,12 @@ import numpy as np
 from stepwell._batch import Batch, after_resets
 from stepwell._envs.base import Envs
 from stepwell._envs.internals import Outline, internals
-from stepwell._episodes.plan import Task
 from stepwell._episodes.policy import Policy
 from stepwell._episodes.rollouts.recording import Recorder, Step
 from stepwell._episodes.rollouts.rollout import Rollout
-from stepwell._episodes.rollouts.tasks import FromIterator, FromSequence, Tasks, options_of
+from stepwell._episodes.rollouts.tasks import FromIterator, FromSequence, Tasks
+from stepwell._episodes.tasks import Task
 from stepwell._episodes.worlds import own_view
-from stepwell._errors import Closed
 from stepwell._pool.loan import Loan
 from stepwell._random_policy import RandomPolicy
 from stepwell._system.signals import pass_on_if_from_handler
@@ -25,7 +23,7 @@ from stepwell._transport.board import TASK_BYTES
 from stepwell._values.pickling import dump_by_value
 from stepwell._values.spaces import Array, count_nonzero
 
-_STEPS_PER_TASK = 16  # With fewer in a rollout, it does not pay to send all tasks ahead.
+_STEPS_PER_TASK = 16  # Sending a task ahead pays only if a rollout has so many steps for it.
 
 
 def start(envs: Envs, tasks: Tasks, seed: int | None, *, reset: bool) -> tuple[Batch, Array]:
@@ -49,10 +47,12 @@ def random_policy(envs: Outline, seeds: Sequence[int]) -> RandomPolicy:
 
 
 class InCaller:
+    """Plays rollouts with the public calls of a pool, a view or a seat."""
+
     def __init__(
         self, envs: Envs, policy: Policy | None, seeds: Sequence[int], steps: int, tasks: Tasks
     ) -> None:
-        """`seeds` are for random actions, where there is no policy."""
+        """Without a policy, each env acts at random from its entry of `seeds`."""
         self._envs, self._steps, self._tasks = envs, steps, tasks
         self._policy = random_policy(internals(envs), seeds) if policy is None else policy
         self._recorder = Recorder(internals(envs), steps)
@@ -72,33 +72,26 @@ class InCaller:
     @contextmanager
     def _stepping(self) -> Iterator[Step]:
         """Choose how an episode that ends is followed by the next. The results are the same."""
-        tasks = self._tasks
+        tasks, count = self._tasks, self._envs.num_envs
         if tasks.running is None:
             yield self._envs.step
-        elif isinstance(tasks, FromIterator):
-            everyone = range(self._envs.num_envs)
-            tasks.read_ahead(everyone)
-            if self._steps < _STEPS_PER_TASK:
-                yield self._step_and_reset
-                return
-            with self._loan.tasks_given(self._loan.follow_next_tasks) as are_given:
-                try:
-                    if are_given:
-                        self._put_next_tasks(tasks, everyone)
-                    yield self._step_with_next_tasks if are_given else self._step_and_reset
-                finally:  # So that no later step on a cluster takes them along.
-                    with suppress(Closed):
-                        self._loan.put_next_tasks(dict.fromkeys(everyone, b"\0"))
-        elif not isinstance(tasks, FromSequence) or (
-            tasks.count * _STEPS_PER_TASK > self._steps * self._envs.num_envs
+        elif isinstance(tasks, FromIterator) and self._steps >= _STEPS_PER_TASK:
+            tasks.read_ahead(range(count))
+            with self._loan.following_next_tasks() as follows:
+                if follows:
+                    self._put_next_tasks(tasks, range(count))
+                yield self._step_with_next_tasks if follows else self._step_and_reset
+        elif (
+            isinstance(tasks, FromSequence) and tasks.count * _STEPS_PER_TASK <= self._steps * count
         ):
-            yield self._step_and_reset
-        else:
-            options = [dict(options_of(tasks.tasks[at], at)) for at in range(tasks.count)]
+            options = [tasks.copy_of(place) for place in range(tasks.count)]
             places = tasks.upcoming % tasks.count
-            give = partial(self._loan.give_tasks, options, places, tasks.stride)
-            with self._loan.tasks_given(give) as are_given:
-                yield self._step_with_given_tasks if are_given else self._step_and_reset
+            with self._loan.following_tasks(options, places, tasks.stride) as follows:
+                yield self._step_with_given_tasks if follows else self._step_and_reset
+        else:
+            if isinstance(tasks, FromIterator):
+                tasks.read_ahead(range(count))
+            yield self._step_and_reset
 
     def _step_and_reset(self, actions: Any, ids: None) -> Batch:
         batch = self._by_hand.step(actions)

@@ -43,6 +43,8 @@ class _Part:
 
 
 class InWorkers:
+    """Has each worker play its part of a rollout, and joins the parts."""
+
     def __init__(
         self,
         envs: Envs,
@@ -97,8 +99,9 @@ class InWorkers:
                     calls[share] = self._post(parts[share], original)
                 else:
                     done[share] = result
-        for result in done.values() if original else ():
-            original.take_over(result.changes)  # type: ignore[union-attr]
+        if original:
+            for result in done.values():
+                original.take_over(result.changes)
         ids = [share.rows.ids for share in parts]
         return join([done[share].rollout for share in parts], self._layout, ids)
 
@@ -176,5 +179,5 @@ class InWorkers:
 
 
 def _in_pool(fault: Fault, share: Share, env: int) -> Fault:
-    """A worker has named the culprit by its own numbers."""
+    """Name the culprit by its row in the pool, where the worker gave its own number."""
     return dataclasses.replace(fault, culprit=share.rows.numbers.item(env))

@@ -1,4 +1,4 @@
-"""Packs each worker's part of a rollout for the journey, and puts the parts side by side."""
+"""Packs each worker's part of a rollout for sending, and puts the parts side by side."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -35,7 +35,7 @@ def _with_all_next_obs(part: Rollout, layout: Layout) -> Rollout:
 
 
 def join(packed: Sequence[Rollout], layout: Layout, ids: Sequence[Array]) -> Rollout:
-    """`ids` are each part's envs."""
+    """Return one rollout of all envs, in id order. `ids` has the envs of each part."""
     parts = [_with_all_next_obs(part, layout) for part in packed]
     order: Any = np.concatenate(ids).argsort()
     steps, count = len(parts[0].valid), len(order)

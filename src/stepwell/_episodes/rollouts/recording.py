@@ -20,7 +20,10 @@ Step = Callable[[Any, Any], Batch]  # As `Envs.step` with an autoreset: from act
 
 
 class Recorder:
-    """A seat's batch may lack some rows. A transition is then written down when its reply comes."""
+    """Plays and records rollouts.
+
+    A seat's batch may lack some rows. Such a row's transition is recorded when its reply comes.
+    """
 
     def __init__(self, envs: Outline, steps: int) -> None:
         self._steps, self._num_envs, self._is_seat = steps, envs.num_envs, envs.agents is not None
@@ -62,7 +65,7 @@ class Recorder:
         task_ids = obs.pop(0) if running else None
         actions, extras = answers.unzip(decided.arrays)
         valid, rewards, terminated, truncated, returns, lengths, *next_obs = outcomes.arrays
-        valid = valid if is_seat else ~valid  # For a pool, it has held the interrupted steps.
+        valid = valid if is_seat else ~valid  # A pool has recorded `interrupted` there.
         layout, leaves, states = self._layout, len(self._layout.leaves), states_of(batch)
         state, next_state = (states and states.layout.join(c[leaves:]) for c in (obs, next_obs))
         rollout = Rollout(
@@ -73,7 +76,7 @@ class Recorder:
         return rollout, batch
 
     def _valid(self, acted: Array, batch: Batch) -> Array:
-        """A row of length 0 stands for an episode in which the agent earned without moving."""
+        """Return which rows answer an action. One of length 0 only reports a reward."""
         self.awaited[acted] = True
         valid: Array = self.awaited[batch.ids] & ~batch.interrupted & (batch.episode_lengths > 0)
         self.awaited[batch.ids] = False
@@ -115,7 +118,7 @@ class _RaggedColumns(_Columns):
 
 
 class _Latest(_RaggedColumns):
-    """The latest row of each env."""
+    """Keeps the latest row of each env."""
 
     def update(self, ids: Array, columns: list[Array]) -> list[Array]:
         self.write(ids, columns)

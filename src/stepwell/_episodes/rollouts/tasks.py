@@ -1,23 +1,20 @@
 """Which task each episode of `rollouts` gets. No I/O."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from stepwell._episodes.arguments import check_tasks
-from stepwell._episodes.plan import Task
+from stepwell._episodes.tasks import Task, check_task, copy_task
 from stepwell._errors import UsageError
-from stepwell._system.signals import pass_on_if_from_handler
-from stepwell._values.copies import own_copy
 from stepwell._values.spaces import Array
 
 _UNKNOWN = -1  # As a task's id: the episode began before `rollouts` did.
-_UNCHANGEABLE = frozenset({type(None), bool, int, float, str})
 
 
 class Tasks:
-    """This base stands for no tasks. `running` has the id of each env's task."""
+    """Hands out no tasks. In the subclasses, `running` has the id of each env's present task."""
 
     running: Array | None = None
 
@@ -30,11 +27,11 @@ class Tasks:
         return self
 
     def catch_up(self, ids: Array, share: "Tasks") -> None:
-        """Take over how far a share has come."""
+        """Note the tasks that these envs have begun in their worker, which was given `share`."""
 
 
 class FromIterator(Tasks):
-    """As an env begins an episode, the task of its next one is read. `ahead` has those, by env."""
+    """Reads an env's next task as the env begins an episode, and keeps it in `ahead`."""
 
     running: Array
 
@@ -70,12 +67,13 @@ class FromIterator(Tasks):
     def _read_for(self, envs: Sequence[int]) -> None:
         for env, task in zip(envs, self._tasks, strict=False):
             # It is copied at once, since a generator may fill the same dict again.
-            self.ahead[env], self._ids_ahead[env] = dict(options_of(task, self._read)), self._read
+            self.ahead[env] = copy_task(check_task(task, self._read), self._read)
+            self._ids_ahead[env] = self._read
             self._read += 1
 
 
 class FromSequence(Tasks):
-    """`upcoming` is `i + k * stride` for env i's next episode k. The tasks are read when needed."""
+    """Reads each task when it is needed. `upcoming` is `i + k * stride` for env i's episode k."""
 
     running: Array
 
@@ -97,7 +95,11 @@ class FromSequence(Tasks):
         return places
 
     def begin(self, ids: Array) -> list[Task]:
-        return [options_of(self.tasks[place], place) for place in self.advance(ids).tolist()]
+        return [self.copy_of(place) for place in self.advance(ids).tolist()]
+
+    def copy_of(self, place: int) -> Task:
+        """Return a copy of a task. It is checked again, since the user may change the list."""
+        return copy_task(check_task(self.tasks[place], place), place)
 
     def share(self, ids: Array, episodes: int) -> "FromSequence":
         count, upcoming = self.count, self.upcoming[ids]
@@ -105,7 +107,7 @@ class FromSequence(Tasks):
         if count > episodes * len(ids):
             later = upcoming + self.stride * np.arange(episodes)[:, None]
             places = np.unique(later % count).tolist()
-        tasks = {place: dict(options_of(self.tasks[place], place)) for place in places}
+        tasks = {place: self.copy_of(place) for place in places}
         share = FromSequence(_Excerpt(tasks, count), upcoming, self.stride)
         share.running = self.running[ids]
         return share
@@ -135,25 +137,3 @@ def tasks_of(tasks: Any, num_envs: int) -> Tasks:
     if isinstance(tasks, Iterator):
         return FromIterator(tasks, num_envs)
     return FromSequence(check_tasks(tasks), np.arange(num_envs), num_envs)
-
-
-def options_of(task: Any, place: int) -> Task:
-    """An env in this process must not change the task, which is needed again.
-
-    The engine copies only the dict itself, so a task with anything else that can change is copied.
-    """
-    if type(task) is not dict and not isinstance(task, Mapping):
-        raise UsageError(
-            f"task {place} must be a dict, which is passed to reset() as its options, "
-            f"not {task!r:.80}."
-        )
-    try:
-        is_flat = _UNCHANGEABLE.issuperset(map(type, task.values()))
-        return task if is_flat else own_copy(dict(task))
-    except Exception as error:
-        pass_on_if_from_handler(error)
-        raise UsageError(
-            f"each reset gets a copy of its task, but task {place} cannot be copied "
-            f"({type(error).__name__}: {error}). Keep plain data in a task, and let the env make "
-            "such objects from it."
-        ) from error

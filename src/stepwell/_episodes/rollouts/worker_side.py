@@ -31,10 +31,12 @@ class Progress(NamedTuple):
     outline: LocalOutline
     batch: Batch
     random_policy: RandomPolicy | None
-    failures: Array  # Of each env, since its last good step.
+    failures: Array  # How often each env has failed since its last good step.
 
 
 class Job(NamedTuple):
+    """What the caller asks of one worker."""
+
     progress: Sealed[Progress]
     tasks: Sealed[Tasks]
     policy: Parcel | None
@@ -44,6 +46,8 @@ class Job(NamedTuple):
 
 
 class Done(NamedTuple):
+    """A worker's answer, if it has played all steps."""
+
     rollout: Rollout  # As `pack` makes it.
     progress: Sealed[Progress]
     tasks: Tasks
@@ -58,10 +62,11 @@ class PartFailed(NamedTuple):
 
 
 class _GivenUp(Exception):
-    pass
+    """An env has failed and is not restarted, which ends the job."""
 
 
 def play_part(job: Job, runner: LocalRunner, ticket: int) -> Done | PartFailed:
+    """Play this worker's part of one rollout."""
     (outline, batch, random_policy, failures), tasks = job.progress.open(), job.tasks.open()
     envs = LocalEnvs(runner, outline, ticket)
     envs.go_on_from(batch)
