@@ -82,6 +82,21 @@ def play_bare_cheetahs():
     return CHEETAH_STEPS * len(envs)
 
 
+def record_bare_cheetahs():
+    """Also keep the transitions, which a learner needs. They stay in this process."""
+    envs = bare_cheetahs()
+    leading = CHEETAH_STEPS, len(envs)
+    obs = np.empty((CHEETAH_STEPS + 1, len(envs), 17))
+    actions, rewards = np.empty((*leading, 6), np.float32), np.empty(leading)
+    terminated, truncated = np.empty((2, *leading), bool)
+    obs[0] = [env.reset(seed=seed)[0] for seed, env in enumerate(envs)]
+    for t in range(CHEETAH_STEPS):
+        actions[t] = network(obs[t])
+        results = [env.step(action) for env, action in zip(envs, actions[t], strict=True)]
+        obs[t + 1], rewards[t], terminated[t], truncated[t], _ = zip(*results, strict=True)
+    return rewards.size
+
+
 def cheetahs_in_workers(steps=CHEETAH_STEPS, **options):
     pool = stepwell.Pool(CHEETAH, NUM_CHEETAHS, workers=machine.usable_cores(), **options)
     return evaluations(
@@ -117,7 +132,7 @@ def report() -> list[Figure]:
             f"`rollouts` of 128 steps, HalfCheetah x {NUM_CHEETAHS}, a small NumPy network",
             cheetah_rollouts(),
             "Independent processes",
-            processes(play_bare_cheetahs),
+            processes(record_bare_cheetahs),
         ),
         compare(
             "`evaluate`, CartPole x 64, a policy of 200 µs a row",
