@@ -14,7 +14,7 @@ from gymnasium.spaces import Box
 import stepwell
 from stepwell import kernels
 
-folder = TemporaryDirectory()
+folder = TemporaryDirectory(ignore_cleanup_errors=True)  # Windows cannot delete a loaded library.
 source, built = Path(__file__).with_suffix(".c"), f"{folder.name}/tank.so"
 subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", built, "-lm"], check=True)
 

@@ -73,4 +73,4 @@ def test_no_client_reaches_through_the_driver():
     package = ROOT / "src" / "stepwell"
     outside = [path for path in package.rglob("*.py") if package / "_pool" not in path.parents]
     inner = re.compile(r"driver\.(board|dispatch|ledger|supervisor|wait_loop)\b")
-    assert [path.name for path in outside if inner.search(path.read_text())] == []
+    assert [path.name for path in outside if inner.search(path.read_text("utf-8"))] == []

@@ -11,7 +11,7 @@ import pytest
 from stepwell import EpisodeStore, StoreError
 from stepwell._system import filesystem
 from tests.support.marks import only_windows
-from tests.support.stores import assert_same, contents, file_of, play
+from tests.support.stores import assert_same, command, contents, file_of, play
 
 on_windows = only_windows("lets an open file stand in the way")
 
@@ -50,7 +50,7 @@ def test_a_scanner_that_opens_every_file_for_a_moment_is_waited_for(tmp_path, mo
 
 
 @on_windows
-def test_a_file_that_stays_open_is_named_and_nothing_is_lost(tmp_path, monkeypatch):
+def test_a_file_that_stays_open_is_named_and_nothing_is_lost(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(filesystem, "_PATIENCE", 0.01)
     store, export = play(tmp_path / "store"), tmp_path / "報告 1.jsonl"
     export.write_bytes(b"earlier")
@@ -58,6 +58,8 @@ def test_a_file_that_stays_open_is_named_and_nothing_is_lost(tmp_path, monkeypat
         with held(export, shares), pytest.raises(StoreError, match="another program has 報告 1"):
             store.to_jsonl(export)
     assert (export.read_bytes(), len(os.listdir(tmp_path))) == (b"earlier", 2)
+    with held(export):
+        assert "another program has" in command(capsys, "run", "CartPole-v1", "--tasks", export)[2]
     with held(file_of(store.path, 1)):
         with pytest.raises(StoreError, match=r"cannot read .*another program has 00000001\.npz"):
             store[1]

@@ -7,14 +7,15 @@ import zlib
 from typing import Any
 
 from stepwell._errors import UsageError
-from stepwell._store.folder import check_path
+from stepwell._store.folder import check_path, open_when_free
 
 _ADVICE = 'Write one JSON object on each line, such as {"level": 3}.'
 
 
 def read_tasks(name: str) -> list[dict[str, Any]]:
     try:
-        data = check_path(name, "--tasks needs the path of a file").read_bytes()
+        with open_when_free(check_path(name, "--tasks needs the path of a file"), "rb") as file:
+            data = file.read()
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
         text = data.decode(json.detect_encoding(data))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
