@@ -42,7 +42,7 @@ def test_an_env_with_no_action_space_is_refused():
 @pytest.fixture
 def landscape(monkeypatch):
     """Lets a test say how fast each shape is. The pools are real, but all run inline."""
-    monkeypatch.setattr(searching, "usable_cores", lambda: 2)
+    monkeypatch.setattr(searching.machine, "usable_cores", lambda: 2)
 
     def pool(env, num_envs, *, backend="process", workers=2, **options):
         if backend == "thread" and env == "unsafe":
