@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 
 import stepwell
 from stepwell._cli.returns import _bars
+from tests.support.marks import slow_if
 from tests.support.processes import ROOT, press_ctrl_c, started_script
 from tests.support.stores import command
+from tests.support.system import WINDOWS
 
 MINE = """
 import os, time
@@ -101,6 +103,7 @@ def answer(batch):
 @pytest.mark.parametrize(
     ("code_page", "shown"), [("cp1252", r"é\u65e5 $PATH ~ *"), ("cp932", r"\xe9日 $PATH ~ *")]
 )
+@slow_if(lambda case: case.code_page == "cp932" and not WINDOWS)
 def test_other_scripts_in_paths_and_text_under_a_legacy_code_page(
     code_page, shown, tmp_path, monkeypatch
 ):

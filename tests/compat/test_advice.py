@@ -9,6 +9,7 @@ from stepwell.compat import envpool, gym
 from stepwell.compat.gymnasium import VectorEnv
 from tests.agents.games import Pair
 from tests.support.envs import Counter, Scripted, kill_own_process, throw
+from tests.support.marks import slow_if
 
 
 def report_of(call, *args, **kwargs):
@@ -23,6 +24,7 @@ def report_of(call, *args, **kwargs):
 @pytest.mark.parametrize(
     ("adapt", "action"), [(VectorEnv, [0]), (gym.Env, 0), (lambda pool: pool.env(0), 0)]
 )
+@slow_if(lambda case: case.backend == "process" and case.adapt is not VectorEnv)
 def test_an_adapter_advises_a_reset(adapt, action, script, backend, tmp_path):
     with stepwell.Pool([partial(Scripted, script, once=tmp_path / "f")], backend=backend) as pool:
         env = adapt(pool)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from stepwell.compat.gymnasium import VectorEnv
 from tests.support.adapters import INFO_STYLES, Dice, any_spaces, assert_same, scribble
+from tests.support.marks import slow_if
 
 factories = st.builds(
     partial, st.just(Dice), any_spaces, any_spaces, st.sampled_from(sorted(INFO_STYLES))
@@ -68,6 +69,7 @@ def test_results_and_calls_equal_syncs(mode, data):
 @pytest.mark.parametrize("mode", AutoresetMode)
 @settings(max_examples=2)
 @given(data=st.data())
+@slow_if(lambda case: case.mode is not AutoresetMode.NEXT_STEP)
 def test_they_equal_syncs_across_processes_too(mode, data):
     play_both(data, mode, workers=2)
 

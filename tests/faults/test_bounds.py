@@ -12,10 +12,12 @@ import psutil
 import pytest
 
 import stepwell
-from tests.support.envs import Counter
+from tests.support.envs import Counter, send_by_value
 from tests.support.marks import needs_memory_limit
 from tests.support.processes import children, is_running, started_script, wait_until
 from tests.support.system import WINDOWS, die, kill
+
+send_by_value(__name__)
 
 LIMIT = 200_000_000
 

@@ -23,7 +23,7 @@ from tests.support.envs import (
     send_by_value,
     throw,
 )
-from tests.support.marks import needs_fork
+from tests.support.marks import needs_fork, slow_if
 from tests.support.processes import assert_ended
 from tests.support.system import CRASHED, KILLED, kill, stop
 
@@ -45,6 +45,7 @@ def throw_unpicklable(env):
         (lambda env: sys.exit(7), "SystemExit: 7", SystemExit),
     ],
 )
+@slow_if(lambda case: case.backend == "process" and case.cause is SystemExit)
 def test_step_raises(backend, script, message, cause):
     envs = [Counter, partial(Scripted, script, nth=2), Counter]
     with stepwell.Pool(envs, workers=1, backend=backend) as pool:

@@ -10,6 +10,7 @@ import pytest
 import stepwell
 from stepwell._transport.messages import Op
 from tests.support.envs import Counter, Scripted, Walk, freeze, kill_own_process, pid, throw
+from tests.support.marks import slow_if
 from tests.support.processes import assert_ended
 from tests.support.system import kill
 
@@ -52,6 +53,7 @@ def test_a_failed_autoreset_is_tried_again(killable_backend, tmp_path, script):
 
 @pytest.mark.parametrize("script", [throw, kill_own_process])
 @pytest.mark.parametrize("moment", ["reset", "step"])
+@slow_if(lambda case: case.moment == "reset" and case.script is throw)
 def test_the_third_failure_in_a_row_raises(killable_backend, script, moment):
     envs = [partial(Scripted, script, moment), Counter]
     with stepwell.Pool(envs, workers=1, on_error="restart", backend=killable_backend) as pool:

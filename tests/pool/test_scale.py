@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -36,7 +37,10 @@ def test_few_workers_write_one_cache_line(workers):
     assert scale.most_writers(workers) <= 8
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/thread-self/io"), reason="writes are not counted")
+@pytest.mark.skipif(
+    sys.platform != "linux" or not os.path.exists("/proc/thread-self/io"),
+    reason="only Linux counts writes",
+)
 @pytest.mark.parametrize("workers", [2, 40])
 def test_a_sleeping_worker_costs_the_caller_one_write(workers):
     assert scale.writes_to_wake(workers) == workers

@@ -10,15 +10,21 @@ import pytest
 
 import stepwell
 from tests.support.envs import Counter, Walk, send_by_value
+from tests.support.marks import slow_if
 from tests.support.oracle import assert_matches_sync
 
 send_by_value(__name__)
 
 TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi-"))
+# Each kind of space, and each setting, at least once.
+ACROSS_PROCESSES = ("CartPole-v1", 3), ("Pendulum-v1", 2), (TAXI, 1), ("Blackjack-v1", 1)
 
 
 @pytest.mark.parametrize(("workers", "autoreset"), [(1, True), (3, True), (2, False)])
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", TAXI, "Blackjack-v1"])
+@slow_if(
+    lambda case: case.backend == "process" and (case.env_id, case.workers) not in ACROSS_PROCESSES
+)
 def test_matches_sync_vector_env(backend, env_id, workers, autoreset):
     factory = partial(gymnasium.make, env_id, max_episode_steps=25)
     options = {"backend": backend, "workers": workers, "autoreset": autoreset}
@@ -47,6 +53,7 @@ def plain_walk(seed, steps):
 
 
 @pytest.mark.parametrize(("workers", "n"), [(1, 2), (2, None), (2, 2), (6, 1)])
+@slow_if(lambda case: case.backend == "process" and (case.workers, case.n) != (2, 2))
 def test_timing_does_not_change_trajectories(backend, workers, n):
     seeds, paths = list(range(7, 13)), [[] for _ in range(6)]
     with stepwell.Pool(SleepyWalk, 6, seed=seeds, workers=workers, backend=backend) as pool:
@@ -113,6 +120,7 @@ def test_both_end_flags_can_be_set():
 
 
 @pytest.mark.parametrize("autoreset", [True, False])
+@slow_if(lambda case: case.backend == "process" and not case.autoreset)
 def test_no_hidden_resets(backend, autoreset):
     with stepwell.Pool(
         partial(Counter, 2), 5, workers=2, autoreset=autoreset, backend=backend

@@ -1,10 +1,15 @@
-"""The only reasons for which a test is left out on some system."""
+"""The only reasons for which a test is left out: on some system, or of a plain `pytest`."""
 
 import sys
 
 import pytest
 
 from tests.support.system import LINUX, WINDOWS, WINE
+
+
+def slow_if(condition):
+    """Mark as `slow` the repeats of a check for which `condition(parameters)` holds."""
+    return pytest.mark.slow_if.with_args(condition)
 
 
 def windows_lacks(what):

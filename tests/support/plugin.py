@@ -4,6 +4,7 @@ import compileall
 import ctypes
 import gc
 import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,6 +29,14 @@ def pytest_configure(config):
     if sys.dont_write_bytecode and not hasattr(config, "workerinput"):
         for folder in ("src", "tests"):
             compileall.compile_dir(ROOT / folder, quiet=1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for mark in item.iter_markers("slow_if"):
+            if mark.args[0](SimpleNamespace(**item.callspec.params)):
+                item.add_marker("slow")
 
 
 def pytest_collection_finish():
