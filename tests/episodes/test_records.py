@@ -153,8 +153,9 @@ def test_a_store_keeps_the_decision_that_failed(tmp_path):
     assert decisions == [Decision(1, {"call": 1, "saw": 0.0}), None]
 
 
+@pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("options", [{}, {"min_batch": 1}, {"in_workers": True}])
-def test_a_padded_policy_always_gets_every_env(options):
+def test_a_padded_policy_always_gets_every_env(options, workers):
     def policy(batch):
         assert (batch.ids.tolist(), len(batch.obs), len(batch.infos)) == ([0, 1, 2, 3], 4, 4)
         is_padding = batch.episode_ids == -1
@@ -162,9 +163,10 @@ def test_a_padded_policy_always_gets_every_env(options):
         return Decision(np.where(is_padding, 99, steady(batch)), {"episode": batch.episode_ids})
 
     options = {"episodes": 7, "seed": 0, **options}
-    with Pool(Errand, 4, workers=2, backend="thread") as pool:
-        padded = collect(pool, policy, pad=True, **options)
+    with Pool(Errand, 4, workers=workers, backend="thread") as pool:
+        view = pool.view([1, 2, 0, 3])
+        padded = collect(view, policy, pad=True, **options)
         plain = collect(pool, lambda b: Decision(steady(b), {"episode": b.episode_ids}), **options)
-        returns = evaluate(pool, policy, pad=True, **options).returns
+        returns = evaluate(view, policy, pad=True, **options).returns
     assert_same(padded, plain)
     assert returns.tolist() == [episode.total_reward for episode in plain]

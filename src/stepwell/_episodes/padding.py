@@ -13,12 +13,12 @@ class Padded:
     """Wraps a policy. A padding row is a copy of a real one, so it is fit to be computed on."""
 
     def __init__(self, policy: Policy, envs: Outline) -> None:
-        self._policy, self._answers = policy, AnswerColumns(envs)
+        self.policy, self._answers = policy, AnswerColumns(envs)
         self._ids = np.arange(envs.num_envs)
 
     def __call__(self, batch: Batch) -> Any:
-        if len(batch) == len(self._ids):
-            return self._policy(batch)
+        if np.array_equal(batch.ids, self._ids):  # In a worker, a view's ids may be in any order.
+            return self.policy(batch)
         is_real, positions = np.zeros(len(self._ids), bool), np.zeros_like(self._ids)
         is_real[batch.ids], positions[batch.ids] = True, np.arange(len(batch))
         padded = copy_rows(batch, positions)
@@ -26,4 +26,4 @@ class Padded:
         padded.episode_ids = np.where(is_real, batch.episode_ids[positions], -1)
         padded.ids = self._ids.copy()
         padded.first &= is_real
-        return self._answers.select(self._policy(padded), is_real)
+        return self._answers.select(self.policy(padded), is_real, positions[is_real].argsort())

@@ -47,10 +47,11 @@ class AnswerColumns:
             self._only_arrays = self.layout.is_one_array and not extras
         return self._extras.split(extras, rows)
 
-    def select(self, answer: Any, used: Array) -> Decision:
-        """Return the rows of the mask `used` of an answer for all envs. The others are ignored."""
-        actions = self._checker.columns(actions_of(answer), np.arange(len(used)), used)
-        columns = [column[used] for column in self._split_extras(answer, len(used))]
+    def select(self, answer: Any, used: Array, order: Array) -> Decision:
+        """Of an answer for all envs, return the rows of the mask `used`, rearranged by `order`."""
+        checked = self._checker.columns(actions_of(answer), np.arange(len(used)), used)
+        actions, rows = [column[order] for column in checked], used.nonzero()[0][order]
+        columns = [column[rows] for column in self._split_extras(answer, len(used))]
         return Decision(self.layout.batch(actions), self.unzip(actions + columns)[1])
 
     def one_decision(self, columns: list[Array], row: int) -> Decision:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
+from stepwell._episodes.padding import Padded
 from stepwell._seeding import derive_seed
 from stepwell._values.pickling import dump_by_value
 from stepwell._values.spaces import Array, to_array
@@ -96,6 +97,9 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
         yield ".__defaults__", (value.__defaults__, value.__kwdefaults__)
     elif kind is functools.partial:
         yield from (("", value.func), (".args", value.args), (".keywords", value.keywords))
+    elif kind is Padded:  # The rest of it is not the user's, and changes.
+        yield "", value.policy
+        return
     elif kind in (MethodType, BuiltinMethodType, staticmethod, classmethod, property):
         yield from (("", getattr(value, name, sys)) for name in ("__self__", "__func__", "fget"))
         return
