@@ -259,6 +259,33 @@ def test_closing_ends_every_wait(closed, tmp_path):
         asyncio.run(main(pool, pool.view()))
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda pool: pool.reset(),
+        lambda pool: pool.step(["other"]),
+        lambda pool: pool.restore(pool.snapshot()),
+        lambda pool: stepwell.evaluate(pool, episodes=1, max_episode_steps=1, in_workers=True),
+    ],
+    ids=["reset", "step", "restore", "evaluate"],
+)
+def test_a_holder_does_not_go_on_with_an_episode_that_was_moved_from_outside(use):
+    async def main(pool):
+        async with pool.acquire() as env:
+            await env.reset(options={"task": 1})
+            pool.set_attr("t", [4]), pool.snapshot()
+            assert (await env.step("a"))[0] == "1:5:a"
+            use(pool)
+            for call in (env.step("a"), env.call(lambda env: env.t), env.snapshot()):
+                with pytest.raises(UsageError, match="env 0 was reset or stepped through its pool"):
+                    await call
+            await env.reset(options={"task": 2})
+            assert (await env.step("a"))[0] == "2:1:a"
+
+    with threads(Obedient, 1) as pool:
+        asyncio.run(main(pool))
+
+
 def test_a_reset_from_outside_ends_the_wait(tmp_path):
     gate = Gate(tmp_path)
 

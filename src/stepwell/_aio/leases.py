@@ -14,14 +14,15 @@ NO_ROW = -1
 class Lease:
     """A claim to any one env of a scope. Once that is granted, `row` is the env.
 
-    Its coroutine sets `is_over` before it posts the release.
+    Its coroutine sets `is_over` before it posts the release. `ticket` is that of its latest step,
+    reset or restore that was answered, or 0.
     """
 
-    __slots__ = ("asked_at", "is_over", "row", "scope", "timer")
+    __slots__ = ("asked_at", "is_over", "row", "scope", "ticket", "timer")
 
     def __init__(self, scope: Scope) -> None:
         self.scope, self.row, self.is_over = scope, NO_ROW, False
-        self.asked_at, self.timer = monotonic(), StallTimer()
+        self.asked_at, self.timer, self.ticket = monotonic(), StallTimer(), 0
 
 
 class Leases:

@@ -95,7 +95,9 @@ class Traffic:
                 if lease := self._leases.give_back(row):
                     self._grant(lease)
             elif not request.future.cancelled():
-                if type(request) is RowRequest:
+                if self._has_lost_its_episode(request):
+                    self._answers.append((request.future, _moved(request.lease)))
+                elif type(request) is RowRequest:
                     self._in_flight[row] = request
                     by_op[request.op].append(request)
                 elif type(request) is CallRequest:
@@ -103,6 +105,13 @@ class Traffic:
         for op, alike in by_op.items():
             self._submit_together(op, alike)
         return self._take_answers()
+
+    def _has_lost_its_episode(self, request: LeaseRequest) -> bool:
+        """Return whether it goes on with an episode that somebody else has stepped or replaced."""
+        lease = request.lease
+        if lease.ticket in (0, self._driver.states.tickets.item(lease.row)):
+            return False
+        return type(request) is not RowRequest or request.op is Op.STEP
 
     def _grant(self, lease: Lease) -> None:
         future = self._acquiring.pop(lease).future
@@ -195,10 +204,13 @@ class Traffic:
         return [row for row in others.tolist() if type(self._in_flight.get(row)) is RowRequest]
 
     def _answer(self, replies: Replies, rows: Rows) -> None:
+        tickets = self._driver.states.tickets
         if batch := replies.batch:
             for place, row in enumerate(batch.ids.tolist()):
+                self._in_flight[row].lease.ticket = tickets.item(row)
                 self._end(row, (batch, place))
         for row, fault in replies.faults.items():
+            self._in_flight[row].lease.ticket = tickets.item(row)
             self._fail(row, fault)
         for row in [row for row, call in self._calls.items() if call.pending.is_over()]:
             if (call := self._calls[row].pending).faults:
@@ -206,8 +218,7 @@ class Traffic:
             else:
                 self._end(row, call)
         for row in self._replaced(rows):
-            name = self._in_flight[row].lease.scope.name(row)
-            self._end(row, Replaced(f"{name} was reset through its pool. Reset to go on."))
+            self._end(row, _moved(self._in_flight[row].lease))
 
     def _fail(self, row: int, fault: Fault) -> None:
         request = self._in_flight[row]
@@ -247,3 +258,10 @@ class Traffic:
     def _take_answers(self) -> list[Answer]:
         answers, self._answers = self._answers, []
         return answers
+
+
+def _moved(lease: Lease) -> Replaced:
+    return Replaced(
+        f"{lease.scope.name(lease.row)} was reset or stepped through its pool while it was held. "
+        "Reset to go on. To use a pool in both ways at once, give each a view of its own."
+    )
