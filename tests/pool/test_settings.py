@@ -1,7 +1,9 @@
 """What a program has set in its own modules reaches its workers."""
 
 import importlib
+import logging
 import os
+import re
 import sys
 import textwrap
 import threading
@@ -18,7 +20,7 @@ from tests.support.processes import run_script
 
 MODULES = {
     "my_settings": """
-        import dataclasses, enum, functools, os, pathlib, random, threading, time, uuid
+        import dataclasses, enum, functools, logging, os, pathlib, random, re, threading, time, uuid
         import numpy as np
 
         FRICTION = 1.0
@@ -34,6 +36,7 @@ MODULES = {
         ACTIVE = EASY
         PLUGINS, TASKS, TAGS = [], [], {"a", "b"}
         WEIGHTS, FOLDER = np.zeros(2), pathlib.Path("here")
+        ANSWER, LOG = re.compile("a"), logging.getLogger("settings")
         DEVICE, CHOSEN, _private = "none", None, 0
 
         class Rules:
@@ -232,7 +235,9 @@ def test_registries_partials_tuples_deletions_and_seeds_are_carried(program):
     del s.DOOMED, s.Rules.lives
     s.RNG.random(), s.LEGACY.seed(3), s.PLAIN.seed("three")
     s.LATE_RNG = np.random.default_rng(4)
+    s.ANSWER, s.LOG, s.LAZY = re.compile("b", re.I), logging.getLogger("run"), logging.getLogger()
     expressions = [
+        "s.ANSWER.findall('aB'), s.LOG.name, s.LAZY is logging.root",
         "list(s.REWARDS), s.REWARDS['main'](), s.REWARDS['plugin']().size, s.BY_CLASS[s.Rules]",
         "len(s.STAGES), s.STAGES[1].__name__, s.STAGES[2](), s.STAGES[3] is s.Rules",
         "s.RULES is s.Options, s.SQUASH(9), s.BOUND(), s.SCALED(), s.METHOD()",

@@ -6,8 +6,10 @@ branches, and all else that is plain is a leaf. No property of the user's is run
 
 import dataclasses
 import io
+import logging
 import pickle
 import random
+import re
 import sys
 import zlib
 from collections import OrderedDict, deque
@@ -42,10 +44,10 @@ GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _EXACT = {str, int, bytes, type(None)}  # Equal only to values of their own type.
 _SCALARS = _EXACT | {bool, float, complex}
 _PLAIN: tuple[type, ...] = (PurePath, Enum, np.generic, np.dtype, range, slice, complex)
-_PLAIN += (set, frozenset, tuple, deque, bytearray)
+_PLAIN += (set, frozenset, tuple, deque, bytearray, re.Pattern, logging.Logger)
 _FUNCTIONS = {FunctionType, BuiltinFunctionType, np.ufunc, type(np.mean), type(cache(len))}
 _CODE = (*_FUNCTIONS, MethodType, CodeType, CellType, ModuleType, partial)
-_MAKERS = ("numpy", "builtins", "copyreg", "_pickle")
+_MAKERS = ("numpy", "builtins", "copyreg", "_pickle", "re", "logging")
 _PLAIN_MODULES = ("datetime", "decimal", "fractions", "uuid")
 
 
@@ -353,9 +355,9 @@ class _PlainPickler(ValuePickler):
             return pickle.loads, (dump_by_value(value),)
         if type(value) is np.ndarray and value.nbytes > _MOST_BYTES:
             raise _Overflow
-        # Classes and NumPy's functions stand in the pickles of plain values.
+        # Classes and some functions stand in the pickles of plain values.
         is_maker = isinstance(value, type) or (
-            callable(value) and str(getattr(value, "__module__", "")).startswith(_MAKERS)
+            callable(value) and str(getattr(value, "__module__", "")).partition(".")[0] in _MAKERS
         )
         if is_maker or _is_plain(value):
             return NotImplemented
