@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-import gymnasium
-
 from stepwell import kernels
 from stepwell._errors import UsageError
 from stepwell._sources.base import PythonSource, Recipe, Source
@@ -60,7 +58,7 @@ def _resolve_one(env: Any, recipe: Recipe) -> Source:
         return kernel_source(env, recipe.env_kwargs, repr(env))
     if callable(env):
         return PythonSource([partial(env, **recipe.env_kwargs)])
-    if isinstance(env, gymnasium.Env):
+    if hasattr(env, "reset") and hasattr(env, "step"):
         raise UsageError(
             "got an env that is already built, but a pool builds its own. "
             "Pass its id or a factory, such as `lambda: MyEnv()`."
