@@ -2,20 +2,18 @@
 
 import asyncio
 import contextvars
-import os
 import random
 import signal
 import sys
 import threading
 
 import gymnasium
-import psutil
 import pytest
 
 import stepwell
 from tests.support.envs import Counter
-from tests.support.processes import wait_until
-from tests.support.system import ALARM, WINDOWS
+from tests.support.processes import children, is_running, wait_until
+from tests.support.system import ALARM
 
 TRACE = contextvars.ContextVar("trace", default=0)
 
@@ -103,22 +101,16 @@ class HungShell(Tools):
 
 
 def test_a_late_step_leaves_no_subprocess():
+    def living():
+        return {each.pid for each in children() if is_running(each)}
+
     with stepwell.Pool(HungShell, 1, step_timeout=1) as pool:
         pool.reset()
+        before = living()  # The worker, with its warden or its console.
         with pytest.raises(stepwell.EnvTimeout, match="was cancelled"):
             pool.step([1])
         pool.reset()
-        worker = psutil.Process(pool.call(lambda env: os.getpid())[0])
-        keeper = psutil.Process() if WINDOWS else worker.parent()
-        assert worker in keeper.children()
-
-        def living():
-            try:
-                return [p for p in keeper.children(recursive=True) if p.status() != "zombie"]
-            except psutil.NoSuchProcess:
-                return []
-
-        wait_until(lambda: len(living()) == 1)
+        wait_until(lambda: living() == before)
 
 
 @pytest.mark.slow
