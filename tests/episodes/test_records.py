@@ -170,3 +170,14 @@ def test_a_padded_policy_always_gets_every_env(options, workers):
         returns = evaluate(view, policy, pad=True, **options).returns
     assert_same(padded, plain)
     assert returns.tolist() == [episode.total_reward for episode in plain]
+
+
+def test_padding_keeps_extras_whose_rows_differ_in_length():
+    def policy(batch):
+        tokens = [[7] * (1 + index % 3) for index in batch.episode_ids]
+        return Decision(steady(batch), {"tokens": tokens})
+
+    with Pool(Errand, 3, backend="inline") as pool:
+        episodes = collect(pool, policy, episodes=8, seed=0, pad=True)
+    for episode in episodes:
+        assert episode.extras["tokens"].tolist() == [[7] * (1 + episode.index % 3)] * len(episode)

@@ -69,6 +69,10 @@ class _Leaf:
             return np.stack(column.ravel().tolist()).reshape(*column.shape, *shapes.pop())
         return column
 
+    def as_given(self, column: Array) -> Any:
+        """Return these rows as a policy gives them: in a list, if they may differ in length."""
+        return list(column) if self._ragged else column
+
 
 _Tree: TypeAlias = "_Leaf | dict[Any, _Tree] | tuple[_Tree, ...]"
 
@@ -87,6 +91,11 @@ class Extras:
     def join(self, columns: list[Array]) -> Any:
         rest = iter(columns)
         return _join(self._tree, lambda leaf: leaf.tidy(next(rest)))
+
+    def as_given(self, columns: list[Array]) -> Any:
+        """Return extras that `split` takes, as it would have taken the policy's own."""
+        rest = iter(columns)
+        return _join(self._tree, lambda leaf: leaf.as_given(next(rest)))
 
     def row(self, columns: list[Array], row: int) -> Any:
         rest = iter(columns)

@@ -52,7 +52,8 @@ class AnswerColumns:
         checked = self._checker.columns(actions_of(answer), np.arange(len(used)), used)
         actions, rows = [column[order] for column in checked], used.nonzero()[0][order]
         columns = [column[rows] for column in self._split_extras(answer, len(used))]
-        return Decision(self.layout.batch(actions), self.unzip(actions + columns)[1])
+        assert self._extras is not None
+        return Decision(self.layout.batch(actions), self._extras.as_given(columns))
 
     def one_decision(self, columns: list[Array], row: int) -> Decision:
         """Return one row of the columns, with no axis for the rows."""
