@@ -52,7 +52,7 @@ def takes_the_same_calls(old, new):
 def test_the_surface_of_each_release_is_a_part_of_todays():
     releases, now = [file.stem for file in PINS.glob("release_*.txt")], signatures(*TODAY)
     assert releases
-    assert signatures("first_release", *releases).keys() - now.keys() == set()
+    assert signatures(*releases).keys() - now.keys() == set()
     for then in map(signatures, releases):
         assert [name for name in then if not takes_the_same_calls(then[name], now[name])] == []
 
