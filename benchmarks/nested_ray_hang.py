@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from benchmarks.local_ray import local_cluster
-from stepwell._backends.ray.starvation import explain_cluster
+from stepwell._system.ray_starvation import explain_cluster
 
 AGENTS = ["north", "east", "south", "west"]
 RECOVERY_SECONDS = 300

@@ -11,7 +11,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import stepwell
-from stepwell._backends.ray.starvation import explain_cluster
+from stepwell._system.ray_starvation import explain_cluster
 from tests.parallel.map_contract import *  # noqa: F403
 from tests.support.processes import wait_until
 

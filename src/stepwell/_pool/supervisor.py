@@ -11,7 +11,6 @@ import numpy as np
 
 from stepwell._backends import Backend
 from stepwell._backends.base import Link, LocalLink, UnstartedLink
-from stepwell._backends.ray.starvation import explain_stall
 from stepwell._errors import Closed, UsageError
 from stepwell._pool.deadlines import CallLimits, Deadlines, WorkerClock
 from stepwell._pool.faults import Loss
@@ -21,6 +20,7 @@ from stepwell._pool.waiting import Waiters
 from stepwell._seeding import derive_seed
 from stepwell._system import monotonic, pipes, processes
 from stepwell._system.clock import RunningClock
+from stepwell._system.ray_starvation import explain_stall
 from stepwell._system.signals import CriticalSection, DeferredSignals
 from stepwell._transport.messages import Assignment, Reply, Request, Setter
 from stepwell._transport.status import WHOLE_BLOCK, Doing

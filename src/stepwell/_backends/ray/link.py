@@ -7,10 +7,10 @@ from typing import Any
 from stepwell._backends.base import Backend, Link
 from stepwell._backends.ray import wire
 from stepwell._backends.ray.calls import ActorCalls
-from stepwell._backends.ray.starvation import NO_ACTOR_YET
 from stepwell._backends.ray.wire import Ask, Message, News
 from stepwell._system import monotonic, pipes
 from stepwell._system.ray_connection import is_connected
+from stepwell._system.ray_starvation import NO_ACTOR_YET
 from stepwell._transport.messages import Assignment, Close, Op, Open, Reply, Request, Work
 from stepwell._transport.status import Activity, Doing, WorkerStatus
 

@@ -7,8 +7,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from stepwell._backends.ray.starvation import spell_resources
 from stepwell._errors import StallWarning, UsageError, warn
+from stepwell._system.ray_starvation import spell_resources
 
 _RESOURCE_OPTIONS = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
 _PLACING_OPTIONS = {"scheduling_strategy", "label_selector", "accelerator_type", "placement_group"}

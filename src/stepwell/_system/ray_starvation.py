@@ -1,4 +1,7 @@
-"""Explains a wait for the cluster: what is asked of it, and who holds that."""
+"""Explains a wait for a Ray cluster: what is asked of it, and who holds that.
+
+An env on any backend may wait for Ray. Importing this module does not import Ray.
+"""
 
 import re
 import sys
