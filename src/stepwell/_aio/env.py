@@ -14,10 +14,9 @@ from stepwell._aio.leases import Lease
 from stepwell._aio.requests import Acquire, CallRequest, LeaseRequest, Release, RowRequest
 from stepwell._batch import columns_of, layout_of, step_result
 from stepwell._errors import UsageError
-from stepwell._pool.arguments import ResetOptions, check_type
+from stepwell._pool.arguments import Options, ResetOptions, Seeds, check_type
 from stepwell._pool.calls import PendingCall, function_of, open_result
 from stepwell._pool.driver import Driver
-from stepwell._pool.hot_path import Options, Seeds
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids, Scope
 from stepwell._pool.snapshots import PendingSnapshots, Snapshots

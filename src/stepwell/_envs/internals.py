@@ -9,10 +9,9 @@ from gymnasium import Space
 
 from stepwell._batch import Batch
 from stepwell._envs.base import Envs
-from stepwell._pool.arguments import ResetOptions
+from stepwell._pool.arguments import Options, ResetOptions, Seeds
 from stepwell._pool.driver import Driver
 from stepwell._pool.faults import Fault
-from stepwell._pool.hot_path import Options, Seeds
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids, Scope
 from stepwell._pool.snapshots import Snapshots

@@ -12,7 +12,9 @@ from stepwell._envs.common import CommonCalls
 from stepwell._envs.internals import Functions, PoolInternals
 from stepwell._errors import UsageError
 from stepwell._pool.arguments import (
+    Options,
     ResetOptions,
+    Seeds,
     check_count,
     check_seconds,
     check_view,
@@ -21,7 +23,6 @@ from stepwell._pool.arguments import (
 from stepwell._pool.calls import Reading, open_result
 from stepwell._pool.driver import Driver
 from stepwell._pool.faults import Fault
-from stepwell._pool.hot_path import Options, Seeds
 from stepwell._pool.origin import Origin
 from stepwell._pool.rows import Ids, Scope
 from stepwell._pool.snapshots import Snapshots

@@ -12,9 +12,9 @@ from stepwell._batch import Batch
 from stepwell._envs.internals import Outline
 from stepwell._native import is_built
 from stepwell._pool.faults import Fault
-from stepwell._pool.hot_path import UnreadableRow, read_columns, seal_objects
 from stepwell._pool.loan import Share
 from stepwell._pool.origin import Origin
+from stepwell._pool.pickled_leaves import UnreadableRow, read_columns, seal_objects
 from stepwell._pool.rows import Rows, Scope
 from stepwell._sources.base import PythonSource
 from stepwell._transport.board import copy_rows

@@ -13,6 +13,10 @@ from stepwell._values.pickling import Sealed, seal
 WorkerEnv: TypeAlias = Mapping[str, str] | Callable[[int], Mapping[str, str]]
 ResetOptions: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
+# Checked and ready for the workers, with an entry for each reset.
+Seeds: TypeAlias = Sequence[int | None] | None
+Options: TypeAlias = Sequence[Sealed[Any] | None] | None
+
 _LEAST_MEMORY = 10_000_000  # No interpreter starts in less.
 
 

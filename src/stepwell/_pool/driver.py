@@ -18,10 +18,11 @@ import numpy as np
 
 from stepwell._batch import Batch
 from stepwell._errors import UsageError
+from stepwell._pool.arguments import Options, Seeds
 from stepwell._pool.control import WorkerControl
 from stepwell._pool.dispatch import Dispatch
 from stepwell._pool.faults import Fault, OnError, compose_error
-from stepwell._pool.hot_path import HotPath, Options, Seeds
+from stepwell._pool.hot_path import HotPath
 from stepwell._pool.later_seeds import LaterSeeds
 from stepwell._pool.ledger import Ledger
 from stepwell._pool.native import accelerated

@@ -3,21 +3,20 @@
 `_hot_path.c` does the usual calls faster, and passes all others on to here, untouched.
 """
 
-import copy
-import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import Space
 
 from stepwell._batch import Batch, Finals
-from stepwell._errors import EnvError, Replaced, name_envs
+from stepwell._errors import Replaced, name_envs
+from stepwell._pool.arguments import Options, Seeds
 from stepwell._pool.dispatch import Dispatch
-from stepwell._pool.faults import Fault
 from stepwell._pool.ledger import Ledger
 from stepwell._pool.oldest import next_in_backlog, oldest_rows
+from stepwell._pool.pickled_leaves import UnreadableRow, read_columns, seal_objects
 from stepwell._pool.rows import Ids, Rows, Scope
 from stepwell._pool.supervisor import Supervisor
 from stepwell._pool.waiting import Wait
@@ -29,11 +28,7 @@ from stepwell._transport.board import Board, Copied, cells, copy_rows
 from stepwell._transport.messages import Op
 from stepwell._transport.results import Results
 from stepwell._values.actions import ActionChecker
-from stepwell._values.pickling import Sealed, Unloadable, load_result, seal
-from stepwell._values.spaces import Array, Layout, count_nonzero, object_column
-
-Seeds: TypeAlias = Sequence[int | None] | None
-Options: TypeAlias = Sequence[Sealed[Any] | None] | None
+from stepwell._values.spaces import Array, count_nonzero
 
 
 class Exchanging(Protocol):
@@ -247,40 +242,3 @@ class HotPath:
         ended = (results.done & results.first).nonzero()[0]
         final = board.final.read(rows.numbers[ended], rows.ids[ended]) if len(ended) else None
         return results, board.now.read(index, rows.ids), ended, final
-
-
-def seal_objects(rows: Rows, columns: list[Array], *, remote: bool) -> dict[int, Sealed[Any]]:
-    """Pickle the leaves of each row's action that have no place on the board."""
-    by_row = zip(*(column for column in columns if column.dtype.kind == "O"), strict=True)
-    return {
-        row: seal(list(parts if remote else copy.deepcopy(parts)), "an action", remote=remote)
-        for row, parts in zip(rows.numbers.tolist(), by_row, strict=True)
-    }
-
-
-def read_columns(layout: Layout, copied: Copied, rows: Array) -> list[Array]:
-    """Return a column for each leaf of the observations, with the pickled ones loaded."""
-    if not layout.has_pickled:
-        return copied.arrays
-    blobs = copied.objects
-    values = [_load(layout, row, blobs[at]) for at, row in enumerate(rows.tolist()) if blobs]
-    arrays = iter(copied.arrays)
-    return [
-        object_column([row[place] for row in values]) if leaf.pickled else next(arrays)
-        for place, leaf in enumerate(layout.leaves)
-    ]
-
-
-def _load(layout: Layout, row: int, blob: bytes) -> list[Any]:
-    """Load a row's pickled leaves. The list has None for each of the others."""
-    file = io.BytesIO(blob)
-    try:
-        return [
-            load_result(file, leaf.label("obs")) if leaf.pickled else None for leaf in layout.leaves
-        ]
-    except Unloadable as error:
-        raise UnreadableRow(row, Fault(EnvError, f"{{env}} returned {error}", row, "")) from None
-
-
-class UnreadableRow(Exception):
-    """An observation cannot be unpickled. The arguments are its row and the fault."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from stepwell._batch import Batch
 from stepwell._pool.driver import Driver
-from stepwell._pool.hot_path import read_columns
+from stepwell._pool.pickled_leaves import read_columns
 from stepwell._pool.rows import Scope
 
 
