@@ -4,7 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from stepwell._agents.barrier import Barrier, Ends, Go, ReplyKind, Restart, Seating, Standing, Vote
+from stepwell._agents.barrier import Barrier, Ends, Go, Lineup, ReplyKind, Restart, Seating, Vote
 
 AGENTS = [frozenset({0, 1}), frozenset({2}), frozenset({3})]
 EVERYONE = frozenset({0, 1, 2, 3})
@@ -61,7 +61,7 @@ class Table(RuleBasedStateMachine):
             self.ended |= dying
         self.due = set(due - self.ended or sorted(EVERYONE - self.ended)[:1])
         self.running = None
-        self.barrier.arrive(Standing(self.due, frozenset(self.ended)), not self.due)
+        self.barrier.arrive(Lineup(self.due, frozenset(self.ended)), not self.due)
         for role, agents in enumerate(AGENTS):
             if role not in self.voted:
                 assert self.due & agents <= self.barrier.ready.keys(), "a seat missed a step"
@@ -168,7 +168,7 @@ def test_a_seat_whose_agents_have_ended_never_cuts_an_episode():
         barrier.vote(role, Vote(), Ends.AT_ONCE)
     for due, ended in (({0, 1}, set()), ({0}, {1}), ({0}, {1})):
         assert barrier.advance() is not None
-        barrier.arrive(Standing(due, ended), False)
+        barrier.arrive(Lineup(due, ended), False)
         barrier.take(set(barrier.ready))
         if ended:
             barrier.vote(1, Vote(), Ends.AT_ONCE)

@@ -60,8 +60,8 @@ class Ends(Enum):
         return cls.WHEN_DUE_AGAIN if autoreset else cls.AT_ONCE
 
 
-class Standing(NamedTuple):
-    """Where the agents stand after a step or a reset."""
+class Lineup(NamedTuple):
+    """Which agents are due, and which have ended, after a step or a reset."""
 
     due: Slots
     ended: Slots = frozenset()
@@ -288,9 +288,9 @@ class Barrier:
 
     # The world's answers
 
-    def arrive(self, standing: Standing, over: bool) -> Slots:
+    def arrive(self, lineup: Lineup, over: bool) -> Slots:
         """Return the seated agents that were paid or brought back after their last reply."""
-        due, ended, self._unmoved, paid_late = standing
+        due, ended, self._unmoved, paid_late = lineup
         self.running, self.over, self._due, self.wanted = False, over, due, set(due)
         too_late = _NOBODY
         if ended or self._ended:
@@ -398,11 +398,11 @@ class Barrier:
             self._ask(agents, own)
         self._begin_episode(None)
 
-    def load(self, saved: Mapping[str, Any], standing: Standing) -> None:
+    def load(self, saved: Mapping[str, Any], lineup: Lineup) -> None:
         """Take up a saved state, once the world is restored. Due agents get their rows again."""
         self.running, self.over, self.seed = False, saved["over"], saved["seed"]
         self.wanted, self._moved = set(saved["wanted"]), set(saved["moved"])
-        self._due, self._unmoved, self._ended = standing.due, standing.unmoved, set(saved["ended"])
+        self._due, self._unmoved, self._ended = lineup.due, lineup.unmoved, set(saved["ended"])
         self.is_restored, listening = True, set(self._listening())
         self.held = {a: rows for a, rows in _last_rows(saved["held"]).items() if a in listening}
         beginning = _last_rows(saved["beginning"])

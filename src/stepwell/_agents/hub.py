@@ -19,10 +19,10 @@ from stepwell._agents.barrier import (
     Ends,
     Go,
     LastRow,
+    Lineup,
     Restart,
     Seating,
     Slots,
-    Standing,
     Vote,
 )
 from stepwell._agents.cast import Role
@@ -111,7 +111,7 @@ class Hub:
         self.arrivals = np.zeros(worlds.num_envs)  # When each world last answered.
         self.eager = False  # Whether somebody wants worlds before their worker has done them all.
         self.paused: Counter[int] = Counter()  # These worlds begin no step and no reset.
-        self.restoring: dict[int, Callable[[Standing], None]] = {}  # By world: takes its answer.
+        self.restoring: dict[int, Callable[[Lineup], None]] = {}  # By world: takes its answer.
 
     @property
     def waits(self) -> list[Waiter]:
@@ -235,10 +235,10 @@ class Hub:
             role_rows.store(batch.ids, data, pickled, infos_of(batch))
         status = data.take(self._statuses, 1)
         for world, flags, over in zip(batch.ids.tolist(), status, batch.done.tolist(), strict=True):
-            standing = _standing(flags.tobytes())
+            lineup = _lineup(flags.tobytes())
             if world in self.restoring:
-                self.restoring.pop(world)(standing)
-            elif too_late := self.barriers[world].arrive(standing, over):
+                self.restoring.pop(world)(lineup)
+            elif too_late := self.barriers[world].arrive(lineup, over):
                 # All seats are told, since that of the agent may never wait again.
                 self.losses |= dict.fromkeys(
                     self.seating.taken,
@@ -267,9 +267,9 @@ class Hub:
 
 
 @lru_cache(maxsize=1024)
-def _standing(status: bytes) -> Standing:
+def _lineup(status: bytes) -> Lineup:
     def having(flag: int) -> frozenset[int]:
         return frozenset(slot for slot, flags in enumerate(status) if flags & flag)
 
     ended = Status.TERMINATED | Status.TRUNCATED
-    return Standing(*map(having, map(int, (Status.DUE, ended, Status.UNMOVED, Status.PAID_LATE))))
+    return Lineup(*map(having, map(int, (Status.DUE, ended, Status.UNMOVED, Status.PAID_LATE))))

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from stepwell._agents.barrier import Standing
+from stepwell._agents.barrier import Lineup
 from stepwell._agents.hub import Hub
 from stepwell._errors import UsageError
 from stepwell._pool.faults import compose_error
@@ -98,10 +98,10 @@ def _save(hub: Hub, world: int) -> dict[str, Any]:
     return _with_infos(barrier.save(), decode_info) | {"actions": actions}
 
 
-def _load(hub: Hub, world: int, state: dict[str, Any], standing: Standing) -> None:
+def _load(hub: Hub, world: int, state: dict[str, Any], lineup: Lineup) -> None:
     for slot, leaves in state["actions"].items():
         hub.rows_of[slot].put_given_action(hub.rows_of[slot].row(world, slot), leaves)
-    hub.barriers[world].load(state, standing)
+    hub.barriers[world].load(state, lineup)
 
 
 def _with_infos(state: dict[str, Any], convert: Any) -> dict[str, Any]:

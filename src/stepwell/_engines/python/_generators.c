@@ -2,8 +2,8 @@
 #include <Python.h>
 #include <string.h>
 
-enum { OWNER, MEMORIES, PYTHON, NUMPY, SET_BIT_GENERATOR }; /* The fields of `Live`. */
-enum { SPARE_NORMAL, BIT_GENERATOR, CONTENTS };             /* The items of a `State`. */
+enum { IN_PLACE, MEMORIES, PYTHON, NUMPY, SET_BIT_GENERATOR }; /* The fields of `Live`. */
+enum { SPARE_NORMAL, BIT_GENERATOR, CONTENTS };                /* The items of a `State`. */
 
 static PyObject *name_gauss_next, *name_bit_generator;
 
@@ -50,13 +50,13 @@ static int exchange(PyObject *live, PyObject *old, PyObject *state) {
         memcpy(memory->buf, PyByteArray_AS_STRING(PyList_GET_ITEM(state, CONTENTS + i)),
                memory->len);
     }
-    return PyList_SetItem(PyTuple_GET_ITEM(live, OWNER), 0, Py_NewRef(state));
+    return PyList_SetItem(PyTuple_GET_ITEM(live, IN_PLACE), 0, Py_NewRef(state));
 }
 
 /* call_with(live, state, function, *args, **kwargs) */
 static PyObject *call_with(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count,
                            PyObject *keywords) {
-    PyObject *old = PyList_GET_ITEM(PyTuple_GET_ITEM(args[0], OWNER), 0);
+    PyObject *old = PyList_GET_ITEM(PyTuple_GET_ITEM(args[0], IN_PLACE), 0);
     if (old != args[1] && exchange(args[0], old, args[1])) return NULL;
     return PyObject_Vectorcall(args[2], args + 3, count - 3, keywords);
 }

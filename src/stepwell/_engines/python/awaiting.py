@@ -20,7 +20,7 @@ import greenlet
 
 from stepwell._engines.python.async_env import Work, waiting_by
 from stepwell._engines.python.calls_under_way import CallsUnderWay, RunningCall
-from stepwell._engines.python.event_loop import EventLoop, Owner
+from stepwell._engines.python.event_loop import EventLoop, Resources
 from stepwell._engines.python.roster import Member
 from stepwell._transport.row_writer import Abandoned, RowWriter
 from stepwell._transport.status import DOING, ROW, Doing, Limit
@@ -33,12 +33,12 @@ _MOST_HUNG_THREADS = 2
 class _EnvTask:
     """Runs one env's calls in turn, so that a cancel scope or a context variable may span them."""
 
-    def __init__(self, loop: EventLoop, owner: Owner) -> None:
-        self.owner = owner
+    def __init__(self, loop: EventLoop, resources: Resources) -> None:
+        self.resources = resources
         self.was_cancelled = False  # Between two calls, as by a task group whose child has failed.
         self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
         self._is_over = False
-        self.task = loop.create_task(self._serve(), context=owner.context())
+        self.task = loop.create_task(self._serve(), context=resources.context())
         self.submit = self._jobs.put_nowait
 
     def end(self) -> None:
@@ -123,15 +123,15 @@ class AsyncEnvs:
 
     def _submit(self, call: RunningCall, work: Callable[[], Awaitable[None]]) -> None:
         if call.row not in self._tasks:
-            owner = Owner(partial(self._run_callback, call.row))
-            self._tasks[call.row] = _EnvTask(self._loop, owner)
+            resources = Resources(partial(self._run_callback, call.row))
+            self._tasks[call.row] = _EnvTask(self._loop, resources)
         self._calls.add(call)
         self._tasks[call.row].submit(partial(self._carry_out, call, work))
 
     async def _carry_out(self, call: RunningCall, work: Callable[[], Awaitable[None]]) -> None:
-        owner = self._tasks[call.row].owner
+        resources = self._tasks[call.row].resources
         try:
-            owner.call = call
+            resources.call = call
             self._calls.begin(call, call.doing)
             await work()
         except Abandoned:
@@ -139,7 +139,7 @@ class AsyncEnvs:
         except BaseException as error:  # Of a signal handler, on the inline backend.
             self._escaped = error
         finally:
-            owner.call = None
+            resources.call = None
             self._calls.remove(call)
             if not self._report_is_due:  # One for all that end in this turn of the event loop.
                 self._report_is_due = True
@@ -179,15 +179,15 @@ class AsyncEnvs:
         finally:
             if call.overdue:
                 env.task.uncancel()
-                await self._clear_up(env.owner, call)
+                await self._clear_up(env.resources, call)
             call.awaiting = None
             if call.overdue:
                 raise call.overdue
 
-    async def _clear_up(self, owner: Owner, call: RunningCall) -> None:
+    async def _clear_up(self, resources: Resources, call: RunningCall) -> None:
         """End what a late call has left running. After a step or a reset, its env is given up."""
-        owner.kill_processes(of_all_calls=call.doing is not Doing.CALLING)
-        threads = owner.threads_of_call()
+        resources.kill_processes(of_all_calls=call.doing is not Doing.CALLING)
+        threads = resources.threads_of_call()
         self._hung_threads = [each for each in self._hung_threads + threads if not each.done()]
         if threads and len(self._hung_threads) > _MOST_HUNG_THREADS:
             with suppress(asyncio.CancelledError):

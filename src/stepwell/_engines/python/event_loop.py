@@ -12,19 +12,19 @@ from stepwell._system.event_loop import SystemLoop
 from stepwell._system.signals import LONGEST_SLEEP
 
 
-class Owner:
+class Resources:
     """What one env has started. `run(callback, *args)` runs each of its callbacks."""
 
     def __init__(self, run: Callable[..., None]) -> None:
         self.run = run
-        self.call: object = None  # The one under way, which is put beside what it starts.
+        self.call: object = None  # The call under way. It is noted with all that it starts.
         self.processes: dict[asyncio.SubprocessTransport, object] = {}
         self.threads: dict[Future[Any], object] = {}
 
     def context(self) -> Context:
         """Return a context for the env's task, which the tasks that it starts inherit."""
         context = copy_context()
-        context.run(_owner.set, self)
+        context.run(_resources.set, self)
         return context
 
     def kill_processes(self, *, of_all_calls: bool) -> None:
@@ -36,7 +36,7 @@ class Owner:
         return [thread for thread, call in self.threads.copy().items() if call is self.call]
 
 
-_owner: ContextVar[Owner | None] = ContextVar("owner", default=None)
+_resources: ContextVar[Resources | None] = ContextVar("resources", default=None)
 
 
 class EventLoop(SystemLoop):
@@ -50,21 +50,21 @@ class EventLoop(SystemLoop):
         self.call_later(LONGEST_SLEEP, self._wake_up)
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
-        if (owner := _owner.get() if context is None else context.get(_owner)) is None:
+        if (resources := _resources.get() if context is None else context.get(_resources)) is None:
             return super().call_soon(callback, *args, context=context)
-        return super().call_soon(owner.run, callback, *args, context=context)
+        return super().call_soon(resources.run, callback, *args, context=context)
 
     async def subprocess_exec(self, *args: Any, **kwargs: Any) -> Any:
-        return _owned(await super().subprocess_exec(*args, **kwargs))
+        return _noted(await super().subprocess_exec(*args, **kwargs))
 
     async def subprocess_shell(self, *args: Any, **kwargs: Any) -> Any:
-        return _owned(await super().subprocess_shell(*args, **kwargs))
+        return _noted(await super().subprocess_shell(*args, **kwargs))
 
 
-def _owned(pair: tuple[asyncio.SubprocessTransport, Any]) -> Any:
-    if (owner := _owner.get()) is not None:
-        running = {p: call for p, call in owner.processes.items() if p.get_returncode() is None}
-        owner.processes = running | {pair[0]: owner.call}
+def _noted(pair: tuple[asyncio.SubprocessTransport, Any]) -> Any:
+    if (resources := _resources.get()) is not None:
+        running = {p: call for p, call in resources.processes.items() if p.get_returncode() is None}
+        resources.processes = running | {pair[0]: resources.call}
     return pair
 
 
@@ -74,9 +74,9 @@ class _ThreadPerJob(ThreadPoolExecutor):
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
-        if (owner := _owner.get()) is not None:
-            owner.threads[future] = owner.call
-            future.add_done_callback(owner.threads.pop)
+        if (resources := _resources.get()) is not None:
+            resources.threads[future] = resources.call
+            future.add_done_callback(resources.threads.pop)
 
         def run() -> None:
             try:

@@ -46,7 +46,7 @@ _get_bit_generator = mtrand.get_bit_generator
 class Live(NamedTuple):
     """The process's global generators. `_generators.c` reads these fields by position."""
 
-    owner: list[State]  # Its one item is the state that is in place.
+    in_place: list[State]  # Its one item is the state that is in place.
     memories: list[memoryview]
     python: Any
     numpy: Any
@@ -56,22 +56,22 @@ class Live(NamedTuple):
 
 def call_with(live: Live, state: State, function: Callable[..., T], /, *args: Any, **kw: Any) -> T:
     """Put `state` in place, and call the function. `_generators.c` does the same, faster."""
-    owner, memories, python, _, set_bit_generator, nobody = live
-    if (old := owner[0]) is not state:
+    in_place, memories, python, _, set_bit_generator, nobody = live
+    if (old := in_place[0]) is not state:
         # Loops over the memories would take 40% longer.
         first, second, third = memories[0], memories[1], memories[2]
         old[0], old[1] = python.gauss_next, _get_bit_generator()
         old[2], old[3], old[4] = first.tobytes(), second.tobytes(), third.tobytes()
         if has_torch := len(memories) > 3:
             old[5:] = [memories[3].tobytes()]
-        owner[0] = nobody
+        in_place[0] = nobody
         python.gauss_next = state[0]
         if old[1] is not state[1]:
             set_bit_generator(state[1])
         first[:], second[:], third[:] = state[2], state[3], state[4]
         if has_torch and len(state) > 5:
             memories[3][:] = state[5]
-        owner[0] = state
+        in_place[0] = state
     return function(*args, **kw)
 
 
@@ -125,10 +125,10 @@ _process = cache(_Process)
 def leaving_no_trace(function: Callable[P, T]) -> Callable[P, T]:
     """Wrap `function` so that the generators are afterwards those that were in place before."""
     process = _process()
-    owner, visits, call = process.live.owner, process.visits, process.call_with
+    in_place, visits, call = process.live.in_place, process.visits, process.call_with
 
     def visit(*args: P.args, **kwargs: P.kwargs) -> T:
-        before = owner[0]
+        before = in_place[0]
         try:
             visits.append(None)
             return function(*args, **kwargs)
