@@ -129,7 +129,7 @@ class Barrier:
         self._ended: set[int] = set()
         self._votes: dict[int, Vote] = {}
         self._quitters: set[int] = set()
-        self.missed: dict[int, int] = {}  # For how many episodes running an agent was not due.
+        self.missed: dict[int, int] = {}  # For how many episodes in a row an agent was not due.
 
         self.asked: set[int] = set()
         self.ready: dict[int, ReplyKind] = {}

@@ -1,7 +1,7 @@
 """An agent's latest row as one fixed-size record, so that a whole world travels in one copy.
 
-A leaf for each role and field was simpler, but an economy has sixteen of them, and every leaf is
-checked and copied again at each hop.
+A leaf for each role and field would be simpler, but a world can have many of those, and every leaf
+is checked and copied again at each hop.
 """
 
 from collections.abc import Sequence

@@ -19,7 +19,7 @@ class Shared:
 
     def __init__(self) -> None:
         self.memory = mappings.SharedMemory()
-        self.bell = Bell()  # The alarm's.
+        self.bell = Bell()  # The alarm rings it.
 
     def close(self) -> None:
         self.memory.close()

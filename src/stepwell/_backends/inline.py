@@ -80,7 +80,7 @@ class InlineLink(LocalLink):
                 self._replies.append(Replayed(request.ticket, rows, failures))
 
     def flush_for_close(self) -> None:
-        if self._runner is None:  # Else whoever runs it comes to the last request too.
+        if self._runner is None:  # A thread that is at work will reach the last request too.
             self.flush()
 
     def receive(self) -> list[Reply] | None:

@@ -21,7 +21,7 @@ from stepwell._worker.worker import Worker
 _WORTH_A_THREAD = 60e-6
 # A further thread also has its own share of Python to run, and a core that may be slow to wake.
 _WORTH_ANOTHER_THREAD = 150e-6
-# A native thread that claims rows has neither.
+# A native thread that claims rows has neither of those costs.
 _WORTH_A_NATIVE_THREAD = 10e-6
 # The caller's own work puts off Ctrl-C, so it has to be brief.
 _LONGEST_IN_CALLER = 20e-3
@@ -73,7 +73,7 @@ class ThreadLink(LocalLink):
         self._ended = False
         self._dispatcher = dispatcher
         self._server: Server | None = None
-        # Its own, because a stuck thread outlives its pool.
+        # The thread has a descriptor of its own, because if it is stuck it outlives its pool.
         self._alarm_bell = pipes.duplicate(shared.bell.write_descriptor)
         self._writer = RowWriter(self.status, self._send, self._alarm_bell)
         self._worker = Worker(self._writer, shared.memory.map, remote=False)
@@ -97,7 +97,7 @@ class ThreadLink(LocalLink):
                         if not self._server or self._server.serve(self.outbox, None, *_ANY_ROWS):
                             self._carry_out(self.next_request())
         finally:
-            self._working.acquire()  # For good.
+            self._working.acquire()  # It is never released, so no thread works here again.
             pipes.close(self._alarm_bell)
             if self._doorbell:
                 self._doorbell.close()

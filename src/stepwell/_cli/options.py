@@ -16,7 +16,7 @@ def count_option(purpose: str) -> Any:
 
 
 def _check_not_huge(count: int | None) -> int | None:
-    """As Typer's `max` it would stand in every line of the help."""
+    """Refuse a huge count. Typer's own `max` would show the limit in each option's help."""
     if count is not None and count > _LARGEST_COUNT:
         raise typer.BadParameter(f"{count} is more than {_LARGEST_COUNT:,}.")
     return count

@@ -94,7 +94,7 @@ class Host(gymnasium.Env[Array, Array]):
         info = {"reply": reply} if len(reply) > ROOM else {}
         shown = b"\0" if info else reply
         self._reply.data[: len(shown)] = shown
-        # Or a death just after this reply would be blamed on the next call, which had not begun.
+        # Otherwise a death just after this reply would be blamed on the next call.
         self._writer.rest()
         return self._reply, float(reply is not outcome), False, False, info
 

@@ -61,6 +61,7 @@ class Proxy(gymnasium.Env[Any, Any]):
         return None
 
     def _id_of_real_env(self) -> int:
+        """The engine looks for this name. A public one would hide the real env's attribute."""
         return id(self._real)
 
     def __str__(self) -> str:

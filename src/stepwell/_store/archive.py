@@ -33,7 +33,7 @@ _FIELDS = (*_PER_STEP, "infos")
 _FROM_HEADER = ("seed", "terminated", "truncated", "agent", "group", "error")
 _LARGEST_INLINE = 4096  # Bytes. A member for each small array of each step would be slow.
 _LONGEST_DTYPE = 9000
-_LONGEST_NPY_HEADER = 1 << 20  # Earlier versions gave such arrays a member all the same.
+_LONGEST_NPY_HEADER = 1 << 20  # Older stores have members with such long dtypes.
 _SAMPLE = 1 << 15  # Bytes that are deflated to learn whether the rest is worth it.
 _UNIX = 3
 _ADVICE = "The other episodes are not affected. Delete it and resume to play this one again."
@@ -129,7 +129,7 @@ class _MemberEncoder(Encoder):
 
 def _add(archive: zipfile.ZipFile, name: str, content: bytes) -> None:
     method = zipfile.ZIP_DEFLATED if _deflates_well(content) else zipfile.ZIP_STORED
-    member = zipfile.ZipInfo(name)  # One of our own is dated 1980 rather than now.
+    member = zipfile.ZipInfo(name)  # A `ZipInfo` made here is dated 1980 rather than now.
     member.create_system = _UNIX  # The bytes are the same on every system.
     archive.writestr(member, content, method, compresslevel=1)
 

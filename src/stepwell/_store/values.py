@@ -76,7 +76,7 @@ class Encoder:
         return {"$array": [self._dtype(array.dtype), list(array.shape), _text(array.tobytes())]}
 
     def other(self, value: Any) -> Json:
-        """What would not come back with its own type, or a base of that."""
+        """Encode a value that will not come back with its own type, or a base of that."""
         match value:
             case enum.Enum():
                 return self.encode(value.value, "value")
@@ -162,7 +162,7 @@ class Encoder:
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """Those of a dataclass's instance."""
+    """Return the fields of a dataclass's instance, or None for any other value."""
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return None
     return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}

@@ -16,7 +16,7 @@ class RunningClock:
     """No signal tells of a frozen cgroup, so a standstill is known by the ticks that it lacks.
 
     A program that works between two calls must not seem to stand still, so a thread ticks for as
-    long as this object lives. A loop that never leaves off asking can do without.
+    long as this object lives. A loop that calls `since` all the time needs no such thread.
     """
 
     def __init__(self, *, ticks_itself: bool = True) -> None:

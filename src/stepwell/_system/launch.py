@@ -16,7 +16,7 @@ LONGEST_LAST_WORDS = 2.0
 
 
 class Bounds(NamedTuple):
-    """What the warden sees to, beside the end of the processes. These are the pool's options."""
+    """The pool's options that the warden enforces for a worker and its descendants."""
 
     scratch: bool = False
     memory_limit: int | None = None
@@ -53,7 +53,7 @@ def python_arguments(preamble: str, module: str) -> list[str]:
 
 
 def name_scratch_folder(environment: Mapping[str, str]) -> str:
-    """Return the path for a new folder. The warden makes it, so it is never without a keeper."""
+    """Return the path for a new folder. The warden makes it, so that it is always removed."""
     parent = environment.get("TMPDIR", "")
     if parent == os.environ.get("TMPDIR", ""):
         parent = tempfile.gettempdir()

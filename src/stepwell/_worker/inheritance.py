@@ -82,10 +82,10 @@ def working_directory() -> str:
 
 
 def worker_environment(own: Mapping[str, str], argv: list[str]) -> dict[str, str]:
-    # With these, each worker would pin itself to the same first core.
+    # With the variables of `PINNING`, each worker would pin itself to the same first core.
     inherited = {name: value for name, value in os.environ.items() if name not in PINNING}
     variables = {**inherited, **joining_variables(argv), **own, **note_worker_env(own)}
-    # Or the order of a set of strings would differ from worker to worker, and from run to run.
+    # Without a fixed seed, the order of a set of strings differs between workers and between runs.
     variables["PYTHONHASHSEED"] = variables.get("PYTHONHASHSEED") or "0"
     # The workers fill the cores already. The BLAS libraries fall back on OpenMP's variable,
     # so where the user has set that one, theirs must not be set over it.

@@ -15,7 +15,11 @@ from stepwell._worker.worker import Worker
 
 
 class _NoFinalizers:
-    """One that logs would wait for its handler, whose lock a thread that waits to send may hold."""
+    """Pauses the garbage collector during a send.
+
+    A finalizer that logs would wait for its handler's lock, which a thread may hold while it
+    waits for its own turn to send.
+    """
 
     def __enter__(self) -> None:
         self._was_enabled = gc.isenabled()

@@ -15,5 +15,5 @@ def main() -> None:
     processes.leave_last_words(last_words_file)
     stacks.answer_questions(stack_line, lambda: connection.writer.waits())
     inheritance.output.apply_in_worker(connection.forward)
-    with last_words.exit_on_error(last_words_file):  # As of a successor's initializer.
+    with last_words.exit_on_error(last_words_file):  # A successor's initializer may raise.
         connection.serve()

@@ -83,7 +83,7 @@ class Worker:
         except Abandoned:
             pass
         except BaseException:
-            if not self._remote:  # A process ends of this, and its status has to say during what.
+            if not self._remote:  # A process dies of this, and its status must still show where.
                 self._rest()
             raise
         self._rest()

@@ -37,7 +37,7 @@ class RunningCall:
     ticket: int
     doing: Doing
     since: float = field(default_factory=monotonic)
-    held_up: float = 0.0  # Of the writer's total, what does not move this call's clock.
+    held_up: float = 0.0  # The part of `writer.seconds_held_up` that is not credited to it.
     awaiting: tuple[Any, Coroutine[Any, Any, Any]] | None = None  # A task, and the env's in it.
     overdue: Overdue | None = None
     cancelled_after: float = inf
@@ -77,7 +77,7 @@ class CallsUnderWay:
         if limit := self._limits.get(call.doing):
             last_renewed = min(monotonic(), since + call.cancelled_after)
             since = max(since, last_renewed + _GRACE - limit.seconds)
-        self._writer.rest()  # Lest one env be seen with another's clock.
+        self._writer.rest()  # The caller must not see one env with another's clock.
         status[TICKET] = call.ticket
         status[ROW] = call.row
         status[SINCE] = since

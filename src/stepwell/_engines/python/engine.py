@@ -256,7 +256,7 @@ class PythonEngine(Engine):
             self._async_envs.finish(row)
 
     def _awaiting(self) -> "AsyncEnvs":
-        """Return the event loop's side. Few envs need asyncio, so it is imported only now."""
+        """Return what runs the `async def` envs. Few pools need asyncio, so it is imported late."""
         if self._async_envs is None:
             from stepwell._engines.python.awaiting import AsyncEnvs
 

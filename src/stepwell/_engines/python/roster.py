@@ -61,7 +61,7 @@ class Member:
 
     def _find_methods(self) -> None:
         env = self.env
-        # What `reset` here adds for an env that declares none.
+        # The env's `reset` may have no defaults for `seed` and `options`.
         defaults = _reset_defaults(getattr(env.reset, "__func__", None))
         reset: Callable[..., Any] = partial(env.reset, **defaults) if defaults else env.reset
         step, self._may_draw = env.step, False
