@@ -194,6 +194,13 @@ def test_a_mistake_gets_one_line(tmp_path, capsys, monkeypatch, arguments, words
     assert words in error
 
 
+@only_windows("has drives")
+def test_a_drive_that_does_not_exist_is_named():
+    drive = next(f"{letter}:" for letter in "QRSTUVW" if not os.path.exists(f"{letter}:/"))
+    with pytest.raises(stepwell.UsageError, match=f"there is no drive {drive}"):
+        stepwell.EpisodeStore(f"{drive}/runs/store")
+
+
 def test_to_parquet_names_its_extra_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(stepwell.UsageError, match=r"stepwell\[parquet\]"):

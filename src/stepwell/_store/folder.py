@@ -52,7 +52,9 @@ def check_path(given: Any, rule: str) -> Path:
     try:
         path = Path(given).expanduser().absolute()
         # The system stops at the first part that is missing, so each is tried where it would be.
-        existing = next(each for each in (path, *path.parents) if each.exists())
+        existing = next((each for each in (path, *path.parents) if each.exists()), None)
+        if existing is None:
+            raise ValueError(f"there is no drive {path.drive}")
         for part in path.relative_to(existing).parts:
             if len(part) > _LONGEST_NAME:  # Windows would only say that it is not there.
                 raise ValueError("File name too long")
