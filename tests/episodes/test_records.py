@@ -177,7 +177,7 @@ def test_padding_keeps_extras_whose_rows_differ_in_length():
         tokens = [[7] * (1 + index % 3) for index in batch.episode_ids]
         return Decision(steady(batch), {"tokens": tokens})
 
-    with Pool(Errand, 3, backend="inline") as pool:
-        episodes = collect(pool, policy, episodes=8, seed=0, pad=True)
+    with Pool(Errand, 8, backend="inline") as pool:  # Even the first batch is padded.
+        episodes = collect(pool, policy, episodes=7, seed=0, pad=True)
     for episode in episodes:
         assert episode.extras["tokens"].tolist() == [[7] * (1 + episode.index % 3)] * len(episode)
