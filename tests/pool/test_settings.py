@@ -2,8 +2,10 @@
 
 import importlib
 import logging
+import multiprocessing
 import os
 import re
+import site
 import sys
 import textwrap
 import threading
@@ -16,6 +18,7 @@ import stepwell
 from stepwell._values.settings import Settings
 from stepwell.compat.gymnasium import VectorEnv
 from tests.support.envs import Counter, kill_own_process
+from tests.support.marks import only_windows
 from tests.support.processes import run_script
 
 MODULES = {
@@ -335,6 +338,28 @@ def test_what_is_computed_from_worker_env_stays_the_workers_own(program):
         found = pool.call(read, "my_settings.SPEED, my_env.TWICE, my_settings.LIMITS")
         assert found == [(7.0, 14.0, {"speed": 7.0, "size": 9})]
         assert pool.call(read, "my_settings.FRICTION") == [0.25]
+
+
+@only_windows("names of environment variables that ignore case")
+def test_worker_env_may_spell_a_name_in_small_letters(program):
+    with stepwell.Pool(program.my_env.Env, 1, worker_env={"speed": "7"}) as pool:
+        assert pool.call(read, "my_settings.SPEED") == [7.0]
+
+
+def test_a_process_that_an_env_spawns_has_the_settings_of_its_worker(program):
+    source = "(lambda it: (it.FRICTION, it.SPEED))(__import__('my_settings'))"
+
+    def in_child(env):
+        with multiprocessing.get_context("spawn").Pool(1) as children:
+            return children.apply(eval, [source])
+
+    with stepwell.Pool(program.my_env.Env, 1, worker_env={"SPEED": "7"}) as pool:
+        assert pool.call(in_child) == [(0.25, 7.0)]
+
+
+def test_a_project_may_lie_in_the_folder_of_its_virtual_environment(program, monkeypatch):
+    monkeypatch.setattr(site, "PREFIXES", [os.path.dirname(program.my_settings.__file__)])
+    assert "my_settings" in Settings.here().files
 
 
 def test_later_settings_can_hold_for_one_function_or_for_good(program):

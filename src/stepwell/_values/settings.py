@@ -108,7 +108,22 @@ def _first_file_size(module: ModuleType) -> int:
 def note_worker_env(own: Mapping[str, str]) -> dict[str, str]:
     """A further environment variable, which tells a worker what it would have without `own`."""
     usual = {name: os.environ.get(name) for name in own if os.environ.get(name) != own[name]}
+    # As `os.environ` will list them, which on Windows is in capitals.
+    usual = {os.environ.decodekey(os.environ.encodekey(name)): usual[name] for name in usual}
     return {_WITHOUT_WORKER_ENV: json.dumps(usual)} if usual else {}
+
+
+class ReceivedSettings:
+    """Pickled in a worker, this gives that worker's settings to the process that loads it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive_from_worker, (_receiver.settings, _receiver.usual_environment)
+
+
+def _receive_from_worker(settings: Settings, usual_environment: dict[str, str | None]) -> None:
+    _receiver.usual_environment |= usual_environment
+    find_by_file(settings.files, first=False)
+    settings.apply()
 
 
 @contextmanager
@@ -155,7 +170,7 @@ class _Receiver:
         self._edited: set[str] = set()
         self.merge = Merge(self._names, self._own, edited=self._edited)
         self._hook = ImportHook(self._names, self._execute)
-        self._usual_environment: dict[str, str | None] = {}
+        self.usual_environment: dict[str, str | None] = {}
         self._applied: dict[str, Branch] = {}
         self._imported: list[ModuleType] | None = None  # Within an import of the user's.
 
@@ -165,7 +180,7 @@ class _Receiver:
             sys.set_int_max_str_digits(digits)
             sys.setrecursionlimit(depth)
             np.seterr(**errors)
-        self._usual_environment |= json.loads(os.environ.pop(_WITHOUT_WORKER_ENV, "{}"))
+        self.usual_environment |= json.loads(os.environ.pop(_WITHOUT_WORKER_ENV, "{}"))
         self._hook.install()
         earlier = self.merge
         self.merge, self.settings = self.overlay(settings), settings
@@ -236,14 +251,14 @@ class _Receiver:
             for place, here, there in differences(found, wanted, (name,)):
                 if str(value_of(here)).replace(str(ours), str(theirs)) == str(value_of(there)):
                     self._own.add(place)
-        if self._usual_environment:
+        if self.usual_environment:
             usual = self._scout(name, settings)
             self._own.update(place for place, _, _ in differences(found, usual, (name,)))
         return True
 
     def _scout(self, name: str, settings: Settings) -> Any:
         """The module as a process without `worker_env` imports it."""
-        variables = {**os.environ, **self._usual_environment}
+        variables = {**os.environ, **self.usual_environment}
         with tempfile.TemporaryFile() as file:  # What the import starts could hold a pipe open.
             subprocess.run(
                 [sys.executable, "-c", _SCOUT, *sys.path],

@@ -27,16 +27,19 @@ def user_modules() -> dict[str, ModuleType]:
 
 def _own_among(modules: Mapping[str, ModuleType]) -> dict[str, ModuleType]:
     folders = [os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages()]
-    libraries = tuple(os.path.join(folder, "") for folder in folders)
+    # On Windows `site` also lists the environment's own folder, which may be the project's.
+    folders = [folder for folder in folders if folder not in site.PREFIXES]
+    libraries = tuple(os.path.normcase(os.path.join(folder, "")) for folder in folders)
+    installed = os.path.normcase("/site-packages/")
     found = {}
     for name, module in modules.items():
         # A lazy module would be loaded by a look at its attributes.
         file = vars(module).get("__file__") if type(module) is ModuleType else None
         if (
             isinstance(file, str)
-            and not file.startswith(libraries)
+            and not (path := os.path.normcase(file)).startswith(libraries)
             and file.endswith(".py")
-            and "/site-packages/" not in file
+            and installed not in path
             and name.partition(".")[0] not in ("__main__", "__mp_main__", "stepwell")
             and name == vars(module).get("__name__")
         ):

@@ -1,18 +1,22 @@
 """Lets an env hand the functions and classes of the user's script to `multiprocessing`.
 
 `multiprocessing` pickles them by name, and a worker's `__main__` has no such names: the script is
-never run again, and its env arrived by value. So they travel on by value.
+never run again, and its env arrived by value. So they travel on by value. Nor does a spawned child
+run the script, so it is sent the settings that the script has made in its modules.
 """
 
 import gc
 import io
 import os
 import pickle
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any
 
 from stepwell._values.pickling import ValuePickler
+from stepwell._values.settings import ReceivedSettings
 
 Namespace = dict[str, Any]
 
@@ -33,6 +37,9 @@ def _install() -> None:
 
 
 def _reduce(pickler: pickle.Pickler, value: Any) -> Any:
+    if isinstance(value, BaseProcess):  # The settings are loaded before all that it refers to.
+        make, arguments, *state = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return _load_process, (ReceivedSettings(), make, arguments), *state
     if not isinstance(value, FunctionType | type) or value.__module__ != "__main__":
         return NotImplemented
     file = io.BytesIO()
@@ -40,8 +47,13 @@ def _reduce(pickler: pickle.Pickler, value: Any) -> Any:
     return _load, (file.getvalue(),)
 
 
+def _load_process(settings: None, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    _install()  # A spawned child starts afresh, and may have children of its own.
+    return make(*arguments)
+
+
 def _load(blob: bytes) -> Any:
-    _install()  # A spawned child starts afresh, and may have to return the script's objects.
+    _install()  # Whoever loads the script's objects may have to return them.
     unpickler = _Unpickler(io.BytesIO(blob))
     value = unpickler.load()
     for namespace, earlier in unpickler.earlier:
