@@ -3,6 +3,8 @@
 import io
 import pickletools
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from gymnasium import wrappers
 
 import stepwell
+from stepwell._state.copying.unpickling import StateUnpickler
 from stepwell._state.snapshot import Snapshot, unpack
 from tests.agents.games import Comings, Nim
 from tests.snapshots import envs
@@ -84,6 +87,17 @@ def test_a_seed_renews_every_generator(env):
         batch = pool.step([0, 0, 0])
     for same, twin, other in [batch.rewards, *zip(*(i.values() for i in batch.infos), strict=True)]:
         assert same == twin != other
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"cpathlib\nPosixPath\n(Vmaps/a\nVb.txt\ntR.",
+        b"cpathlib\nWindowsPath\n(Vmaps\\u005ca\nVb.txt\ntR.",
+    ],
+)
+def test_a_path_is_restored_on_either_system(saved):
+    assert StateUnpickler(saved, SimpleNamespace(code={})).load() == Path("maps", "a", "b.txt")
 
 
 def test_a_data_set_stays_in_its_file(tmp_path):

@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import MemberDescriptorType
 from typing import Any
 
@@ -13,6 +14,10 @@ from stepwell._state.copying import emulators, sets
 from stepwell._state.copying.surroundings import Surroundings, shared
 from stepwell._state.copying.variables import Name, fingerprint
 from stepwell._values.stored_names import PLACES, PREFIX
+
+# Each system can make only its own kind of `Path`, so the other's is translated.
+_FOREIGN_PATHS = {"PosixPath": PurePosixPath, "WindowsPath": PureWindowsPath}
+del _FOREIGN_PATHS[type(Path()).__name__]
 
 
 @cache
@@ -59,6 +64,8 @@ class StateUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if isinstance(own := self._around.code.get((module, name)), type):
             return own
+        if module.partition(".")[0] == "pathlib" and (foreign := _FOREIGN_PATHS.get(name)):
+            return lambda *parts: Path(foreign(*parts).as_posix())
         # The script that saved the env may be an imported module here.
         for layer in reversed([*self._around.layers.values()]) if module == "__main__" else ():
             with suppress(AttributeError, ImportError):
