@@ -1,13 +1,12 @@
 """Removes a worker's scratch folder, once its own input ends.
 
-It is a process apart from the worker's job, so that it outlives a caller that is killed. It needs
-the standard library alone.
+It is a process apart from the worker's job and from the console, so that it outlives a caller that
+is killed. It needs the standard library alone.
 """
 
 import contextlib
 import os
 import shutil
-import signal
 import stat
 import sys
 import time
@@ -18,7 +17,6 @@ _PATIENCE = 4.0  # A file cannot be removed until the dying processes have close
 
 
 def remove_at_the_end(folder: str) -> None:
-    signal.signal(signal.SIGBREAK, signal.SIG_IGN)
     sys.stdin.buffer.read()
     deadline = time.monotonic() + _PATIENCE
     while not _remove(folder) and time.monotonic() < deadline:

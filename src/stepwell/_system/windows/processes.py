@@ -88,7 +88,10 @@ class GuardedProcess:
                 environment = {**environment, **self._make_scratch_folder(environment)}
             arguments = [*launch.python_arguments(_PREAMBLE, module), self._file.name, event]
             directory = launch.existing_directory(start.directory)
-            self._process = _start_python([*arguments, *start.path], directory, environment)
+            flags = subprocess.CREATE_NEW_PROCESS_GROUP  # Out of reach of the console's Ctrl-C.
+            if not _has_console():
+                flags |= subprocess.CREATE_NO_WINDOW
+            self._process = _start_python([*arguments, *start.path], directory, environment, flags)
             assert self._process.stdin
             with self._process.stdin as go:
                 self._job.add(self._process.pid)
@@ -142,7 +145,9 @@ class GuardedProcess:
         """Return the variables that name the folder."""
         folder = launch.name_scratch_folder(environment)
         arguments = ["-I", "-S", janitor_main.__file__, folder]
-        self._janitor = _start_python(arguments, os.path.dirname(folder), os.environ)
+        # To close a console's window ends every process that is attached to it.
+        flags = subprocess.DETACHED_PROCESS
+        self._janitor = _start_python(arguments, os.path.dirname(folder), os.environ, flags)
         os.mkdir(folder, 0o700)
         return dict.fromkeys(("TMPDIR", "TEMP", "TMP"), folder)
 
@@ -218,7 +223,7 @@ def kill_tree(pid: int) -> None:
 
 
 def _start_python(
-    arguments: list[str], directory: str, environment: Mapping[str, str]
+    arguments: list[str], directory: str, environment: Mapping[str, str], flags: int
 ) -> "subprocess.Popen[bytes]":
     """Start an interpreter like ours, whose input is a pipe."""
     variables = {name.upper(): value for name, value in environment.items()}
@@ -227,9 +232,6 @@ def _start_python(
     executable: str = sys._base_executable  # type: ignore[attr-defined]  # noqa: SLF001
     if executable != sys.executable:
         variables["__PYVENV_LAUNCHER__"] = sys.executable
-    flags = subprocess.CREATE_NEW_PROCESS_GROUP  # Out of reach of the console's Ctrl-C.
-    if not _has_console():
-        flags |= subprocess.CREATE_NO_WINDOW
     return subprocess.Popen(
         [executable, *arguments],
         bufsize=0,
