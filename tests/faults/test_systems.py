@@ -4,6 +4,7 @@ import os
 import site
 import socket
 import subprocess
+import sys
 import tempfile
 import venv
 from functools import partial
@@ -12,9 +13,10 @@ from pathlib import Path
 import pytest
 
 import stepwell
+from stepwell._system import processes
 from tests.support import inside
 from tests.support.envs import Counter, Scripted, pid
-from tests.support.marks import only_windows
+from tests.support.marks import needs_fork, only_windows
 from tests.support.processes import wait_until
 from tests.support.system import die
 
@@ -47,6 +49,17 @@ def test_folders_with_spaces_and_other_scripts(tmp_path, monkeypatch):
     with stepwell.Pool(Counter, 1, scratch=True) as pool:
         assert pool.call(look_around) == [(True, folder, folder)]
     assert {each.name for each in folder.iterdir()} - {"__pycache__"} == {"nearby.py"}
+
+
+@needs_fork
+def test_a_worker_that_starts_afresh_after_its_fork_as_on_a_mac(monkeypatch):
+    monkeypatch.setattr(processes, "_MUST_EXEC", True)
+    with stepwell.Pool(Counter, 1, scratch=True) as pool:
+        ((command, folder),) = pool.call(lambda env: (sys.orig_argv, tempfile.gettempdir()))
+        assert any(word.endswith(",worker") for word in command)
+        with pytest.raises(stepwell.WorkerDied, match=r"(?s)SIGABRT.*in <lambda>"):
+            pool.call(lambda env: os.abort())
+    assert not os.path.exists(folder)
 
 
 def test_a_default_timeout_for_sockets_does_not_reach_the_pool():

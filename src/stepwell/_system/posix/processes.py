@@ -37,6 +37,8 @@ _PREAMBLE = (
 _REPORT_WAIT = 5.0
 _REPORT_BYTES = 64  # The worker's last words come after the warden's report, in the same file.
 _LAST_SIGNAL = signal.SIGVTALRM  # It is seldom used, and fatal without a core dump.
+# Apple's frameworks, such as Metal and OpenGL, are not supported in a fork until it calls `exec`.
+_MUST_EXEC = sys.platform == "darwin"
 
 
 class GuardedProcess:
@@ -79,6 +81,7 @@ class GuardedProcess:
             passed += [each if isinstance(each, int) else each.descriptor for each in shared]
             options = [*map(str, own), str(memory_limit or 0)]
             options += ["linux"] * LINUX + ["detached"] * detached + ["scratch"] * scratch
+            options += ["exec"] * _MUST_EXEC
             command = [sys.executable, *launch.python_arguments(_PREAMBLE, module)]
             command += [",".join(map(str, passed)), ",".join(options), warden_main.__file__]
             # Signals stay blocked until the new process has its handlers.

@@ -218,7 +218,14 @@ def _descendants() -> Iterator[int]:
         found += children.pop(pid, [])
 
 
-if __name__ == "__main__":
+def _start_again_as_worker() -> None:
+    """The descriptors, the process group and the blocked signals all stay as they are."""
+    command = [sys.executable, *sys.orig_argv[1:]]
+    command[2 - len(sys.argv)] += ",worker"
+    os.execv(sys.executable, command)
+
+
+if __name__ == "__main__" and not sys.argv[2].endswith(",worker"):
     _lifeline, _report, _memory_limit, *_options = sys.argv[2].split(",")
     fork_worker(
         socket.socket(fileno=int(_lifeline)),
@@ -228,3 +235,5 @@ if __name__ == "__main__":
         detached="detached" in _options,
         scratch="scratch" in _options,
     )
+    if "exec" in _options:
+        _start_again_as_worker()
