@@ -13,7 +13,7 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from stepwell._values.pickling import ValuePickler
 from stepwell._values.settings import ReceivedSettings
@@ -38,7 +38,9 @@ def _install() -> None:
 
 def _reduce(pickler: pickle.Pickler, value: Any) -> Any:
     if isinstance(value, BaseProcess):  # The settings are loaded before all that it refers to.
-        make, arguments, *state = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        make, arguments, *state = cast(
+            tuple[Any, ...], value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        )
         return _load_process, (ReceivedSettings(), make, arguments), *state
     if not isinstance(value, FunctionType | type) or value.__module__ != "__main__":
         return NotImplemented
