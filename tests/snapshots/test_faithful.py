@@ -1,6 +1,7 @@
 """Envs as people write them, which a plain pickle gives another future with no error."""
 
 import functools
+import mmap
 import os
 import tempfile
 import weakref
@@ -15,7 +16,7 @@ from stepwell._state.snapshot import Snapshot
 from tests.snapshots.envs import Pushed
 from tests.snapshots.futures import INLINE, assert_same_future, inline, play
 from tests.support.envs import pid
-from tests.support.system import LINUX, kill
+from tests.support.system import LINUX, WINDOWS, kill
 
 
 class Mode:
@@ -213,6 +214,18 @@ def test_a_replay_keeps_shared_memory_attached_and_a_count_beside_a_file():
     finally:
         memory.close()
         memory.unlink()
+
+
+@pytest.mark.usefixtures("eager_checkpoints")
+@pytest.mark.parametrize("has_file", [True, False])
+def test_a_checkpoint_leaves_out_a_mapping_only_if_it_has_a_file(has_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make = partial(mapped, "r+") if has_file else partial(mmap.mmap, -1, 16)
+    with inline(partial(Holds, make), journal=True) as pool:
+        pool.reset()
+        play(pool, 60)
+        is_checkpointed = "state" in Snapshot.from_bytes(pool.snapshot()[0]).parts
+    assert is_checkpointed == (has_file and (LINUX or WINDOWS))
 
 
 def test_an_iterator_around_a_generator_is_replayed(eager_checkpoints):

@@ -40,7 +40,10 @@ class SharedMemory:
 
 
 def is_mapped_from_file(address: int) -> bool:
-    return False
+    """Named shared memory has no file. pywin32 lacks this call."""
+    this_process, name = ctypes.c_void_p(-1), ctypes.create_unicode_buffer(2**15)
+    ask = ctypes.WinDLL("kernel32").K32GetMappedFileNameW
+    return bool(ask(this_process, ctypes.c_void_p(address), name, len(name)))
 
 
 def replaced_files() -> set[str]:
