@@ -1,6 +1,7 @@
 """What every test gets: a check that it leaves no process behind, and repeatable Hypothesis."""
 
 import compileall
+import contextlib
 import ctypes
 import gc
 import sys
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.preloaded import Preloader
 from tests.support.processes import ROOT, assert_ended, children
 from tests.support.system import WINDOWS
 
@@ -20,6 +22,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("stepwell")
+
+# These are not about how a worker starts, what it inherits, or whose child it is.
+MAY_PRELOAD = (
+    *("agents/", "aio/", "compat/", "engines/", "episodes/", "foreign/", "journal/", "store/"),
+    *("faults/test_env_failures", "faults/test_restart", "faults/test_views_apart"),
+    *("parallel/test_async_envs", "parallel/test_async_sources"),
+    *("pool/test_calls", "pool/test_module_state", "pool/test_objectives", "pool/test_requests"),
+    *("pool/test_spaces", "pool/test_state_machine", "pool/test_trajectories"),
+    *("pool/test_waking", "pool/test_wrong_values"),
+)
 
 
 def pytest_configure(config):
@@ -42,6 +54,21 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Or every full collection goes through all the test modules and their libraries."""
     gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def preloader():
+    with contextlib.closing(Preloader()) as preloader:
+        yield preloader
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_starts(request, preloader):
+    """Only in a plain `pytest`. With the slow tests, as nox runs them, workers start afresh."""
+    is_plain = request.config.option.markexpr == "not slow"
+    may = request.node.nodeid.startswith(tuple(f"tests/{name}" for name in MAY_PRELOAD))
+    with preloader.in_use() if is_plain and may else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

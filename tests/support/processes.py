@@ -15,6 +15,7 @@ import psutil
 from tests.support.system import WINDOWS, interrupt
 
 ROOT = Path(__file__).parents[2]
+_adopted = set()
 
 
 def wait_until(condition, seconds=60.0):
@@ -25,7 +26,18 @@ def wait_until(condition, seconds=60.0):
         time.sleep(0.005)
 
 
+def adopt(pid):
+    """Count among this process's children one that another has started for it."""
+    _adopted.add(process := psutil.Process(pid))
+    return process
+
+
 def children():
+    _adopted.difference_update([each for each in _adopted.copy() if not is_running(each)])
+    return _adopted | _descendants()
+
+
+def _descendants():
     if sys.platform == "linux":
         try:  # Far quicker than psutil, which reads every process of the machine.
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
