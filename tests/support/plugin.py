@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.preloaded import Preloader
 from tests.support.processes import ROOT, assert_ended, children
-from tests.support.system import WINDOWS
+from tests.support.system import WINDOWS, WINE
 
 settings.register_profile(
     "stepwell",
@@ -37,6 +37,8 @@ MAY_PRELOAD = (
 def pytest_configure(config):
     if WINDOWS:  # CI starts its jobs deaf to Ctrl-C, and their children inherit that.
         ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
+    if WINE:  # A script that started Wine's desktop would leave its pipes open in that process.
+        ctypes.windll.user32.GetDesktopWindow()
     # Under PYTHONDONTWRITEBYTECODE, each of a thousand processes would compile all it imports.
     if sys.dont_write_bytecode and not hasattr(config, "workerinput"):
         for folder in ("src", "tests"):
