@@ -35,6 +35,7 @@ from stepwell._values.variables import (
     shape_of,
     value_of,
 )
+from stepwell._values.weights import Weights
 
 
 @dataclass
@@ -93,7 +94,7 @@ class Merge:
 
     def _merge(self, holder: Any, value: Any, copy: Any, old: Any, place: Place) -> None:
         """Change the holder's `value` in place, or replace it, or note that neither can be done."""
-        is_put_off = self.only_leaves and type(copy) in (Branch, Function, TooLarge, Mark)
+        is_put_off = self.only_leaves and type(copy) in (Branch, Function, TooLarge, Weights, Mark)
         if type(copy) is Branch and copy.shape == "tuple" and _is_like(value, copy):
             self.into(parts := parts_of(value), copy, old, place)
             if any(new is not part for new, part in zip(parts, parts_of(value), strict=True)):
@@ -112,7 +113,7 @@ class Merge:
     def refuse_stale(self, *, but_arrays: bool = False) -> None:
         """Raise for a value that could not be sent, unless this process has set it since."""
         for place, (holder, copy) in list(self.stale.items()):
-            is_array = type(self._members(holder).get(place[-1])) is np.ndarray
+            is_array = type(self._members(holder).get(place[-1])) in (np.ndarray, Weights)
             is_lazy = place in self.unfilled and is_filled_on_demand(place[-1], self.modules)
             if not (is_lazy or (but_arrays and is_array)) and self._copy_at(holder, place) == copy:
                 raise UsageError(

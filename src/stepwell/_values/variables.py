@@ -33,6 +33,7 @@ import numpy as np
 
 from stepwell._system.signals import pass_on_if_from_handler
 from stepwell._values.pickling import ValuePickler, dump_by_value, is_global_generator
+from stepwell._values.weights import Weights, is_model, weights_of
 
 Place = tuple[Any, ...]  # A module's name, a variable, and the keys and attributes from there on.
 
@@ -176,6 +177,8 @@ class Reader:
                 return {"pickle": pickle.dumps(value)}
         elif kind is ModuleType or issubclass(kind, _PLAIN):
             return None
+        elif is_model(kind) and not self._for_watching:
+            return {**self.named(_fields(value)), "_weights": weights_of(value)}
         elif kind.__module__ in self._own_modules or _is_record(kind):
             return self.named(_fields(value))
         return None
@@ -190,7 +193,7 @@ class Reader:
 
     def _copy(self, value: Any, depth: int) -> Any:
         kind = type(value)
-        if kind in _EXACT:
+        if kind in _EXACT or kind is Weights:
             return value
         if kind in _SCALARS:
             return value, kind
@@ -307,7 +310,7 @@ def parts_of(value: Any) -> list[Any]:
 
 
 def is_whole(copy: Any) -> bool:
-    return copy.is_whole if type(copy) is Branch else type(copy) not in (Mark, TooLarge)
+    return copy.is_whole if type(copy) is Branch else type(copy) not in (Mark, TooLarge, Weights)
 
 
 def _is_record(kind: type) -> bool:
