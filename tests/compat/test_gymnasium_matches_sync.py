@@ -62,6 +62,7 @@ def play_both(data, mode, **pool_options):
 @pytest.mark.parametrize("mode", AutoresetMode)
 @settings(max_examples=35)
 @given(data=st.data())
+@slow_if(lambda case: case.mode is not AutoresetMode.NEXT_STEP)
 def test_results_and_calls_equal_syncs(mode, data):
     play_both(data, mode, backend="thread", workers=2)
 

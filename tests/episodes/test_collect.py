@@ -97,6 +97,7 @@ def test_lengths_at_the_edges_of_a_page(length):
             assert episode.actions.tolist() == [t % 2 for t in range(length)]
 
 
+@pytest.mark.slow
 def test_dropped_episodes_are_freed():
     counts, references = {}, []
     with inline(partial(Counter, 20), 2) as pool:

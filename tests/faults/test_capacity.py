@@ -44,6 +44,7 @@ def test_thousands_of_unread_replies(backend):
         assert pool.get_attr("resets") == [12_000] * 2
 
 
+@pytest.mark.slow
 def test_infos_are_not_kept():
     with stepwell.Pool(partial(Bulky, 10_000, 10), 2, workers=1) as pool:
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]

@@ -17,13 +17,13 @@ send_by_value(__name__)
 
 TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi-"))
 # Each kind of space, and each setting, at least once.
-ACROSS_PROCESSES = ("CartPole-v1", 3), ("Pendulum-v1", 2), (TAXI, 1), ("Blackjack-v1", 1)
+ON_EVERY_BACKEND = ("CartPole-v1", 3), ("Pendulum-v1", 2), (TAXI, 1), ("Blackjack-v1", 1)
 
 
 @pytest.mark.parametrize(("workers", "autoreset"), [(1, True), (3, True), (2, False)])
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", TAXI, "Blackjack-v1"])
 @slow_if(
-    lambda case: case.backend == "process" and (case.env_id, case.workers) not in ACROSS_PROCESSES
+    lambda case: case.backend != "inline" and (case.env_id, case.workers) not in ON_EVERY_BACKEND
 )
 def test_matches_sync_vector_env(backend, env_id, workers, autoreset):
     factory = partial(gymnasium.make, env_id, max_episode_steps=25)

@@ -12,7 +12,6 @@ import stepwell
 from stepwell._transport.alarm import OFF, Alarm, alarm_bytes
 from tests.support import inside
 from tests.support.envs import Counter, Gate, Scripted, send_by_value
-from tests.support.marks import slow_if
 from tests.support.processes import wait_until
 
 send_by_value(__name__)
@@ -39,7 +38,7 @@ def test_the_alarm_rings_exactly_when_the_first_waiter_has_its_rows(moves):
 
 
 @pytest.mark.parametrize("count", [32, 64, 128])
-@slow_if(lambda case: case.count != 64)
+@pytest.mark.slow
 def test_an_answer_that_comes_during_a_look_does_not_pass_for_all(count):
     actions = np.zeros(count, int)
     with stepwell.Pool(Counter, count, workers=1) as pool:
