@@ -47,7 +47,8 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in items:
+    # Ray's folder borrows some of these tests, and there the backend is no parameter.
+    for item in (item for item in items if item.nodeid.startswith("tests/")):
         for mark in item.iter_markers("slow_if"):
             if mark.args[0](SimpleNamespace(**item.callspec.params)):
                 item.add_marker("slow")
