@@ -30,6 +30,8 @@ def outcome(function, *arguments):
 @given(DTYPES, ROW_SHAPES, st.integers(1, 2), POSITIONS)
 def test_both_take_the_same_rows(dtype, shape, stride, positions):
     column = numbered((4, *shape), dtype, stride)
+    if not column.size:  # NumPy 2.0's two ways to index disagree on a missing row of no size.
+        positions %= 4
     ours, general = (outcome(take, [column], positions) for take in (native.take, general_take))
     if isinstance(general, type):
         assert ours is general
@@ -41,6 +43,8 @@ def test_both_take_the_same_rows(dtype, shape, stride, positions):
 @given(st.data(), DTYPES, ROW_SHAPES, st.integers(1, 2), st.booleans())
 def test_both_put_the_same_rows(data, dtype, shape, stride, is_usual):
     rows = data.draw(POSITIONS)
+    if shape == (0,):  # NumPy 2.0 only warns of a missing row of no size.
+        rows %= 3
     index = data.draw(st.integers(-1, 4) | st.just((rows, rows[::-1] % 3)) | st.just((rows, rows)))
     count = 3 if isinstance(index, int) else len(rows)
     own_dtype, own_shape = (dtype, shape) if is_usual else data.draw(st.tuples(DTYPES, ROW_SHAPES))
