@@ -252,9 +252,11 @@ def wine(session: nox.Session, python: Path) -> Iterator[Callable[..., str]]:
         session.env.update(LC_ALL="C.UTF-8", DISPLAY=None, PYTHONDONTWRITEBYTECODE=None)
         try:
             run("winecfg", "-v", "win10")
+            session.run("wineserver", "--wait", external=True)  # It reads the next lines anew.
             session.env.update(
-                # No debugger waits after a crash, and Python has Microsoft's C runtime.
-                WINEDLLOVERRIDES=f"{no_downloads};winedbg.exe=d;ucrtbase=n,b",
+                # No debugger waits after a crash, and Python has Microsoft's C runtime. The mount
+                # manager is asked at each look at a file, which doubles the time of an import.
+                WINEDLLOVERRIDES=f"{no_downloads};winedbg.exe=d;ucrtbase=n,b;mountmgr.sys=d",
                 WINEPATH=on_windows(python, python / "Library/bin"),
                 PYTHONPYCACHEPREFIX=on_windows(python / "bytecode"),
             )
