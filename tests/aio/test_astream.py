@@ -16,6 +16,7 @@ from tests.agents.games import Pair
 from tests.aio.envs import turns
 from tests.episodes.tasks import Errand, steady
 from tests.support.stores import assert_same
+from tests.support.system import stop
 
 
 @pytest.fixture
@@ -224,7 +225,7 @@ def test_a_consumer_that_holds_the_loop_uses_up_no_episodes_time(pool):
 def test_a_worker_that_freezes_between_steps_holds_up_no_episode_for_ever():
     async def policy(batch):
         if batch.episode_ids[0] == 0:
-            worker.suspend()
+            stop(worker.pid)
         return steady(batch)
 
     with stepwell.Pool(Errand, 1) as pool, warnings.catch_warnings():

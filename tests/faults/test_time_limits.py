@@ -24,6 +24,7 @@ from stepwell._transport.status import Doing
 from tests.support import inside
 from tests.support.envs import Counter, Gate, Scripted, freeze, pid, send_by_value
 from tests.support.processes import started_script, suspended
+from tests.support.system import stop
 
 send_by_value(__name__)
 
@@ -44,7 +45,7 @@ def test_a_pause_after_a_reply_that_was_read_late_is_no_silence(monkeypatch):
         read_reply = inside.post_call(pool, pid)
         time.sleep(0.2)
         read_reply()
-        worker.suspend()
+        stop(worker.pid)
         time.sleep(1.1)
         pool.send([0])
         assert len(pool.recv(timeout=0)) == 0

@@ -40,10 +40,27 @@ def crash():
 
 
 def stop(pid=None):
-    """Suspend a process, by default this one."""
+    """Suspend a process, by default this one. Wait for that, since no system does it at once."""
     import psutil
 
-    psutil.Process(pid).suspend()
+    process = psutil.Process(pid)
+    process.suspend()
+    if pid and WINDOWS:
+        for thread in process.threads():
+            _wait_until_suspended(thread.id)
+    while pid and not WINDOWS and process.status() != psutil.STATUS_STOPPED:
+        os.sched_yield()
+
+
+def _wait_until_suspended(thread_id):
+    """Windows answers a question about a thread's registers only once that stands still."""
+    import win32api
+    import win32con
+
+    thread = win32api.OpenThread(win32con.THREAD_GET_CONTEXT, False, thread_id)
+    context = (ctypes.c_uint32 * 512)()
+    context[12] = 0x100001  # Its flags: CONTEXT_CONTROL.
+    assert ctypes.CDLL("kernel32").GetThreadContext(ctypes.c_void_p(int(thread)), context)
 
 
 def sleep_in_c(milliseconds, library=ctypes.CDLL):

@@ -18,8 +18,10 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import psutil
+import win32api
 import win32con
 import win32event
+import win32process
 
 from stepwell._system import launch
 from stepwell._system.windows import janitor_main, job, mappings, pipes
@@ -117,9 +119,9 @@ class GuardedProcess:
     def demand_last_words(self) -> None:
         if self.is_alive():
             self._was_asked = True
+            with contextlib.suppress(psutil.Error, win32api.error, OSError, IndexError):  # It died.
+                _resume_but_for_main_thread(psutil.Process(self._process.pid))
             win32event.SetEvent(self._demand)
-            with contextlib.suppress(psutil.Error):
-                psutil.Process(self._process.pid).resume()
             _wait(self._process, launch.LONGEST_LAST_WORDS)
 
     def last_words(self) -> bytes:
@@ -220,6 +222,13 @@ def kill_tree(pid: int) -> None:
                 kill_tree(child.pid)
         finally:
             process.kill()
+
+
+def _resume_but_for_main_thread(process: psutil.Process) -> None:
+    """Let a suspended process write its last words, and not go on with a step that is too late."""
+    main = win32api.OpenThread(win32con.THREAD_SUSPEND_RESUME, False, process.threads()[0].id)
+    win32process.SuspendThread(main)  # Suspensions are counted, and `resume` takes back one.
+    process.resume()
 
 
 def _start_python(
