@@ -8,14 +8,15 @@ from functools import partial
 
 import stepwell
 from benchmarks.tables import table
-from tests.faults.thirty_faults import SCENARIOS, Env, kill_self, play
+from tests.faults.thirty_faults import SCENARIOS, Env, play
+from tests.support.system import die
 
 POOLS = "Stepwell", "AsyncVectorEnv"
 
 
 def recovery_times() -> str:
     reported, replaced = [], []
-    with stepwell.Pool(partial(Env, kill_self), 2) as pool:
+    with stepwell.Pool(partial(Env, die), 2) as pool:
         pool.reset()
         for _ in range(20):
             started = time.perf_counter()
