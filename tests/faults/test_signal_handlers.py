@@ -7,8 +7,14 @@ from functools import partial
 import pytest
 
 import stepwell
+from stepwell._pool.wait_loop import WaitLoop
+from stepwell._pool.waiting import Waiters
+from stepwell._system import pipes
 from tests.support.envs import Counter, Gate, Scripted
 from tests.support.system import USER_SIGNAL, WINDOWS
+
+# Where a handler finds a thread that sleeps: with the C, and on the general path.
+SLEEPING = {each.__code__ for each in (WaitLoop.run, Waiters._listen, pipes.poll)}
 
 
 @pytest.fixture
@@ -22,7 +28,7 @@ def test_a_handler_can_call_the_envs_during_a_wait(concurrent_backend, tmp_path,
     gate, saved, main = Gate(tmp_path), [], threading.get_ident()
 
     def save(number, frame):
-        if not saved and frame.f_code.co_name in ("_wait", "wait", "poll"):
+        if not saved and frame.f_code in SLEEPING:
             saved.append("begun")
             gate.open()
             saved.append(pool.get_attr("t"))
